@@ -1,0 +1,49 @@
+"""Sites, edits and records, and the engine that sweeps them. It knows no model."""
+
+from interventions.each import each
+from interventions.edits import (
+    Edit,
+    add,
+    apply,
+    compose,
+    freeze,
+    mean,
+    noise,
+    patch,
+    project_out,
+    resample,
+    reset,
+    zero,
+)
+from interventions.errors import InputError, suggest
+from interventions.records import Labelled, record
+from interventions.results import table
+from interventions.sites import Model, Site, State
+from interventions.sweep import sweep
+from interventions.tap import Tap
+
+__all__ = [
+    "Edit",
+    "InputError",
+    "Labelled",
+    "Model",
+    "Site",
+    "State",
+    "Tap",
+    "add",
+    "apply",
+    "compose",
+    "each",
+    "freeze",
+    "mean",
+    "noise",
+    "patch",
+    "project_out",
+    "record",
+    "resample",
+    "reset",
+    "suggest",
+    "sweep",
+    "table",
+    "zero",
+]

@@ -1,0 +1,186 @@
+"""The edits that users write. They describe; `sweep` checks them against a model and runs them.
+
+Every edit takes a site and then selectors, named after the site's axes: `step=3`,
+`position=range(1, 10)`, `head=[0, 2]`. An axis left out is selected whole. Any argument
+may be `each`, which sweeps it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from jaxtyping import ArrayLike, Float, PyTree
+
+from interventions.each import Each, each, for_each, scalar_label
+from interventions.errors import InputError
+
+Sites = str | Sequence[str] | Each
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """One operation at one site."""
+
+    kind: str
+    site: Any
+    where: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        shown = [repr(self.site)]
+        for name, value in {**self.arguments, **self.where}.items():
+            if value is not None:
+                plain = isinstance(value, Each | range | slice) or scalar_label(value) is not None
+                shown.append(f"{name}={value!r}" if plain else f"{name}=...")
+        return f"{self.kind}({', '.join(shown)})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Edit:
+    """Operations that act in one run. `name` fills the `edit` column of results."""
+
+    terms: tuple[Term, ...]
+    name: str
+
+    def __repr__(self) -> str:
+        terms = ", ".join(map(repr, self.terms))
+        return terms if len(self.terms) == 1 else f"compose({terms})"
+
+
+def compose(*edits: Edit, name: str | None = None) -> Edit:
+    """Makes several edits in one run. Those at the same site act in the order given."""
+    if strangers := [edit for edit in edits if not isinstance(edit, Edit)]:
+        raise InputError(f"compose takes edits, one for each argument, not {strangers[0]!r}.")
+    terms = tuple(term for edit in edits for term in edit.terms)
+    if name == "none" and terms:
+        raise InputError("The name 'none' marks the unedited run. Choose another.")
+    return Edit(terms, name or "+".join(edit.name for edit in edits if edit.terms) or "none")
+
+
+def zero(site: Sites, **where: Any) -> Edit:
+    """Sets the activation to zero."""
+    return _edit("zero", site, where)
+
+
+def mean(site: Sites, *, per_position: bool | Each = False, **where: Any) -> Edit:
+    """Sets it to its unedited mean over the sweep's examples and all positions.
+
+    Each step, cycle and layer has its own mean. `per_position` averages over examples alone.
+    """
+    return _edit("mean", site, where, per_position=per_position)
+
+
+def resample(site: Sites, *, sample: int | Each = 0, **where: Any) -> Edit:
+    """Sets it to its unedited value in another example, drawn by the seed and `sample`."""
+    return _edit("resample", site, where, sample=for_each(sample, _sample))
+
+
+def reset(site: Sites, **where: Any) -> Edit:
+    """Sets a state to the value that it starts a run with."""
+    return _edit("reset", site, where)
+
+
+def freeze(site: Sites, *, step: int | Each, **where: Any) -> Edit:
+    """Holds it, in all later steps, at the value that this run gave it in `step`.
+
+    A state is held at the value that left `step`. Freezing the site where it enters a step
+    still lets it change inside each step; freezing its update site does not.
+    """
+    return _edit("freeze", site, {"step": step, **where})
+
+
+def patch(
+    site: Sites, *, donor: Any = None, source_step: int | Each | None = None, **where: Any
+) -> Edit:
+    """Sets it to its value in an unedited run of the donor, at `source_step`.
+
+    Args:
+        site: Where to read and write.
+        donor: The index of one example; an index for each example; or other examples,
+            one for each. By default, the example itself.
+        source_step: The step to read. By default, the step being edited.
+        **where: Selectors.
+    """
+    if donor is None and source_step is None:
+        raise InputError("patch needs a donor, a source_step or both, or it would change nothing.")
+    return _edit("patch", site, where, donor=donor, source_step=source_step)
+
+
+def project_out(site: Sites, basis: ArrayLike | Each, **where: Any) -> Edit:
+    """Removes the span of `basis`, one vector or rows of them, along the last axis.
+
+    The rows need not be orthogonal, of unit length or independent. Nothing is centred.
+    """
+    return _edit("project_out", site, where, basis=for_each(basis, _orthonormal))
+
+
+def add(
+    site: Sites, direction: ArrayLike | Each, *, strength: float | Each = 1.0, **where: Any
+) -> Edit:
+    """Adds `strength * direction`, broadcast over leading axes. It is not normalised."""
+    direction = for_each(direction, lambda value: _finite("direction", value).astype(np.float32))
+    strength = for_each(strength, lambda value: _number("strength", value))
+    return _edit("add", site, where, direction=direction, strength=strength)
+
+
+def noise(site: Sites, *, scale: float | Each = 1.0, sample: int | Each = 0, **where: Any) -> Edit:
+    """Adds normal noise of deviation `scale`.
+
+    The draw depends on the sweep's seed, the example, `sample`, the site and the loop
+    coordinates, so conditions that differ in anything else share their random numbers.
+    """
+    scale = for_each(scale, lambda value: _number("scale", value))
+    return _edit("noise", site, where, scale=scale, sample=for_each(sample, _sample))
+
+
+def apply(site: Sites, fn: Callable[..., Any], params: PyTree = None, **where: Any) -> Edit:
+    """Sets it to `fn(x, params)`, or to `fn(x)` if there are no params.
+
+    `fn` is a pure JAX function of one example's whole activation; selectors choose what is
+    kept of its result. `params` is a pytree of arrays. It may be `each`, and so may the
+    values of a dict. Arrays that do not vary are shared by all conditions.
+    """
+    if not callable(fn) or isinstance(fn, Each):
+        raise InputError(f"apply takes a site and then a function, not {fn!r}.")
+    return _edit("apply", site, where, fn=fn, params=params)
+
+
+def _edit(kind: str, site: Sites, where: Mapping[str, Any], **arguments: Any) -> Edit:
+    swept = each(site) if isinstance(site, list | tuple) else site
+    return Edit((Term(kind, swept, where, arguments),), kind)
+
+
+def _finite(name: str, value: Any) -> Float[np.ndarray, "..."]:
+    try:
+        array = np.asarray(value, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, not {value!r}.") from None
+    if not array.size or not np.isfinite(array).all():
+        raise InputError(f"{name} is empty, or holds NaN or infinity.")
+    return array
+
+
+def _number(name: str, value: Any) -> float:
+    if (array := _finite(name, value)).ndim:
+        raise InputError(f"{name} must be one number. To sweep it, write {name}=each([...]).")
+    return float(array)
+
+
+def _sample(value: Any) -> int:
+    if not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
+        raise InputError(f"sample must be a whole number from 0, not {value!r}.")
+    return int(value)
+
+
+def _orthonormal(value: Any) -> Float[np.ndarray, "rank width"]:
+    rows = np.atleast_2d(_finite("basis", value))
+    if rows.ndim > 2:
+        raise InputError(f"basis has shape {rows.shape}. To sweep several, write each(basis).")
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    # Rows that are dependent up to float32 rounding must not add a direction of noise.
+    basis = scipy.linalg.orth((rows / np.where(lengths, lengths, 1)).T, rcond=1e-6).T
+    # Padding to a power of two lets a sweep over ranks share a few shapes.
+    padded = 1 << max(len(basis) - 1, 0).bit_length()
+    return np.pad(basis, ((0, padded - len(basis)), (0, 0))).astype(np.float32)

@@ -1,0 +1,90 @@
+"""A sweep's examples and donors: any pytree of arrays with a leading example axis."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, PyTree
+
+from interventions.errors import InputError
+from interventions.sites import Model
+
+
+class Examples:
+    """The sweep's examples, followed by any others that edits name as donors."""
+
+    def __init__(self, model: Model, data: PyTree) -> None:
+        self._model = model
+        self._pool = self._checked(data)
+        self.count = _length(self._pool)
+        self._donors: dict[Any, tuple[Any, Int[np.ndarray, "example"]]] = {}
+
+    def take(self, indices: int | Int[np.ndarray, "lane"]) -> PyTree:
+        """Returns the examples at these places in the pool."""
+        return jax.tree.map(lambda leaf: leaf[indices], self._pool)
+
+    def donors(self, donor: Any) -> Int[np.ndarray, "example"]:
+        """Returns each example's donor as a place in the pool; one array for one argument."""
+        key = int(donor) if isinstance(donor, int | np.integer) else ("object", id(donor))
+        if key not in self._donors:
+            # Holding on to the argument keeps its id from being reused.
+            self._donors[key] = donor, self._locate(donor)
+        return self._donors[key][1]
+
+    def others(self, seed: int, sample: int) -> Int[np.ndarray, "example"]:
+        """Draws, for each example, one of the other examples."""
+        if self.count < 2:
+            raise InputError("resample needs at least two examples.")
+        if (key := ("sample", seed, sample)) not in self._donors:
+            offsets = np.random.default_rng([seed, sample]).integers(1, self.count, self.count)
+            self._donors[key] = None, (np.arange(self.count) + offsets) % self.count
+        return self._donors[key][1]
+
+    def _locate(self, donor: Any) -> Int[np.ndarray, "example"]:
+        if donor is None:
+            return np.arange(self.count)
+        like_ours = len({jax.tree.structure(tree) for tree in (donor, self._pool)}) == 1
+        if like_ours and not _is_index(donor) and not np.isscalar(donor):
+            return self._append(self._checked(donor))
+        if not _is_index(donor):
+            raise InputError(f"A donor is an index, or examples like the sweep's; got {donor!r}.")
+        indices = np.asarray(donor).astype(int)
+        if indices.shape not in ((), (self.count,)):
+            raise InputError(f"There are {len(indices)} donors for {self.count} examples.")
+        if len(bad := indices[(indices < -self.count) | (indices >= self.count)]):
+            raise InputError(f"donor={bad[0]} is outside the examples, 0 to {self.count - 1}.")
+        return np.broadcast_to(indices % self.count, self.count)
+
+    def _append(self, donors: PyTree) -> Int[np.ndarray, "example"]:
+        if _length(donors) not in (1, self.count):
+            raise InputError(f"There are {_length(donors)} donors for {self.count} examples.")
+        ours, theirs = ([x.shape[1:] for x in jax.tree.leaves(t)] for t in (self._pool, donors))
+        if ours != theirs:
+            raise InputError(f"The donors have shapes {theirs}, but the examples have {ours}.")
+        first = _length(self._pool)
+        self._pool = jax.tree.map(lambda *parts: np.concatenate(parts), self._pool, donors)
+        return np.broadcast_to(np.arange(first, _length(self._pool)), self.count)
+
+    def _checked(self, data: PyTree) -> PyTree:
+        data = jax.tree.map(np.asarray, data)
+        leaves = jax.tree.leaves(data)
+        if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
+            raise InputError(
+                "Examples must be arrays that share a leading example axis; "
+                f"got shapes {[leaf.shape for leaf in leaves[:8]]}."
+            )
+        if not _length(data):
+            raise InputError("There are no examples.")
+        if check := getattr(self._model, "check", None):
+            check(data)
+        return data
+
+
+def _length(data: PyTree) -> int:
+    return len(jax.tree.leaves(data)[0])
+
+
+def _is_index(value: Any) -> bool:
+    if not isinstance(value, int | list | range | np.generic | np.ndarray | jax.Array):
+        return False
+    return (array := np.asarray(value)).dtype.kind in "iu" and array.ndim <= 1

@@ -1,0 +1,131 @@
+"""Expands the `each` arguments of an edit into a labelled grid of conditions."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from interventions.each import Each, Label, scalar_label
+from interventions.edits import Edit, Term
+from interventions.errors import InputError
+from interventions.layout import Layout
+
+MOST_CONDITIONS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """One cell of a grid: terms with nothing left to sweep, and its columns in results."""
+
+    terms: tuple[Term, ...]
+    labels: Mapping[str, Label]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Conditions in row-major order, and the length of each dimension that they span."""
+
+    conditions: Sequence[Condition]
+    shape: Mapping[str, int]
+
+
+def expand(edits: Edit | Sequence[Edit], layout: Layout) -> Grid:
+    """Returns the grid of one edit, or the grids of several laid along `condition`."""
+    listed: list[Any] = list(edits) if isinstance(edits, list | tuple) else [edits]
+    if not listed or not all(isinstance(edit, Edit) for edit in listed):
+        raise InputError(f"Expected an edit such as zero(site), or a list of them; got {edits!r}.")
+    dimensions = [_dimensions(edit, layout) for edit in listed]
+    total = sum(math.prod(map(len, labels.values())) for labels in dimensions)
+    if total > MOST_CONDITIONS:
+        raise InputError(
+            f"This sweep has {total:,} conditions; the limit is {MOST_CONDITIONS:,}. Split it."
+        )
+    conditions = [
+        _condition(edit, labels, dict(zip(labels, cell, strict=True)), layout)
+        for edit, labels in zip(listed, dimensions, strict=True)
+        for cell in itertools.product(*(range(len(values)) for values in labels.values()))
+    ]
+    if isinstance(edits, Edit):
+        return Grid(conditions, {name: len(labels) for name, labels in dimensions[0].items()})
+    return Grid(conditions, {"condition": total})
+
+
+def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
+    """Returns the labels along each swept dimension."""
+    dimensions: dict[str, tuple[Label, ...]] = {}
+    for term in edit.terms:
+        for argument, swept in _swept({"site": term.site, **term.where, **term.arguments}):
+            name = swept.name or argument
+            if name in ("example", "condition", "edit"):
+                raise InputError(f"Results already use the name {name!r}. Choose another.")
+            for labels in _labels(term, argument, swept, layout):
+                if dimensions.setdefault(name, labels) != labels:
+                    raise InputError(
+                        f"{edit!r} sweeps {name!r} over two different sets of values. Name one, "
+                        "as in each(name='other'), or pass the edits as a list."
+                    )
+                if len(set(labels)) < len(labels):
+                    raise InputError(f"{edit!r} sweeps {name!r} over the same value twice.")
+    return dimensions
+
+
+def _swept(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Each]]:
+    for name, value in arguments.items():
+        if isinstance(value, Each):
+            yield name, value
+        elif type(value) is dict:
+            yield from _swept(value)
+
+
+def _labels(term: Term, argument: str, swept: Each, layout: Layout) -> Iterator[tuple[Label, ...]]:
+    """Yields the labels of a swept argument, once for each site that they depend on."""
+    axis = "step" if argument == "source_step" else argument
+    if swept.labels:
+        yield swept.labels
+    elif argument in term.where or argument == "source_step":
+        for site in (term.site.values or ()) if isinstance(term.site, Each) else (term.site,):
+            selectors = swept.values or range(layout.size(site, axis))
+            yield tuple(layout.label(site, axis, selector) for selector in selectors)
+    elif swept.values:
+        labels = tuple(label for v in swept.values if (label := scalar_label(v)) is not None)
+        yield labels if len(labels) == len(swept.values) else tuple(range(len(swept.values)))
+    else:
+        raise InputError(f"{argument}=each needs its values, as in {argument}=each([...]).")
+
+
+def _condition(
+    edit: Edit, dimensions: Mapping[str, Sequence[Label]], cell: Mapping[str, int], layout: Layout
+) -> Condition:
+    def pick(argument: str, value: Any) -> Any:
+        if isinstance(value, Each):
+            index = cell[value.name or argument]
+            return value.values[index] if value.values else index
+        if type(value) is dict:
+            return {name: pick(name, inner) for name, inner in value.items()}
+        return value
+
+    terms = tuple(
+        Term(term.kind, pick("site", term.site), pick("", term.where), pick("", term.arguments))
+        for term in edit.terms
+    )
+    described = [_describe(term, layout) for term in terms]
+    labels: dict[str, Label] = {"edit": edit.name, "site": "", "step": ""}
+    for column in dict.fromkeys(itertools.chain(*described)):
+        values = [columns.get(column, "") for columns in described]
+        labels[column] = values[0] if len(set(values)) == 1 else " & ".join(map(_shown, values))
+    return Condition(terms, labels | {name: dimensions[name][i] for name, i in cell.items()})
+
+
+def _shown(label: Label) -> str:
+    return "_" if label == "" else str(label)
+
+
+def _describe(term: Term, layout: Layout) -> dict[str, Label]:
+    """Returns a term's site, selections and scalar arguments."""
+    where = {"step": None, **term.where} if layout.site(term.site).loops else term.where
+    labels = {axis: layout.label(term.site, axis, selector) for axis, selector in where.items()}
+    for name, value in term.arguments.items():
+        if (label := scalar_label(value)) is not None:
+            labels[name] = label
+    return {"site": term.site, **labels}

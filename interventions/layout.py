@@ -1,0 +1,127 @@
+"""The sizes of a model's sites on given data, and selections checked against them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
+
+from interventions.each import Label
+from interventions.errors import InputError, suggest
+from interventions.sites import Model, Site
+from interventions.tap import Coordinates, Tap
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A model's sites, with one example's activation and the length of each axis."""
+
+    steps: int
+    sites: Mapping[str, Site]
+    activations: Mapping[str, jax.ShapeDtypeStruct]
+    sizes: Mapping[str, Mapping[str, int]]
+
+    def site(self, name: Any) -> Site:
+        """Returns the site of this name."""
+        if not isinstance(name, str):
+            raise InputError(f"A site is a name such as {next(iter(self.sites))!r}, not {name!r}.")
+        if name not in self.sites:
+            if scoped := [repr(site) for site in self.sites if site.endswith(f".{name}")]:
+                raise InputError(f"There is no site {name!r}. Did you mean {' or '.join(scoped)}?")
+            raise InputError(f"There is no site {name!r}. {suggest(name, self.sites)}")
+        return self.sites[name]
+
+    def size(self, site: str, axis: str) -> int:
+        """Returns the length of one axis of a site."""
+        self.site(site)
+        if axis not in (sizes := self.sizes[site]):
+            raise InputError(f"Site {site!r} has no axis {axis!r}. It has: {', '.join(sizes)}.")
+        return sizes[axis]
+
+    def indices(
+        self, site: str, axis: str, selector: Any, argument: str | None = None
+    ) -> Int[np.ndarray, "selected"]:
+        """Returns the indices that a selector picks. Negative ones count from the end."""
+        size = self.size(site, axis)
+        said = f"{argument or axis}={selector!r}"
+        outside = f"{said} is out of range: at site {site!r}, {axis} runs from 0 to {size - 1}."
+        if selector is None or (isinstance(selector, str) and selector == "all"):
+            return np.arange(size)
+        if isinstance(selector, slice):
+            if any(abs(end or 0) > size for end in (selector.start, selector.stop)):
+                raise InputError(outside)
+            selector = np.arange(size)[selector]
+        if isinstance(selector, range) and len(selector) > 2 * size:
+            raise InputError(outside)
+        picked = np.atleast_1d(np.asarray(sorted(selector) if type(selector) is set else selector))
+        if picked.dtype == bool and picked.shape == (size,):
+            picked = np.flatnonzero(picked)
+        if not picked.size:
+            raise InputError(f"{said} selects nothing at site {site!r}.")
+        if picked.ndim > 1 or picked.dtype.kind not in "iu":
+            raise InputError(
+                f"{said} is not a selection. Give a whole number, a list or range of them, "
+                f"a slice, {size} booleans, or each."
+            )
+        picked = picked.astype(int)
+        if ((picked < -size) | (picked >= size)).any():
+            raise InputError(outside)
+        return picked % size
+
+    def index(self, site: str, axis: str, selector: Any, argument: str | None = None) -> int:
+        """Returns the one index that a selector must pick."""
+        if len(picked := self.indices(site, axis, selector, argument)) != 1:
+            raise InputError(f"{argument or axis} must be one number here, not {selector!r}.")
+        return int(picked[0])
+
+    def masks(self, site: str, where: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, "size"]]:
+        """Returns, for every axis of a site, which indices are selected."""
+        masks = {axis: np.full(size, axis not in where) for axis, size in self.sizes[site].items()}
+        for axis, selector in where.items():
+            picked = self.indices(site, axis, selector)
+            masks[axis][picked] = True
+        return masks
+
+    def label(self, site: str, axis: str, selector: Any) -> Label:
+        """Returns a selection as results show it: a number, "all", or numbers with spaces."""
+        picked = np.unique(self.indices(site, axis, selector))
+        if len(picked) == 1 and not (selector is None or isinstance(selector, str)):
+            return int(picked[0])
+        return "all" if len(picked) == self.size(site, axis) else " ".join(map(str, picked))
+
+
+def survey(model: Model, example: PyTree, steps: int) -> Layout:
+    """Traces a step and the readout without running them, and checks the model's site table."""
+    sites, tapped = model.sites, _tap_everything.eval_shape(model, example)
+    if missing := sites.keys() - tapped.keys():
+        raise InputError(f"The model lists sites that it never taps: {', '.join(sorted(missing))}.")
+    activations, sizes = {}, {}
+    for name, site in sites.items():
+        shape = (steps, *tapped[name].shape) if site.loops else tapped[name].shape
+        activations[name] = jax.ShapeDtypeStruct(shape[len(site.loops) :], tapped[name].dtype)
+        sizes[name] = dict(zip(site.loops + site.axes, shape, strict=True))
+    return Layout(steps, sites, activations, sizes)
+
+
+@jax.jit
+def _tap_everything(model: Model, example: PyTree) -> dict[str, Array]:
+    sites = model.sites
+
+    def visit(name: str, x: Array, at: Coordinates) -> tuple[Array, dict[str, Array]]:
+        if name not in sites:
+            raise InputError(f"The model taps {name!r}, which its table of sites lacks.")
+        if (tuple(at), x.ndim) != (sites[name].loops, len(sites[name].axes)):
+            raise InputError(
+                f"The model taps {name!r} with shape {x.shape} inside loops {tuple(at)}, but "
+                f"its table says axes {sites[name].axes} inside loops {sites[name].loops}."
+            )
+        return x, {name: x}
+
+    step = jnp.int32(0)
+    tap = Tap(visit, {"step": step})
+    carry = model.step(model.init(example), example, step, tap)
+    model.readout(carry, example, Tap(visit, kept=tap.kept))
+    return tap.kept

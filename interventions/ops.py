@@ -1,0 +1,79 @@
+"""What an edit does to an activation: pure functions whose fields a sweep can vary."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+Activation = Float[Array, "*axes"]
+
+
+class Context(NamedTuple):
+    """What the engine hands an op: a value from elsewhere, if it asked for one, and a key."""
+
+    source: Activation | None
+    key: PRNGKeyArray
+
+
+Op = Callable[[Activation, Context], Activation]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Replace:
+    """Returns the source, or zeros if there is none."""
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        return jnp.broadcast_to(0 if context.source is None else context.source, x.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ProjectOut:
+    """Returns x - (x Bᵀ) B, in float32, for orthonormal rows B. Zero rows are inert padding."""
+
+    basis: Float[Array, "rank width"]
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        wide = x.astype(jnp.float32)
+        return wide - (wide @ self.basis.T) @ self.basis
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Add:
+    """Returns x + strength * direction, in float32."""
+
+    direction: Float[Array, "*trailing"]
+    strength: Float[Array, ""]
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        return x.astype(jnp.float32) + self.strength * jnp.broadcast_to(self.direction, x.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Returns x plus normal noise of deviation `scale`, in float32."""
+
+    scale: Float[Array, ""]
+    sample: Int[Array, ""]
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        key = jax.random.fold_in(context.key, self.sample)
+        return x.astype(jnp.float32) + self.scale * jax.random.normal(key, x.shape, jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Apply:
+    """Returns fn(x, params), or fn(x) if there are no params."""
+
+    fn: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+    params: PyTree
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        return self.fn(x) if self.params is None else self.fn(x, self.params)
