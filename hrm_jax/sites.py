@@ -1,0 +1,49 @@
+"""The table of places where an HRM or TRM can be edited and recorded."""
+
+from hrm_jax.config import Config
+from interventions import Site, State
+
+_HIDDEN = ("position", "width")
+_HEADS = ("position", "head", "channel")
+_LOOPS = {"H": ("step", "cycle"), "L": ("step", "cycle", "l_cycle")}
+
+_MIXER: dict[str, dict[str, tuple[tuple[str, ...], str]]] = {
+    "attention": {
+        "q": (_HEADS, "queries, after RoPE"),
+        "k": (_HEADS, "keys, after RoPE"),
+        "v": (_HEADS, "values"),
+        "pattern": (("head", "position", "key"), "attention weights; position is the query's"),
+        "z": (_HEADS, "each head's output, before the output projection"),
+        "attn_out": (_HIDDEN, "what attention adds"),
+    },
+    "mlp": {
+        "mix_post": (("width", "mix_neuron"), "neurons of the MLP along the sequence"),
+        "mix_out": (_HIDDEN, "what that MLP adds"),
+    },
+}
+
+
+def site_table(config: Config) -> dict[str, Site]:
+    """Returns every site of this architecture, by name."""
+    block = {
+        "resid_pre": (_HIDDEN, "the block's input"),
+        **_MIXER[config.mixer],
+        "resid_mid": (_HIDDEN, "after the first norm"),
+        "mlp_post": (("position", "neuron"), "neurons of the MLP, after gating"),
+        "mlp_out": (_HIDDEN, "what the MLP adds"),
+        "resid_post": (_HIDDEN, "the block's output"),
+    }
+    sites = {"input": Site(("step",), _HIDDEN, "the embedded puzzle, as this step sees it")}
+    for level, loops in _LOOPS.items():
+        z = f"z_{level}"
+        state = State(entry=z, exit=f"{z}_exit")
+        sites[z] = Site(("step",), _HIDDEN, f"{z} entering a step", state)
+        sites[f"{z}_update"] = Site(loops, _HIDDEN, f"{z} after each update", state)
+        sites[f"{z}_exit"] = Site(("step",), _HIDDEN, f"{z} leaving a step", state)
+        for name, (axes, about) in block.items():
+            sites[f"{level}.{name}"] = Site((*loops, "layer"), axes, about)
+    return sites | {
+        "readout": Site((), _HIDDEN, "z_H as the two heads read it", sites["z_H"].state),
+        "logits": Site((), ("cell", "token"), "the answer's logits"),
+        "q_logits": Site((), ("action",), "the halting head: halt, continue"),
+    }

@@ -1,0 +1,126 @@
+"""The settings of a training run. The defaults are upstream's recipe for Sudoku."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from hrm_jax.config import Config, Settings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Data(Settings):
+    """Where puzzles come from: a file, or else the generator.
+
+    Attributes:
+        path: A puzzle file or built folder, relative to the config file.
+        puzzles: How many to generate, or to draw from the file (all of it if left out).
+        givens: The range to generate.
+        augment: Apply a fresh random symmetry each time that a puzzle is drawn.
+    """
+
+    path: Path | None = None
+    puzzles: PositiveInt | None = None
+    givens: tuple[int, int] = (30, 35)
+    augment: bool = True
+
+
+class Optimizer(Settings):
+    """The optimisers and their shared schedule.
+
+    Attributes:
+        lr: Adam-atan2's rate.
+        muon_lr: If set, the blocks' matrices use Muon at this rate.
+        table_lr: The rate of the puzzle table's sign-SGD.
+        warmup: Updates of linear warm-up.
+        hold: The share of the remaining updates before the half-cosine decay starts.
+        final_ratio: Where the decay ends, as a share of the rate. 1 keeps it constant.
+        clip: If set, the largest gradient norm.
+        ema: If set, the saved model is this moving average of the weights.
+    """
+
+    lr: PositiveFloat = 1e-4
+    muon_lr: PositiveFloat | None = None
+    table_lr: NonNegativeFloat = 1e-4
+    betas: tuple[Decay, Decay] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 1.0
+    table_weight_decay: NonNegativeFloat = 1.0
+    warmup: NonNegativeInt = 2000
+    hold: Decay = 0.0
+    final_ratio: Share = 1.0
+    clip: PositiveFloat | None = None
+    ema: Decay | None = None
+
+
+class Objective(Settings):
+    """The loss, and when a batch slot moves on to a new puzzle.
+
+    Attributes:
+        gradient: How far back it flows in a step: through the last update of each state
+            ("one_step", HRM's), or the last H cycle ("last_cycle", TRM's default).
+        halt_weight: The weight of the halting losses.
+        exploration: The chance that a slot must run a random minimum number of steps.
+        max_steps: The most steps spent on a puzzle; the model's `steps` if left out.
+        ramp: Over this many updates, that limit grows from 1.
+    """
+
+    loss: Literal["stablemax", "softmax"] = "stablemax"
+    gradient: Literal["one_step", "last_cycle"] = "one_step"
+    halt_weight: NonNegativeFloat = 0.5
+    exploration: Share = 0.1
+    max_steps: PositiveInt | None = None
+    ramp: NonNegativeInt = 0
+
+
+class Run(Settings):
+    """A whole training run, as a TOML file gives it.
+
+    Attributes:
+        updates: Optimiser steps. Each runs one step of the model on the batch.
+        batch: Slots over all devices.
+        microbatch: If set, a device works on this many slots at a time. It bounds memory
+            and changes the result only by rounding.
+        init: "sudoku" starts the learned positions and the attention heads so that a cell
+            attends to its row, column and box.
+        save_every: Updates between checkpoints.
+    """
+
+    updates: PositiveInt = 26_041
+    batch: PositiveInt = 768
+    microbatch: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    init: Literal["random", "sudoku"] = "random"
+    save_every: PositiveInt = 2000
+    model: Config = Config()
+    data: Data = Data()
+    objective: Objective = Objective()
+    optimizer: Optimizer = Optimizer()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trm_defaults(cls, given: Any) -> Any:
+        match given:
+            case {"model": {"arch": "trm"} | Config(arch="trm")}:
+                if isinstance(objective := given.get("objective", {}), dict):
+                    return {**given, "objective": {"gradient": "last_cycle", **objective}}
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        model = self.model
+        learned = (model.positions, model.mixer) == ("learned", "attention")
+        if self.init == "sudoku" and not (learned and model.width >= 27 and model.head_width >= 9):
+            raise ValueError(
+                'init = "sudoku" needs attention, positions = "learned", a width of at least 27 '
+                "and heads of at least 9 channels"
+            )
+        return self

@@ -1,0 +1,79 @@
+"""One supervised step for one example: a truncated gradient, and the three losses."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from hrm_jax.model import Carry, Output, Reasoner
+from hrm_jax.training.config import Objective
+from interventions import Tap
+
+
+class Batch(NamedTuple):
+    """Labelled examples. Label 0 is not scored."""
+
+    tokens: Int[np.ndarray, "*example cell"]
+    labels: Int[np.ndarray, "*example cell"]
+    identifier: Int[np.ndarray, "*example"]
+
+
+def log_stablemax(logits: Float[Array, "*batch token"]) -> Float[Array, "*batch token"]:
+    """Returns log(s / sum(s)), where s(v) is 1 + v for v >= 0 and 1 / (1 - v) below."""
+    # Written without 1 / (1 - v), whose pole at v = 1 would give NaN gradients through `where`.
+    sign = jnp.where(logits >= 0, 1.0, -1.0)
+    return jax.nn.log_softmax(sign * jnp.log1p(sign * logits))
+
+
+def truncated_step(model: Reasoner, carry: Carry, example: Batch, gradient: str) -> Carry:
+    """Returns what `model.step` does, with the gradient flowing through its end alone."""
+    config, tap = model.config, Tap()
+    x = model.embed(example)
+    # Detaching the inputs, not the result, spares the early updates their saved activations.
+    fixed, fixed_x, carry = jax.lax.stop_gradient((model, x, carry))
+    carry = jax.lax.fori_loop(
+        0, config.H_cycles - 1, lambda _, carry: fixed.cycle(carry, fixed_x, tap), carry
+    )
+    if gradient == "last_cycle":
+        return model.cycle(carry, x, tap)
+    carry = jax.lax.fori_loop(
+        0, config.L_cycles - 1, lambda _, carry: fixed.update_L(carry, fixed_x, tap), carry
+    )
+    return model.update_H(model.update_L(carry, x, tap), tap)
+
+
+def supervise(
+    model: Reasoner, carry: Carry, example: Batch, is_last: Bool[Array, ""], objective: Objective
+) -> tuple[Carry, Output, dict[str, Float[Array, ""]]]:
+    """Runs one step. Returns the carry, the output, and the losses and accuracies by name.
+
+    `is_last` says that this is the last step allowed, which makes halting the only action.
+    """
+    carry = truncated_step(model, carry, example, objective.gradient)
+    output = model.readout(carry, example, Tap())
+    logits = output.logits.astype(jnp.float32)
+    log_p = log_stablemax(logits) if objective.loss == "stablemax" else jax.nn.log_softmax(logits)
+    counted = example.labels != 0
+    weights = counted / jnp.maximum(counted.sum(), 1)
+    right = logits.argmax(-1) == example.labels
+    solved = (right | ~counted).all().astype(jnp.float32)
+    token_loss = -(weights * jnp.take_along_axis(log_p, example.labels[:, None], -1)[:, 0]).sum()
+    halt_loss = optax.sigmoid_binary_cross_entropy(output.q_logits[0], solved)
+    continue_loss = jnp.zeros(())
+    if model.config.halting == "compare" and (objective.max_steps or model.num_steps) > 1:
+        fixed, ahead = jax.lax.stop_gradient((model, carry))
+        q = fixed.readout(fixed.step(ahead, example, jnp.int32(0), Tap()), example, Tap()).q_logits
+        target = jax.nn.sigmoid(jnp.where(is_last, q[0], q.max()))
+        continue_loss = optax.sigmoid_binary_cross_entropy(output.q_logits[1], target)
+    scores = {
+        "loss": token_loss + objective.halt_weight * (halt_loss + continue_loss),
+        "token_loss": token_loss,
+        "halt_loss": halt_loss,
+        "continue_loss": continue_loss,
+        "cell_accuracy": (weights * right).sum(),
+        "solved": solved,
+    }
+    return carry, output, scores

@@ -1,0 +1,32 @@
+import jax
+import pytest
+
+import convert
+from hrm_jax import sudoku
+from tests.support import DATA
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session")
+def trained():
+    return convert.load(DATA / "hrm-trained")
+
+
+@pytest.fixture(scope="session")
+def puzzles():
+    return sudoku.read(DATA / "hrm-trained" / "puzzles.csv")
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one name for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
