@@ -1,0 +1,59 @@
+"""A reasoner as a flat table of named arrays, and the strict way back."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import PyTree
+
+from hrm_jax import Config, Reasoner
+from interventions import InputError
+
+
+def flatten(tree: PyTree) -> dict[str, Any]:
+    """Returns the leaves of a model or a training state, under names like `L.blocks.mlp.down`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").replace(".value", ""): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def blueprint(config: Config) -> Reasoner:
+    """Returns a model that has shapes in place of weights."""
+    return jax.eval_shape(lambda: Reasoner(config, nnx.Rngs(0)))
+
+
+def fill(like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
+    """Returns a tree like `like` that holds the named arrays."""
+    wanted = flatten(like)
+    check({name: leaf.shape for name, leaf in wanted.items()}, arrays)
+    leaves = [jnp.asarray(arrays[name], leaf.dtype) for name, leaf in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def check(shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, np.ndarray]) -> None:
+    """Raises one error that lists every missing, unused, misshapen or non-finite array."""
+    faults = [f"missing: {name} {list(shapes[name])}" for name in shapes if name not in arrays]
+    for name, array in arrays.items():
+        if name not in shapes:
+            faults.append(f"unused: {name} {list(array.shape)}")
+        elif array.shape != shapes[name]:
+            faults.append(f"misshapen: {name} is {list(array.shape)}, not {list(shapes[name])}")
+        elif not np.isfinite(array).all():
+            faults.append(f"not finite: {name}")
+    if faults:
+        raise InputError("The tensors do not fit the config:\n  " + "\n  ".join(sorted(faults)))
+
+
+def digest(tree: PyTree) -> str:
+    """Returns the SHA-256 of the names, shapes and values in a tree of arrays."""
+    hasher = hashlib.sha256()
+    for name, leaf in sorted(flatten(tree).items()):
+        array = np.asarray(leaf)
+        hasher.update(f"{name} {array.dtype} {array.shape}".encode())
+        hasher.update(array.tobytes())
+    return hasher.hexdigest()
