@@ -235,7 +235,7 @@ class _Run:
         site = self.shared.model.sites[slot.site]
         mask = setting.on
         key = jax.random.key(self.shared.seed)
-        for data in (self.lane.index, zlib.crc32(slot.site.encode()) >> 1, slot.rank):
+        for data in (self.lane.index, zlib.crc32(slot.site.encode()) >> 1):
             key = jax.random.fold_in(key, data)
         for loop in site.loops:
             mask &= setting.masks[loop][at[loop]]

@@ -1,6 +1,7 @@
 """Gathers scores into a labelled Dataset, and flattens one into a table."""
 
 import itertools
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -87,7 +88,9 @@ class Results:
             values = array[:, :UNEDITED].reshape(len(array), *shape.values(), *array.shape[2:])
             edited[name] = ("example", *shape, *axes), values
             baseline[BASELINE + name] = ("example", *axes), array[:, UNEDITED]
-        return xr.Dataset(edited | baseline, self._coords, {**attrs, "grid": " ".join(shape)})
+        return xr.Dataset(
+            edited | baseline, self._coords, {**attrs, "grid": json.dumps(list(shape))}
+        )
 
 
 def _flat(scores: Scores) -> dict[str, Any]:
@@ -121,7 +124,7 @@ def table(result: xr.Dataset) -> pd.DataFrame:
     The columns are `example`, `edit`, `site`, `step`, any other coordinates, and the scalar
     metrics. Records and metrics with axes of their own are left out.
     """
-    grid = [name for name in result.attrs["grid"].split() if name in result.dims]
+    grid = [name for name in json.loads(result.attrs["grid"]) if name in result.dims]
     metrics = [
         str(name).removeprefix(BASELINE)
         for name, values in result.data_vars.items()

@@ -12,7 +12,8 @@ _SEPARATORS = re.compile(r"""[\s,;:|/!"'=()\[\]{}\u2500-\u257f]+""")
 _BOARD = re.compile(r"[0-9.]+")
 # A row of a spreadsheet: nine fields that each hold one digit or nothing.
 _SHEET_ROW = re.compile(r' *"?([0-9.]?)"? *' + r'[,;\t] *"?([0-9.]?)"? *' * 8)
-_SCIENTIFIC = re.compile(r"\d[eE]\+?[5-8]\d\b")
+# A board as a spreadsheet shows a number: with an exponent, decimals or thousands.
+_NUMBER = re.compile(r"\d[eE]\+?[5-8]\d\b|\d{70}[.,]00?\b|\d([.,]\d{3}){22}")
 _PUZZLE_COLUMNS = {"question", "puzzle", "quizzes"}
 # No name or number that stands beside a puzzle is this long.
 _LIKE_A_BOARD = 40
@@ -67,7 +68,7 @@ def entries(lines: Iterable[str]) -> Iterator[Entry]:
 
 
 def _is_rule(line: str) -> bool:
-    return not re.search(r"[^\W_]|\.\s*\.", line) and bool(re.search(r"[-=_*+]{3}", line))
+    return not re.search(r"[^\W_]|\.\s*\.", line) and bool(re.search(r"[-=_*+`]{3}", line))
 
 
 def _is_title(fields: list[str]) -> bool:
@@ -111,7 +112,7 @@ def _one_line(number: int, line: str, fields: list[str]) -> Entry | None:
         )
     if not solutions and "0" not in question:
         others = [field for field in fields if field != question]
-        lost = _SCIENTIFIC.search(line) or any(len(field) >= _LIKE_A_BOARD for field in others)
+        lost = _NUMBER.search(line) or any(len(field) >= _LIKE_A_BOARD for field in others)
         raise LineError(
             number, _why_not(line, others) if lost else "it has a solution but no puzzle."
         )
@@ -127,9 +128,9 @@ def _grid_row(line: str, fields: list[str]) -> str | None:
 
 def _why_not(line: str, fields: list[str]) -> str:
     longest = max(fields, key=len)
-    if len(longest) < _LIKE_A_BOARD and _SCIENTIFIC.search(line):
+    if _NUMBER.search(line):
         return (
-            "a spreadsheet has turned the puzzle into a number, and its digits are lost. "
+            "a spreadsheet has turned a board into a number, which loses digits. "
             'Import the original with that column as text, or write blanks as ".".'
         )
     if len(longest) >= _LIKE_A_BOARD and (stranger := re.search(r"[^0-9.]", longest)):

@@ -8,14 +8,15 @@ from hrm_jax.model import Reasoner
 from hrm_jax.sudoku.board import UNITS, UNITS_OF_CELL
 
 # Positions must outweigh tokens, yet sharper attention than this learns more slowly.
-_POSITION_LENGTH, _MATCH_GAIN = 2.0, 0.7
+_POSITION_LENGTH, _MATCH_GAIN, _VALUE_GAIN = 2.0, 0.7, 2.0
 
 
 def attend_to_units(model: Reasoner, key: PRNGKeyArray) -> None:
-    """Sets positions, queries and keys in place. They then train as ordinary weights.
+    """Changes a fresh model in place. All its weights then train as usual.
 
     A cell's position vector becomes the sum of one direction each for its row, column and
-    box. The heads take turns to match on rows, columns and boxes.
+    box. The heads take turns to match on rows, columns and boxes, and at first nothing else
+    reads or writes those 27 directions.
     """
     config = model.config
     units = jax.random.orthogonal(key, config.width)[: len(UNITS)]
@@ -24,7 +25,16 @@ def attend_to_units(model: Reasoner, key: PRNGKeyArray) -> None:
     match = jnp.zeros((config.width, config.heads, config.head_width))
     for head in range(config.heads):
         match = match.at[:, head, :9].set(_MATCH_GAIN * units.reshape(3, 9, -1)[head % 3].T)
-    queries_and_keys = jnp.tile(match.reshape(config.width, config.width), 2)
+    away = jnp.eye(config.width) - units.T @ units
+    for weight in (model.embedding, model.H_init, model.L_init):
+        weight[...] = weight[...] @ away
+    # The start vectors stay exact in bfloat16, as upstream stores them.
+    for weight in (model.H_init, model.L_init):
+        weight[...] = weight[...].astype(jnp.bfloat16).astype(jnp.float32)
     for stack in (model.L, model.H) if config.arch == "hrm" else (model.L,):
-        qkv = stack.blocks.attention.qkv
-        qkv[...] = qkv[...].at[..., : 2 * config.width].set(queries_and_keys)
+        attention = stack.blocks.attention
+        values = _VALUE_GAIN * away @ attention.qkv[..., 2 * config.width :]
+        matches = jnp.broadcast_to(match.reshape(config.width, config.width), values.shape)
+        attention.qkv[...] = jnp.concatenate([matches, matches, values], axis=-1)
+        for weight in (attention.out, stack.blocks.mlp.down):
+            weight[...] = weight[...] @ away

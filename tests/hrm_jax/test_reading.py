@@ -100,7 +100,7 @@ FAULTS = {
     "Were its leading zeros dropped?": "0" + ZEROS[0][2:],
     "line 1: 'x' at character 3": f"{Q[0][:2]}x{Q[0][3:]}",
     "line 2: '-' at character": f"source,question\nsrc,{Q[0].replace('.', '-')}",
-    "line 2: a spreadsheet has turned the puzzle into": "question,answer\n3.02E+78,4.83E+80",
+    "line 2: a spreadsheet has turned a board into": "question,answer\n3.02E+78,4.83E+80",
     "line 1: a spreadsheet has turned": f"3.02E+78,{A[0]}",
     "line 2: it has a solution but no puzzle": f"{Q[0]},{A[0]}\n,{A[1]}",
     "line 2: 'src,,,4' is neither": f"source,question,answer,rating\nsrc,,,4\nsrc,{Q[0]},,1",

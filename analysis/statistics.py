@@ -1,0 +1,68 @@
+"""Means and paired changes with 95% intervals. The example is the unit throughout."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.stats
+import xarray as xr
+from jaxtyping import Float, Shaped
+
+import interventions as iv
+
+RESAMPLES = 4000
+_VALUES_AT_ONCE = 4_000_000
+
+
+class Estimate(NamedTuple):
+    """A mean and the ends of its 95% interval."""
+
+    mean: Float[np.ndarray, "*batch"]
+    low: Float[np.ndarray, "*batch"]
+    high: Float[np.ndarray, "*batch"]
+
+
+def mean_interval(values: Shaped[np.ndarray, "*batch example"], *, seed: int = 0) -> Estimate:
+    """Averages over the last axis, with Wilson's interval for booleans, else a bootstrap's.
+
+    The bootstrap is by percentiles, and every row of a batch shares its resamples. Pass
+    per-example differences for a paired interval. One example gives no interval (NaN).
+    """
+    count = values.shape[-1]
+    mean = values.mean(-1, dtype=np.float64)
+    if count < 2:
+        return Estimate(mean, *np.full((2, *mean.shape), np.nan))
+    if values.dtype == bool:
+        wilson = np.vectorize(
+            lambda hits: tuple(scipy.stats.binomtest(hits, count).proportion_ci(method="wilson"))
+        )
+        return Estimate(mean, *wilson(values.sum(-1)))
+    # A resample is a count for each example, so all rows' means are one matrix product.
+    rng, rows = np.random.default_rng(seed), values.astype(np.float64)
+    at_once = max(_VALUES_AT_ONCE // count, 1)
+    means = []
+    for first in range(0, RESAMPLES, at_once):
+        draws = rng.integers(count, size=(min(at_once, RESAMPLES - first), count))
+        counts = [np.bincount(draw, minlength=count) for draw in draws]
+        means.append(rows @ np.array(counts, np.float64).T / count)
+    return Estimate(mean, *np.quantile(np.concatenate(means, axis=-1), [0.025, 0.975], axis=-1))
+
+
+def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
+    """Returns a row for each scalar metric and condition of a sweep, the baseline first.
+
+    `mean`, `low` and `high` describe the metric. `change`, `change_low` and `change_high`
+    describe its paired difference from the baseline. Each interval stands alone: none is
+    widened for the number of conditions.
+    """
+    rows, count = iv.table(result), result.sizes["example"]
+    metrics = [name for name in rows if name in result.data_vars]
+    conditions = rows.iloc[::count].drop(columns=["example", *metrics]).reset_index(drop=True)
+    parts = []
+    for metric in metrics:
+        values = rows[metric].to_numpy().reshape(len(conditions), count)
+        level = mean_interval(values, seed=seed)
+        change = mean_interval(values.astype(np.float64) - values[0], seed=seed)
+        changes = dict(zip(("change", "change_low", "change_high"), change, strict=True))
+        parts.append(conditions.assign(metric=metric, examples=count, **level._asdict(), **changes))
+    return pd.concat(parts, ignore_index=True)

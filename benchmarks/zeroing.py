@@ -1,0 +1,148 @@
+"""Times the per-step zeroing sweep in scanlens and in PyTorch, side by side, on the CPU.
+
+The job: for each puzzle, the unedited run and z_H zeroed at each of the 16 steps.
+Run it on an idle machine with `make benchmark`.
+"""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import tyro
+from flax import nnx
+
+import convert
+import interventions as iv
+from convert import upstream
+from convert.torch_reasoner import TorchReasoner
+from hrm_jax import Config, Reasoner, sudoku
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What to time."""
+
+    sizes: tuple[Literal["bundled", "released"], ...] = ("bundled", "released")
+    puzzles: int | None = None
+    """By default 64 at the bundled size and 8 at the released size."""
+    repeats: int = 3
+    """Rounds. Every contender runs once in each, and its best time counts."""
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
+    """Returns what a call returns, the seconds that it ran, and those that it spent compiling."""
+    compiling = []
+
+    def listen(event: str, duration: float, **_: Any) -> None:
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            compiling.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    start = time.perf_counter()
+    value = jax.block_until_ready(work())
+    elapsed = time.perf_counter() - start
+    jax.monitoring.unregister_event_duration_listener(listen)
+    return value, elapsed - sum(compiling), sum(compiling)
+
+
+def matmul_rate() -> float:
+    """Returns the best float32 FLOP/s of JAX, PyTorch and NumPy on large square products."""
+    best = 0.0
+    for size in (2048, 4096):
+        a = np.random.default_rng(0).normal(size=(size, size)).astype(np.float32)
+        for x in (jnp.asarray(a), torch.from_numpy(a), a):
+            times = [timed(lambda x=x: x @ x)[1] for _ in range(4)]
+            best = max(best, 2 * size**3 / min(times))
+    return best
+
+
+def step_flops(config: Config) -> int:
+    """Returns the FLOPs of the matrix products in one step of one puzzle."""
+    width, length = config.width, config.first_cell + 81
+    layer = 2 * length * width * (4 * width + 3 * config.neurons(width) + 2 * length)
+    return layer * config.H_cycles * (config.L_cycles * config.L_layers + config.H_layers)
+
+
+@torch.inference_mode()
+def torch_sweep(
+    model: TorchReasoner, puzzles: sudoku.Puzzles, batch: int, reuse: bool
+) -> np.ndarray:
+    """Returns cells wrong, as [puzzle, unedited and then each step]."""
+    steps, wrong = model.config.steps, []
+    for first in range(0, len(puzzles), batch):
+        part = puzzles[first : first + batch]
+        x = model.embed(torch.tensor(part.tokens).long(), torch.tensor(part.identifier).long())
+        entering, row = [], []
+        for zeroed in (None, *range(steps)):
+            start = zeroed if reuse and zeroed else 0
+            z_H, z_L = entering[start] if start else model.init(x)
+            for step in range(start, steps):
+                if zeroed is None and reuse:
+                    entering.append((z_H, z_L))
+                z_H, z_L = model.step(torch.zeros_like(z_H) if step == zeroed else z_H, z_L, x)
+            row.append((model.readout(z_H)[0].argmax(-1).numpy() != part.labels).sum(1))
+        wrong.append(np.stack(row, axis=1))
+    return np.concatenate(wrong)
+
+
+@torch.inference_mode()
+def fastest_batch(model: TorchReasoner, puzzles: sudoku.Puzzles) -> int:
+    """Returns the batch size at which PyTorch runs a step fastest for each puzzle."""
+
+    def cost(batch: int) -> float:
+        x = model.embed(torch.tensor(puzzles[:batch].tokens).long(), torch.zeros(batch).long())
+        return min(timed(lambda: model.step(x, x, x))[1] for _ in range(5)) / batch
+
+    return min((n for n in (1, 2, 4, 8, 16, 32, 64) if n <= len(puzzles)), key=cost)
+
+
+def compare(size: str, count: int, repeats: int) -> None:
+    """Prints one table."""
+    model = convert.load("bundled") if size == "bundled" else Reasoner(Config(), nnx.Rngs(0))
+    reference = TorchReasoner(model.config, upstream.state_dict(model))
+    puzzles = sudoku.generate(count, (30, 35), seed=1)
+    batch = fastest_batch(reference, puzzles)
+
+    def ours() -> np.ndarray:
+        result = iv.sweep(model, puzzles, iv.zero("z_H", step=iv.each))
+        return np.column_stack([result.baseline_hamming, result.hamming])
+
+    theirs = functools.partial(torch_sweep, reference)
+    contenders = {
+        "scanlens": ours,
+        f"PyTorch, batches of {batch}, reusing prefixes": lambda: theirs(puzzles, batch, True),
+        f"PyTorch, batches of {batch}, rerunning": lambda: theirs(puzzles, batch, False),
+        "PyTorch, one puzzle at a time": lambda: theirs(puzzles[: max(count // 8, 1)], 1, False),
+    }
+    rate, compiling, found, times = 0.0, 0.0, {}, dict.fromkeys(contenders, np.inf)
+    for _ in range(repeats):
+        rate = max(rate, matmul_rate())
+        for name, work in contenders.items():
+            found[name], running, extra = timed(work)
+            times[name], compiling = min(times[name], running / len(found[name])), compiling + extra
+
+    print(f"\n{size} size, {count} puzzles, float32, best of {repeats}\n")
+    print("| Way | Seconds a puzzle | Against scanlens | Same cells right |\n|---|---|---|---|")
+    for name, taken in times.items():
+        equal = (found[name] == found["scanlens"][: len(found[name])]).mean()
+        print(f"| {name} | {taken:.3f} | {taken / times['scanlens']:.2f}x | {equal:.1%} |")
+    steps = model.num_steps
+    achieved = step_flops(model.config) * (steps + steps * (steps + 1) // 2) / times["scanlens"]
+    print(f"\nMatrix rate: {rate / 1e9:.0f} GFLOP/s.")
+    print(f"scanlens: {achieved / 1e9:.0f} GFLOP/s, {achieved / rate:.0%} of it.")
+    print(f"Compiling, not counted above: {compiling:.1f} s.", flush=True)
+
+
+if __name__ == "__main__":
+    options = tyro.cli(Options)
+    jax.config.update("jax_platforms", "cpu")
+    print(f"{os.cpu_count()} cores, jax {jax.__version__}, torch {torch.__version__}")
+    for size in options.sizes:
+        compare(size, options.puzzles or {"bundled": 64, "released": 8}[size], options.repeats)

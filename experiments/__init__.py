@@ -1,0 +1,1 @@
+"""The studies, their reports and the `scanlens` command."""

@@ -1,0 +1,140 @@
+"""What each command does."""
+
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+import xarray as xr
+
+import analysis
+import convert
+import interventions as iv
+from convert import checkpoints, weights
+from experiments import ablation, arguments, output, solve, terminal, train
+from experiments.report import Report
+from hrm_jax import sudoku
+from interventions.sweep import MOST_STEPS
+
+# The results of the same job on other versions or devices can differ, so they are other work.
+_SAME_RESULTS = ("job", "environment")
+
+
+def run(command: arguments.Command) -> int:
+    """Runs a parsed command, and returns its exit code."""
+    match command:
+        case arguments.Study():
+            _study(command, command.name, command.name, ablation.run, ablation.report)
+        case arguments.Demo():
+            _study(command, "ablation", "demo", ablation.run, ablation.report)
+        case arguments.Solve():
+            _solve(command)
+        case arguments.Convert():
+            checkpoints.require_free(command.destination)
+            model = convert.load(command.source, config=command.config)
+            convert.save(model, command.destination, to=command.to)
+            count = sum(leaf.size for leaf in jax.tree.leaves(model))
+            terminal.say(f"Wrote {count:,} weights to {command.destination}")
+        case arguments.Verify():
+            return _verify(command)
+        case arguments.Train():
+            train.train(command)
+        case arguments.Puzzles():
+            _puzzles(command)
+    return 0
+
+
+def _solve(command: arguments.Solve) -> None:
+    options = {"halt": command.halt, "by_step": not command.halt}
+    result, puzzles = _study(command, "solve", None, iv.sweep, solve.report, **options)
+    for example in range(min(command.show, len(puzzles))):
+        terminal.show_boards(solve.answered(result, puzzles, example))
+
+
+def _study(
+    command: arguments.Demo | arguments.Solve,
+    name: str,
+    default_folder: str | None,
+    sweep: Callable[..., xr.Dataset],
+    report_on: Callable[[xr.Dataset, pd.DataFrame, sudoku.Puzzles], Report],
+    **options: Any,
+) -> tuple[xr.Dataset, sudoku.Puzzles]:
+    """Loads, checks the output folder, sweeps, writes the files and prints the summary."""
+    with terminal.progress_bar("Loading"):
+        puzzles = sudoku.read(command.data, command.limit)
+        model = convert.load(command.model, dtype=command.dtype, config=command.config)
+    steps = model.num_steps if command.steps is None else command.steps
+    if not 1 <= steps <= MOST_STEPS:
+        raise iv.InputError(f"--steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
+    options |= {"steps": steps, "seed": command.seed, "precision": "highest"}
+    job = {
+        "command": name,
+        "architecture": model.config.model_dump(exclude={"dtype"}),
+        "weights_sha256": weights.digest(model),
+        "data_sha256": weights.digest(puzzles),
+        "examples": len(puzzles),
+        "dtype": command.dtype,
+        **options,
+    }
+    manifest = output.describe(job, {"model": command.model, "data": command.data})
+    folder = None
+    if command.out or default_folder:
+        folder = output.choose(command.out, default_folder or name, manifest, _SAME_RESULTS)
+    with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
+        result = sweep(model, puzzles, progress=progress, **options)
+    summary = analysis.summarise(result, seed=command.seed)
+    report = report_on(result, summary, puzzles)
+    if folder:
+        folder = _still_ours(folder, manifest)
+        output.write_results(folder, manifest, result, summary, report)
+    terminal.show_table(report.table)
+    terminal.say("\n".join(report.findings))
+    terminal.say(f"Report: {folder / 'report.html'}" if folder else "")
+    return result, puzzles
+
+
+def _still_ours(folder: Path, manifest: dict[str, Any]) -> Path:
+    """Returns the folder, or a new one if other work has arrived there during the sweep."""
+    try:
+        return output.choose(folder, "", manifest, _SAME_RESULTS)
+    except iv.InputError as error:
+        terminal.say(f"{error} These results go beside it.")
+        return output.choose(None, str(folder.absolute()), manifest, _SAME_RESULTS)
+
+
+def _verify(command: arguments.Verify) -> int:
+    data = sudoku.read(command.data, command.limit) if command.data else None
+    with terminal.progress_bar("Comparing with PyTorch"):
+        gaps = convert.verify(
+            command.source, data, steps=command.steps, seed=command.seed, config=command.config
+        )
+    terminal.show_table(
+        gaps.drop(columns="ok").map("{:.1e}".format).assign(ok=gaps.ok).reset_index()
+    )
+    if gaps.ok.all():
+        terminal.say(f"The port matches PyTorch at all {len(gaps)} steps.")
+        return 0
+    terminal.say(f"The port differs from PyTorch, first at step {gaps.ok.idxmin()}.")
+    return 1
+
+
+def _puzzles(command: arguments.Puzzles) -> None:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", command.givens)):
+        raise iv.InputError(
+            f"--givens takes a number or a range like 30-35, not {command.givens!r}."
+        )
+    if command.out and command.out.exists():
+        raise iv.InputError(f"{command.out} already exists. Choose a new file.")
+    givens = int(match[1]), int(match[2] or match[1])
+    with terminal.progress_bar("Generating puzzles") as progress:
+        puzzles = sudoku.generate(command.count, givens, seed=command.seed, progress=progress)
+    if command.out is None:
+        sys.stdout.write(sudoku.to_csv(puzzles))
+        return
+    command.out.parent.mkdir(parents=True, exist_ok=True)
+    with command.out.open("x", encoding="utf-8") as file:
+        file.write(sudoku.to_csv(puzzles))
+    terminal.say(f"Wrote {len(puzzles):,} puzzles to {command.out}")

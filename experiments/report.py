@@ -1,0 +1,66 @@
+"""A self-contained HTML report: sections of text, figures, boards and tables."""
+
+import base64
+import dataclasses
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.figure import Figure
+
+from experiments.boards import Board
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A heading and a paragraph, then whichever of the rest it has."""
+
+    heading: str
+    text: str
+    figure: Figure | None = None
+    boards: Sequence[Sequence[Board]] = ()
+    table: pd.DataFrame | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a study found. `table` is its summary, formatted for people to read."""
+
+    title: str
+    findings: Sequence[str]
+    table: pd.DataFrame
+    sections: Sequence[Section]
+
+    def html(self, manifest: Mapping[str, Any]) -> str:
+        """Returns the page, which needs no other file and no network."""
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("experiments"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters["data_url"] = _data_url
+        return environment.get_template("report.html").render(report=self, manifest=manifest)
+
+
+def _data_url(figure: Figure) -> str:
+    svg = io.BytesIO()
+    with mpl.rc_context({"svg.hashsalt": "scanlens"}):
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def with_interval(
+    rows: pd.DataFrame, of: str, *, scale: float = 100, digits: int = 1, unit: str = ""
+) -> list[str]:
+    """Formats the "mean" or the "change" in rows of a summary, as in `-3.6 [-4.5, -2.8]`."""
+    columns = ["mean", "low", "high"] if of == "mean" else ["change", "change_low", "change_high"]
+    form = f"{'+' if of == 'change' else ''}z.{digits}f"
+    return [
+        f"{value:{form}}{unit}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
+        for value, low, high in scale * rows[columns].to_numpy()
+    ]

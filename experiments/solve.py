@@ -1,0 +1,78 @@
+"""The report of a run without edits: how well a reasoner solves its puzzles."""
+
+import pandas as pd
+import xarray as xr
+
+import analysis
+from analysis import plots
+from experiments import boards
+from experiments.report import Report, Section, with_interval
+from hrm_jax import sudoku
+
+SHARES = {"cell_accuracy": "Cells right", "solved": "Puzzles solved"}
+BOARD_KEY = "Givens are bold on grey. Wrong digits are underlined, white on red."
+_BOARDS_IN_A_REPORT = 30
+# Each metric's label, and its scale.
+_ROWS = {
+    "solved": ("Puzzles solved (%)", 100),
+    "cell_accuracy": ("Cells right (%)", 100),
+    "blank_accuracy": ("Blanks right (%)", 100),
+    "hamming": ("Cells wrong", 1),
+    "violations": ("Violations", 1),
+    "givens_overwritten": ("Givens overwritten", 1),
+    "steps_run": ("Steps run", 1),
+}
+
+
+def headline(result: xr.Dataset, summary: pd.DataFrame) -> str:
+    """Says in a sentence how the unedited model does."""
+    unedited = summary[summary.edit == "none"]
+    solved, cells = (
+        with_interval(unedited[unedited.metric == metric], "mean", unit="%")[0]
+        for metric in ("solved", "cell_accuracy")
+    )
+    count = f"{int(result.baseline_solved.sum())} of {result.sizes['example']} puzzles"
+    return f"Unedited, the model solves {count}, {solved}, with {cells} of cells right."
+
+
+def progress_section(result: xr.Dataset) -> Section:
+    """Shows the unedited answer getting better, or not, from step to step."""
+    by_step = {
+        title: analysis.mean_interval(
+            result[f"baseline_{metric}_by_step"].values.T, seed=result.attrs["seed"]
+        )
+        for metric, title in SHARES.items()
+    }
+    return Section(
+        "The unedited run",
+        "The answer as it stands after each step. Bands are 95% intervals over puzzles.",
+        plots.level_by_step(by_step),
+    )
+
+
+def answered(result: xr.Dataset, puzzles: sudoku.Puzzles, example: int) -> list[boards.Board]:
+    """Returns a puzzle and the unedited answer to it."""
+    digits = result.baseline_answer.values[example]
+    return [boards.question(puzzles, example), boards.answer(puzzles, example, digits, "Unedited")]
+
+
+def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: sudoku.Puzzles) -> Report:
+    """Reports the scores and shows the answers."""
+    table = pd.DataFrame(
+        [
+            (label, *with_interval(rows, "mean", scale=scale, digits=1 if scale > 1 else 2))
+            for metric, (label, scale) in _ROWS.items()
+            if len(rows := summary[summary.metric == metric])
+        ],
+        columns=["Metric", "Mean [95% interval]"],
+    )
+    shown = range(min(len(puzzles), _BOARDS_IN_A_REPORT))
+    pairs = [board for example in shown for board in answered(result, puzzles, example)]
+    sections = [
+        Section("Scores", "Means over puzzles.", table=table),
+        *([progress_section(result)] if "solved_by_step" in result else []),
+        Section(
+            "Answers", f"The first {len(shown)} of {len(puzzles)}. {BOARD_KEY}", boards=[pairs]
+        ),
+    ]
+    return Report("Solving Sudoku", [headline(result, summary)], table, sections)

@@ -1,0 +1,115 @@
+"""`scanlens train`: reads a config, then trains, saves and resumes."""
+
+import math
+import shutil
+import tomllib
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+import hrm_jax
+from convert import checkpoints, native, sources, weights
+from experiments import arguments, output, terminal
+from hrm_jax import sudoku
+from hrm_jax.training import Run, Trainer, TrainState
+from interventions import InputError, suggest
+
+CONFIGS = Path(hrm_jax.__file__).parent / "configs"
+LOG = "log.csv"
+_LOG_EVERY = 100
+
+
+def read_config(name: str) -> Run:
+    """Reads a TOML file, or a shipped config by name."""
+    shipped = {path.stem: path for path in sorted(CONFIGS.glob("*.toml"))}
+    path = shipped.get(name, Path(name))
+    if not path.is_file():
+        raise InputError(f"{name} is neither a file nor a shipped config. {suggest(name, shipped)}")
+    try:
+        run = Run.checked(tomllib.loads(path.read_text(encoding="utf-8-sig")), name)
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is not valid TOML: {error}") from None
+    if run.data.path and name not in shipped:
+        data = run.data.model_copy(update={"path": path.parent / run.data.path.expanduser()})
+        return run.model_copy(update={"data": data})
+    return run
+
+
+def train(command: arguments.Train) -> None:
+    """Trains to the end, or to `--until`, from the folder's last checkpoint if it has one."""
+    run = _with_flags(read_config(command.config), command)
+    if command.until is not None and command.until < 1:
+        raise InputError(f"--until must be at least 1, not {command.until}.")
+    puzzles = _puzzles(run)
+    trainer = Trainer(run, puzzles)
+    settings = run.model_dump(mode="json", exclude={"save_every": True, "data": {"path"}})
+    manifest = output.describe(
+        {"command": "train", **settings, "data_sha256": weights.digest(puzzles)},
+        {"config": command.config, "data": str(run.data.path or "generated")},
+    )
+    folder = output.choose(command.out, f"train-{Path(command.config).stem}", manifest, ("job",))
+    state, log = _resume(trainer, folder)
+    end = min(command.until or run.updates, run.updates)
+    with terminal.progress_bar("Training") as progress:
+        while (done := int(state.done)) < end:
+            progress(done, end)
+            stop = min(
+                end, *(done - done % every + every for every in (_LOG_EVERY, run.save_every))
+            )
+            state, scores = trainer.advance(state, stop - done)
+            if not math.isfinite(scores["loss"]):
+                raise InputError(f"The loss is not finite by update {stop}. Lower the rate.")
+            log.append({"update": stop, **scores})
+            if stop % run.save_every == 0 or stop == end:
+                with output.staged(folder, manifest) as scratch:
+                    pd.DataFrame(log).to_csv(scratch / LOG, index=False, float_format="%.6g")
+                _save(state, folder)
+                terminal.say(
+                    f"Update {stop:,} of {run.updates:,}: loss {scores['loss']:.3f}, "
+                    f"{scores['solved']:.0%} of finished puzzles solved."
+                )
+    terminal.say(f"Trained for {int(state.done):,} updates. Use it with --model {folder}")
+
+
+def _with_flags(run: Run, command: arguments.Train) -> Run:
+    settings = run.model_dump()
+    settings["seed"] = run.seed if command.seed is None else command.seed
+    settings["model"]["dtype"] = command.dtype or run.model.dtype
+    settings["data"]["path"] = command.data or run.data.path
+    return Run.checked(settings, "The command line")
+
+
+def _puzzles(run: Run) -> sudoku.Puzzles:
+    data = run.data
+    if data.path is None:
+        if data.puzzles is None:
+            raise InputError("There are no puzzles to train on. Pass --data, or set data.puzzles.")
+        with terminal.progress_bar("Generating puzzles") as progress:
+            return sudoku.generate(data.puzzles, data.givens, seed=run.seed, progress=progress)
+    if not data.path.exists():
+        raise InputError(f"There are no puzzles at {data.path}. Name them with --data.")
+    puzzles = sudoku.read(data.path, split="train", check_unique=False)
+    # A built folder is already a draw of puzzles, each with its variants.
+    if data.puzzles is None or data.path.is_dir():
+        return puzzles
+    return puzzles[np.random.default_rng(run.seed).permutation(len(puzzles))[: data.puzzles]]
+
+
+def _resume(trainer: Trainer, folder: Path) -> tuple[TrainState, list[dict]]:
+    if not (saved := sources.steps_in(folder)):
+        return trainer.start(), []
+    state = weights.fill(jax.eval_shape(trainer.start), native.read_part(saved[-1], "training"))
+    terminal.say(f"Resuming from {saved[-1]}")
+    log = pd.read_csv(folder / LOG).to_dict("records") if (folder / LOG).exists() else []
+    return state, [row for row in log if row["update"] <= int(state.done)]
+
+
+def _save(state: TrainState, folder: Path) -> None:
+    """Adds a checkpoint. Earlier ones keep their model but give up the state for resuming."""
+    earlier = sources.steps_in(folder)
+    with checkpoints.new_folder(folder / f"step_{int(state.done)}") as scratch:
+        native.write(scratch, state.trained_model(), state)
+    for checkpoint in earlier:
+        shutil.rmtree(checkpoint / "training", ignore_errors=True)

@@ -1,0 +1,209 @@
+"""The commands, as a user runs them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import convert
+from convert import weights
+from experiments import train
+from experiments.cli import main
+from hrm_jax import sudoku
+from tests.support import DATA
+
+MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
+FILES = {"manifest.json", "report.html", "results.csv", "results.nc", "summary.csv"}
+CONFIG = """
+updates = 6
+batch = 4
+save_every = 2
+[model]
+width = 16
+heads = 2
+H_layers = 1
+L_layers = 1
+puzzle_width = 16
+steps = 3
+[data]
+path = "puzzles.csv"
+[optimizer]
+lr = 1e-2
+muon_lr = 1e-2
+warmup = 0
+ema = 0.5
+"""
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def scanlens(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_ablation_study_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
+    data = shutil.copy(PUZZLES, tmp_path / "<b>[red]puzzles.csv")
+    assert (
+        scanlens(
+            "study", "ablation", "--model", MODEL, "--data", data, "--limit", 4, "--out", "out"
+        )
+        == 0
+    )
+    assert {path.name for path in (tmp_path / "out").iterdir()} == FILES
+    text = {"dtype": {"site": str, "step": str}, "keep_default_na": False}
+    rows = pd.read_csv("out/results.csv", **text)
+    assert list(rows)[:6] == ["example", "edit", "site", "step", "cell_accuracy", "solved"]
+    both = rows.merge(
+        pd.read_csv(MODEL / "expected.csv", **text), on=["example", "edit", "site", "step"]
+    )
+    assert len(rows) == len(both) == 4 * 35
+    assert ((81 * both.cell_accuracy).round() == both.cells_right).mean() >= 0.98
+
+    last = rows.query("site == 'z_H' and step == '15'").cell_accuracy.to_numpy()
+    change = (last - rows.query("edit == 'none'").cell_accuracy).mean()
+    summary = pd.read_csv("out/summary.csv", **text)
+    row = summary.query("site == 'z_H' and step == '15' and metric == 'cell_accuracy'").iloc[0]
+    assert row.change_low < row.change == pytest.approx(change, abs=1e-6)
+    stored = xr.load_dataset("out/results.nc")
+    np.testing.assert_allclose(stored.cell_accuracy.sel(site="z_H", step="15"), last, atol=1e-6)
+
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert f"{100 * change:+.1f} [" in page
+    assert f"{100 * change:+.1f} [" in capsys.readouterr().out
+    assert "&lt;b&gt;[red]puzzles.csv" in page
+    assert not re.search(r'(src|href)="(?!data:)', page)
+
+
+def test_the_demo_can_run_again_but_never_over_other_work(tmp_path, capsys):
+    quick = ("demo", "--limit", 1, "--steps", 2)
+    assert scanlens(*quick) == scanlens(*quick) == scanlens(*quick, "--seed", 1) == 0
+    assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["demo", "demo-2"]
+    assert json.loads((tmp_path / "runs/demo-2/manifest.json").read_text())["job"]["seed"] == 1
+    (tmp_path / "thesis").mkdir()
+    (tmp_path / "thesis" / "results.csv").write_text("mine")
+    before = contents(tmp_path)
+    for out, message in [
+        ("runs/demo-2", "it differs in seed"),
+        ("thesis", "no scanlens manifest"),
+        ("thesis/results.csv", "is a file"),
+    ]:
+        assert scanlens(*quick, "--out", out) == 2
+        assert message in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_solve_shows_boards_and_writes_only_unedited_rows(capsys, puzzles):
+    assert scanlens("solve", PUZZLES, "--model", MODEL, "--limit", 5, "--out", "out") == 0
+    printed = capsys.readouterr().out
+    rows = pd.read_csv("out/results.csv")
+    expected = pd.read_csv(MODEL / "expected.csv").query("edit == 'none'").cells_right[:5]
+    assert rows.edit.tolist() == ["none"] * 5
+    assert rows.solved.tolist() == (expected == 81).astype(int).tolist()
+    assert "{} {} {} | {} {} {} | {} {} {}".format(*puzzles.solution[0]) in printed
+    assert (
+        scanlens("solve", PUZZLES, "--model", MODEL, "--limit", 5, "--halt", "--out", "halted") == 0
+    )
+    assert pd.read_csv("halted/results.csv").steps_run.min() < 16
+
+
+def test_puzzles_and_convert_make_files_that_load(tmp_path, capsys):
+    assert (
+        scanlens("puzzles", "--count", 5, "--givens", "40-41", "--seed", 3, "--out", "p.csv") == 0
+    )
+    np.testing.assert_array_equal(
+        sudoku.read("p.csv").question, sudoku.generate(5, (40, 41), seed=3).question
+    )
+    assert (
+        scanlens("convert", MODEL, "ours")
+        == scanlens("convert", "ours", "back", "--to", "torch")
+        == 0
+    )
+    assert weights.digest(convert.load("back")) == weights.digest(convert.load(MODEL))
+    before = contents(tmp_path)
+    assert scanlens("puzzles", "--out", "p.csv") == scanlens("convert", MODEL, "back") == 2
+    assert contents(tmp_path) == before
+
+
+def test_verify_reports_each_step(capsys):
+    pytest.importorskip("torch")
+    assert scanlens("verify", "bundled", "--steps", 3) == 0
+    assert "matches PyTorch at all 3 steps" in capsys.readouterr().out
+
+
+def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
+    (tmp_path / "config").mkdir()
+    shutil.copy(PUZZLES, tmp_path / "config")
+    (tmp_path / "config" / "tiny.toml").write_text(CONFIG)
+    command = ("train", "config/tiny.toml", "--out")
+    assert scanlens(*command, "whole") == scanlens(*command, "parts", "--until", 3) == 0
+    halfway = weights.digest(convert.load("parts"))
+    assert scanlens(*command, "parts") == 0
+    assert "Resuming from parts/step_3" in capsys.readouterr().out
+    assert weights.digest(convert.load("parts")) == weights.digest(convert.load("whole")) != halfway
+    assert weights.digest(convert.load("parts/step_3")) == halfway
+    assert pd.read_csv("parts/log.csv")["update"].tolist() == [2, 3, 4, 6]
+    assert scanlens(*command, "parts", "--seed", 1) == 2
+    assert "it differs in seed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "count"), [("hrm-sudoku", 27_275_266), ("trm-sudoku", 5_028_866)])
+def test_shipped_configs_have_the_published_sizes(name, count):
+    shapes = weights.flatten(weights.blueprint(train.read_config(name).model))
+    assert (
+        sum(x.size for n, x in shapes.items() if n not in ("H_init", "L_init", "puzzle_table"))
+        == count
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["solve", "missing.txt"], "No such file"),
+        (["solve", "bad.txt"], "bad.txt: line 1"),
+        (["solve", "bundled", "--model", "nowhere"], "There is no model at nowhere"),
+        (["solve", "bundled", "--model", DATA / "hrm-learned"], "takes 36 cells"),
+        (["demo", "--steps", 0], "--steps must be from 1"),
+        (["demo", "--limit", 0], "at least 1"),
+        (["demo", "--out", "bad.txt/inside"], "not a writable folder"),
+        (["puzzles", "--givens", "few"], "a range like 30-35"),
+        (["train", "bundeld"], "Did you mean 'bundled'?"),
+        (["train", "bad.toml"], "optimizer.warm_up is not a setting. Did you mean 'warmup'?"),
+        (["train", "bad.toml"], "batch = 'many'"),
+        (["train", "hrm-sudoku"], "--data"),
+    ],
+)
+def test_a_mistake_ends_in_code_2_and_a_message(arguments, message, tmp_path, capsys):
+    (tmp_path / "bad.txt").write_text("123")
+    (tmp_path / "bad.toml").write_text('batch = "many"\n[optimizer]\nwarm_up = 3')
+    assert scanlens(*arguments) == 2
+    assert message in capsys.readouterr().err
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_importing_touches_no_device_no_setting_and_no_torch():
+    script = """
+import sys
+import experiments.cli
+assert "jax" not in sys.modules
+import jax
+from jax._src import xla_bridge
+before = dict(jax.config.values)
+import experiments.commands
+assert not xla_bridge.backends_are_initialized()
+assert {name: jax.config.values[name] for name in before} == before
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
