@@ -34,6 +34,8 @@ class Options:
     """By default 64 at the bundled size and 8 at the released size."""
     repeats: int = 3
     """Rounds. Every contender runs once in each, and its best time counts."""
+    one_device: bool = False
+    """Leave JAX with one CPU device, as a script that does not call use_cpu_cores has."""
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -143,6 +145,8 @@ def compare(size: str, count: int, repeats: int) -> None:
 if __name__ == "__main__":
     options = tyro.cli(Options)
     jax.config.update("jax_platforms", "cpu")
+    if not options.one_device:
+        iv.use_cpu_cores()
     print(f"{os.cpu_count()} cores, jax {jax.__version__}, torch {torch.__version__}")
     for size in options.sizes:
         compare(size, options.puzzles or {"bundled": 64, "released": 8}[size], options.repeats)

@@ -39,9 +39,9 @@ def verify(
 
     Both sides start every step from PyTorch's carry, in float32: on an unsolved puzzle the
     recurrence amplifies rounding, so whole runs part ways even between two correct ports.
-    Even one step amplifies it in a trained model, so `rounding` gives the largest difference
-    between PyTorch in float32 and in float64. `ok` says that every difference is within 1e-4,
-    or within ten times that.
+    `ok` says that they are within `state_limit` and `logit_limit`. A limit is 1e-4, or ten
+    times the difference between PyTorch in float32 and in float64 if that is more: trained
+    logits can be so large that float32 does not resolve 1e-4.
 
     Args:
         source: Anything that `load` takes. PyTorch reads an upstream file for itself.
@@ -83,9 +83,10 @@ def verify(
             theirs = (*states, *single.readout(states[0]))
             ours = carry._asdict() | output._asdict()
             gaps = dict(zip(ours, map(_gap, ours.values(), theirs), strict=True))
-            rounding = max(map(_gap, theirs, (*wide, *double.readout(wide[0]))))
-            ok = all(gap <= max(TOLERANCE, 10 * rounding) for gap in gaps.values())
-            rows.append({**gaps, "rounding": rounding, "ok": ok})
+            rounding = list(map(_gap, theirs, (*wide, *double.readout(wide[0]))))
+            state, logit = (max(TOLERANCE, 10 * max(r)) for r in (rounding[:2], rounding[2:]))
+            ok = all(gap <= (state if n in Carry._fields else logit) for n, gap in gaps.items())
+            rows.append({**gaps, "state_limit": state, "logit_limit": logit, "ok": ok})
             carry = Carry(*(jnp.asarray(state.numpy()) for state in states))
     return pd.DataFrame(rows).rename_axis("step")
 

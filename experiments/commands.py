@@ -63,7 +63,8 @@ def _study(
     **options: Any,
 ) -> tuple[xr.Dataset, sudoku.Puzzles]:
     """Loads, checks the output folder, sweeps, writes the files and prints the summary."""
-    with terminal.progress_bar("Loading"):
+    iv.use_cpu_cores()
+    with terminal.spinner("Loading"):
         puzzles = sudoku.read(command.data, command.limit)
         model = convert.load(command.model, dtype=command.dtype, config=command.config)
     steps = model.num_steps if command.steps is None else command.steps
@@ -92,7 +93,8 @@ def _study(
         output.write_results(folder, manifest, result, summary, report)
     terminal.show_table(report.table)
     terminal.say("\n".join(report.findings))
-    terminal.say(f"Report: {folder / 'report.html'}" if folder else "")
+    if folder:
+        terminal.say(f"Report: {folder / 'report.html'}")
     return result, puzzles
 
 
@@ -107,7 +109,7 @@ def _still_ours(folder: Path, manifest: dict[str, Any]) -> Path:
 
 def _verify(command: arguments.Verify) -> int:
     data = sudoku.read(command.data, command.limit) if command.data else None
-    with terminal.progress_bar("Comparing with PyTorch"):
+    with terminal.spinner("Comparing with PyTorch"):
         gaps = convert.verify(
             command.source, data, steps=command.steps, seed=command.seed, config=command.config
         )

@@ -30,9 +30,14 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    with progress.Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def spinner(label: str) -> contextlib.AbstractContextManager[object]:
+    """Shows that work of unknown length is going on."""
+    return Console(stderr=True).status(label)
 
 
 def show_table(frame: pd.DataFrame) -> None:

@@ -66,10 +66,7 @@ def train(command: arguments.Train) -> None:
                 with output.staged(folder, manifest) as scratch:
                     pd.DataFrame(log).to_csv(scratch / LOG, index=False, float_format="%.6g")
                 _save(state, folder)
-                terminal.say(
-                    f"Update {stop:,} of {run.updates:,}: loss {scores['loss']:.3f}, "
-                    f"{scores['solved']:.0%} of finished puzzles solved."
-                )
+                terminal.say(f"Saved update {stop:,} of {run.updates:,}, loss {scores['loss']:.3f}")
     terminal.say(f"Trained for {int(state.done):,} updates. Use it with --model {folder}")
 
 

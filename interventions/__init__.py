@@ -1,5 +1,6 @@
 """Sites, edits and records, and the engine that sweeps them. It knows no model."""
 
+from interventions.devices import use_cpu_cores
 from interventions.each import each
 from interventions.edits import (
     Edit,
@@ -45,5 +46,6 @@ __all__ = [
     "suggest",
     "sweep",
     "table",
+    "use_cpu_cores",
     "zero",
 ]

@@ -10,6 +10,7 @@ import pandas as pd
 import psutil
 import xarray as xr
 
+from interventions.devices import size_in_bytes
 from interventions.each import Label
 from interventions.errors import InputError
 from interventions.grid import Grid
@@ -17,7 +18,6 @@ from interventions.plan import UNEDITED
 from interventions.program import Scores
 from interventions.records import Recording
 from interventions.runner import Rows
-from interventions.schedule import size_in_bytes
 
 BASELINE = "baseline_"
 

@@ -8,6 +8,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Int, PyTree
 
+from interventions.chunk import run_chunk
+from interventions.devices import lanes_per_device, size_in_bytes
 from interventions.examples import Examples
 from interventions.layout import Layout
 from interventions.plan import UNEDITED, Plan
@@ -20,9 +22,8 @@ from interventions.program import (
     Scores,
     Shared,
     Trace,
-    run_chunk,
 )
-from interventions.schedule import Block, blocks, lanes_per_device, size_in_bytes
+from interventions.schedule import Block, blocks
 from interventions.sites import Model
 
 
@@ -62,9 +63,12 @@ class Runner:
         if lanes is None:
             # Alive at once: a blank trace, the baseline's, two chunks' and the donors'.
             traces = (4 + sum(map(bool, self._sources))) * size_in_bytes(self._trace_shapes)
-            working = 8 * max(map(size_in_bytes, layout.activations.values()))
-            lane_bytes = (traces + size_in_bytes(one_each)) // len(devices) + working
-            lanes = lanes_per_device(lane_bytes, size_in_bytes(self._shared), devices)
+            lanes = lanes_per_device(
+                devices,
+                widest=max(map(size_in_bytes, layout.activations.values())),
+                per_lane=(traces + size_in_bytes(one_each)) // len(devices),
+                shared=size_in_bytes(self._shared),
+            )
         self.lanes = lanes * len(devices)
         self._blocks = blocks(examples.count, self.lanes, plan, program.steps)
         self.work = sum(block.cost(plan, program.steps) for block in self._blocks)

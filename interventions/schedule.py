@@ -1,19 +1,12 @@
-"""Decides how many lanes a chunk has, and which example and condition each one runs."""
+"""Decides which example and condition each lane of each chunk runs."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
-import psutil
-from jaxtyping import Int, PyTree
+from jaxtyping import Int
 
-from interventions.errors import InputError
 from interventions.plan import UNEDITED, Plan
-
-# More lanes than this spill a CPU's caches. An accelerator needs many more to stay busy.
-_LANES_ON_CPU, _LANES_ON_ACCELERATOR = 8, 256
 
 
 class Chunk(NamedTuple):
@@ -63,31 +56,3 @@ def blocks(examples: int, lanes: int, plan: Plan, steps: int) -> list[Block]:
 
     full = [Block(first, lanes, lanes) for first in range(0, examples - lanes + 1, lanes)]
     return full + (cut(len(full) * lanes) if examples % lanes else [])
-
-
-def lanes_per_device(lane_bytes: int, shared_bytes: int, devices: Sequence[jax.Device]) -> int:
-    """Returns the most lanes, as a power of two, that suit the device and fit in its memory.
-
-    It does not depend on the number of examples, nor on what else is running: another size
-    rounds differently, and the recurrence can amplify that.
-    """
-    most = _LANES_ON_CPU if devices[0].platform == "cpu" else _LANES_ON_ACCELERATOR
-    memory = _memory(devices)
-    if shared_bytes + lane_bytes > memory:
-        raise InputError(
-            f"One row needs about {(shared_bytes + lane_bytes) / 1e9:.1f} GB and a device has "
-            f"{memory / 1e9:.1f} GB. Record less, or run fewer steps."
-        )
-    fits = max((memory - shared_bytes) // 2 // lane_bytes, 1)
-    return min(most, 1 << (fits.bit_length() - 1))
-
-
-def _memory(devices: Sequence[jax.Device]) -> int:
-    if devices[0].platform == "cpu":
-        return psutil.virtual_memory().total // len(devices)
-    return devices[0].memory_stats()["bytes_limit"]
-
-
-def size_in_bytes(tree: PyTree) -> int:
-    """Returns the size of arrays, or of their descriptions."""
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

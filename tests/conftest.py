@@ -6,6 +6,8 @@ from hrm_jax import sudoku
 from tests.support import DATA
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Simulated devices exist only on the CPU, so the tests run there even beside a GPU.
+jax.config.update("jax_platforms", "cpu")
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ _BOARD = re.compile(r"[0-9.]+")
 # A row of a spreadsheet: nine fields that each hold one digit or nothing.
 _SHEET_ROW = re.compile(r' *"?([0-9.]?)"? *' + r'[,;\t] *"?([0-9.]?)"? *' * 8)
 # A board as a spreadsheet shows a number: with an exponent, decimals or thousands.
-_NUMBER = re.compile(r"\d[eE]\+?[5-8]\d\b|\d{70}[.,]00?\b|\d([.,]\d{3}){22}")
+_NUMBER = re.compile(r"\d[eE]\+?[5-8]\d\b|\d{70}\.00?\b|\d([.,]\d{3}){22}")
 _PUZZLE_COLUMNS = {"question", "puzzle", "quizzes"}
 # No name or number that stands beside a puzzle is this long.
 _LIKE_A_BOARD = 40
@@ -50,7 +50,7 @@ def entries(lines: Iterable[str]) -> Iterator[Entry]:
         # This also undoes a word processor's "…" and no-break spaces.
         line = unicodedata.normalize("NFKC", raw).strip("\r\n\ufeff")
         fields = [field for field in _SEPARATORS.split(line) if field]
-        if not fields or fields[0].startswith("#") or line.startswith("//") or _is_rule(line):
+        if not fields or _is_comment(line, fields) or _is_rule(line):
             grids.gap()
         elif entry := _one_line(number, line, fields):
             yield from grids.close()
@@ -65,6 +65,11 @@ def entries(lines: Iterable[str]) -> Iterator[Entry]:
         else:
             raise LineError(number, _why_not(line, fields))
     yield from grids.close()
+
+
+def _is_comment(line: str, fields: list[str]) -> bool:
+    numbered_puzzle = re.fullmatch(r"#\d{1,9}", fields[0]) and CELLS in map(len, fields)
+    return line.startswith("//") or (fields[0].startswith("#") and not numbered_puzzle)
 
 
 def _is_rule(line: str) -> bool:

@@ -71,6 +71,8 @@ class Objective(Settings):
         exploration: The chance that a slot must run a random minimum number of steps.
         max_steps: The most steps spent on a puzzle; the model's `steps` if left out.
         ramp: Over this many updates, that limit grows from 1.
+        never_halt: The share of slots that always run to the limit. They teach the model to
+            keep an answer once it is right.
     """
 
     loss: Literal["stablemax", "softmax"] = "stablemax"
@@ -79,6 +81,7 @@ class Objective(Settings):
     exploration: Share = 0.1
     max_steps: PositiveInt | None = None
     ramp: NonNegativeInt = 0
+    never_halt: Share = 0.0
 
 
 class Run(Settings):

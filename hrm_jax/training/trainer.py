@@ -150,7 +150,8 @@ def update(
 
     key = jax.random.fold_in(jax.random.key(run.seed), state.done)
     at_least = _minimum_steps(key, run.batch, max_steps, run.objective.exploration)
-    halted = ((steps >= max_steps) | state.model.halts(output)) & (steps >= at_least)
+    may_halt = np.arange(run.batch) >= round(run.objective.never_halt * run.batch)
+    halted = (steps >= max_steps) | (may_halt & state.model.halts(output) & (steps >= at_least))
     scores |= {"steps": steps, "halted": jnp.ones(run.batch)}
     log = {name: (v if "loss" in name else v * halted).mean() for name, v in scores.items()}
     model = _with(state.model, weights, table)

@@ -20,25 +20,7 @@ from tests.support import DATA
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
 FILES = {"manifest.json", "report.html", "results.csv", "results.nc", "summary.csv"}
-CONFIG = """
-updates = 6
-batch = 4
-save_every = 2
-[model]
-width = 16
-heads = 2
-H_layers = 1
-L_layers = 1
-puzzle_width = 16
-steps = 3
-[data]
-path = "puzzles.csv"
-[optimizer]
-lr = 1e-2
-muon_lr = 1e-2
-warmup = 0
-ema = 0.5
-"""
+TINY = DATA / "format-1" / "tiny.toml"
 
 
 @pytest.fixture(autouse=True)
@@ -144,10 +126,7 @@ def test_verify_reports_each_step(capsys):
 
 
 def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
-    (tmp_path / "config").mkdir()
-    shutil.copy(PUZZLES, tmp_path / "config")
-    (tmp_path / "config" / "tiny.toml").write_text(CONFIG)
-    command = ("train", "config/tiny.toml", "--out")
+    command = ("train", TINY, "--dtype", "bfloat16", "--out")
     assert scanlens(*command, "whole") == scanlens(*command, "parts", "--until", 3) == 0
     halfway = weights.digest(convert.load("parts"))
     assert scanlens(*command, "parts") == 0
@@ -157,6 +136,15 @@ def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
     assert pd.read_csv("parts/log.csv")["update"].tolist() == [2, 3, 4, 6]
     assert scanlens(*command, "parts", "--seed", 1) == 2
     assert "it differs in seed" in capsys.readouterr().err
+
+
+def test_a_run_of_format_1_still_resumes(capsys):
+    shutil.copytree(DATA / "format-1" / "run", "run")
+    assert scanlens("train", TINY, "--out", "run") == 0
+    assert "Resuming from run/step_2" in capsys.readouterr().out
+    log = pd.read_csv("run/log.csv")
+    assert log["update"].tolist() == [2, 4, 6]
+    assert log.token_loss.is_monotonic_decreasing
 
 
 @pytest.mark.parametrize(("name", "count"), [("hrm-sudoku", 27_275_266), ("trm-sudoku", 5_028_866)])

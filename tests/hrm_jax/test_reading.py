@@ -41,6 +41,7 @@ FORMS = {
     "count and solution": lines("{q}:1:{a}"),
     "solution first": lines("{a}\t{z}", "Solution\tPuzzle\n"),
     "id and rating": lines("0000183b305c {z}  1.2"),
+    "numbered, below one that is commented out": lines("#7,{q}", f"#{Q[2]}\n"),
     "a trailing comment": lines("{q} # from the 2020 set"),
     "a European spreadsheet": "\ufeff"
     + lines(

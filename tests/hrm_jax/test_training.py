@@ -135,12 +135,15 @@ def test_a_slot_keeps_its_puzzle_until_it_halts(history):
 
 def test_exploration_keeps_eager_slots_going(puzzles):
     trainer = Trainer(
-        tiny_run(batch=200, objective={"exploration": 0.3}), puzzles, jax.devices()[ONE]
+        tiny_run(batch=250, objective={"exploration": 0.3, "never_halt": 0.2}),
+        puzzles,
+        jax.devices()[ONE],
     )
     state = trainer.start()
     state.model.q_bias[...] = jnp.array([5.0, -5.0])
     state, log = trainer.advance(state, 1)
-    assert 0.6 < state.slots.halted.mean() < 0.8
+    assert not state.slots.halted[:50].any()
+    assert 0.6 < state.slots.halted[50:].mean() < 0.8
     assert log["steps"] == pytest.approx(1)
 
 

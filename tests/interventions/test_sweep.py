@@ -1,12 +1,16 @@
 """Laws of the engine, and the shape of its results."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import interventions as iv
-from interventions import runner, schedule
+from interventions import runner
 from tests.support import toy, toy_by_hand, toy_metrics, toy_sweep
 
 X = toy()[1]
@@ -158,9 +162,20 @@ def test_progress_counts_up_to_its_total():
 
 def test_lanes_shrink_to_fit_memory(monkeypatch):
     def lanes(memory):
-        monkeypatch.setattr(schedule, "_memory", lambda devices: memory)
+        monkeypatch.setattr("interventions.devices._memory", lambda devices: memory)
         return iv.sweep(*toy(), EACH_STEP, metrics=toy_metrics).lanes
 
     assert lanes(10**9) > lanes(9000) >= lanes(3000) == 1
     with pytest.raises(iv.InputError, match="One row needs"):
         lanes(100)
+
+
+def test_use_cpu_cores_makes_a_device_of_each_core_unless_jax_has_started():
+    def devices(script):
+        script = f"import jax, interventions as iv; {script}; print(jax.device_count('cpu'))"
+        only_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
+        return int(subprocess.check_output([sys.executable, "-c", script], env=only_cpu))
+
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    assert devices("iv.use_cpu_cores()") == min(cores, 16)
+    assert devices("jax.devices(); iv.use_cpu_cores()") == 1
