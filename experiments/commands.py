@@ -17,7 +17,7 @@ from convert import checkpoints, weights
 from experiments import ablation, arguments, output, solve, terminal, train
 from experiments.report import Report
 from hrm_jax import sudoku
-from interventions.sweep import MOST_STEPS
+from interventions.job import MOST_STEPS
 
 # The results of the same job on other versions or devices can differ, so they are other work.
 _SAME_RESULTS = ("job", "environment")

@@ -14,6 +14,7 @@ from interventions.edits import (
     project_out,
     resample,
     reset,
+    restore,
     zero,
 )
 from interventions.errors import InputError, suggest
@@ -43,6 +44,7 @@ __all__ = [
     "record",
     "resample",
     "reset",
+    "restore",
     "suggest",
     "sweep",
     "table",

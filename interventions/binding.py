@@ -19,55 +19,67 @@ SAME_STEP = -1
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where an op's value comes from: a donor's unedited run, the mean of those, or this run."""
+    """Where an op's value comes from.
 
-    run: Literal["donor", "mean", "own"]
+    That is a donor's unedited run, the mean of such runs, a run under another edit, or this run.
+    """
+
+    run: Literal["donor", "mean", "edited", "own"]
     keep: Keep
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bound:
-    """A term that is ready to run."""
+    """A term that is ready to run.
+
+    Attributes:
+        masks: What is selected on each axis; for each example, if the axis is ragged.
+        reads: The donor's position to read at each position, unless it is the same one.
+        under: The plan's number for the condition whose run is read.
+    """
 
     site: str
     op: ops.Op
-    masks: dict[str, Bool[np.ndarray, "size"]]
+    masks: dict[str, Bool[np.ndarray, "*example size"]]
     source: Source | None = None
     source_step: int = SAME_STEP
     donors: Int[np.ndarray, "example"] | None = None
+    reads: Int[np.ndarray, "example position"] | None = None
+    under: int | None = None
 
 
 def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     """Returns what the program needs to apply `term`."""
-    name, given = term.site, term.arguments
+    name, given, steps = term.site, term.arguments, layout.step_axis
     site = layout.site(name)
-    masks = layout.masks(name, term.where)
+    masks = layout.masks(name, term.where, term.swept)
 
     def replace(source: Source, step: int = SAME_STEP, donors: Any = None) -> Bound:
-        return Bound(name, ops.Replace(), masks, source, step, donors)
+        reads = None if donors is None else _reads(term, layout, donors)
+        return Bound(name, ops.Replace(), masks, source, step, donors, reads)
 
     op: Any
     match term.kind:
         case "mean":
-            pooled = "position" in site.axes and not given["per_position"]
-            axes = (site.axes.index("position"),) if pooled else ()
-            return replace(Source("mean", Keep(name, mean=axes)))
+            return replace(Source("mean", _mean(term, layout, masks)))
         case "resample":
             donors = examples.others(seed, given["sample"])
             return replace(Source("donor", Keep(name)), donors=donors)
+        case "restore":
+            return replace(Source("donor", Keep(name)), donors=examples.donors(None))
         case "patch":
-            step = SAME_STEP
-            if given["source_step"] is not None:
-                step = layout.index(name, "step", given["source_step"], "source_step")
-            return replace(Source("donor", Keep(name)), step, examples.donors(given["donor"]))
+            source = Source("edited" if given["under"] else "donor", Keep(name))
+            return replace(source, _source_step(term, layout), examples.donors(given["donor"]))
         case "reset":
             if not site.state:
                 states = ", ".join(other for other, s in layout.sites.items() if s.state)
                 raise InputError(f"Only a state can be reset, not {name!r}. Choose from: {states}.")
             return replace(Source("donor", Keep(site.state.entry)), 0, examples.donors(None))
         case "freeze":
-            step = layout.index(name, "step", term.where["step"])
-            masks["step"] = np.arange(layout.steps) > step
+            if steps not in term.where:
+                raise InputError(f"freeze needs the {steps} whose value it holds, as in {steps}=3.")
+            step = layout.index(name, steps, term.where[steps])
+            masks[steps] = np.arange(layout.steps) > step
             return replace(Source("own", Keep(site.state.exit if site.state else name)), step)
         case "project_out":
             op = ops.ProjectOut(given["basis"])
@@ -82,11 +94,57 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     return Bound(name, op, masks)
 
 
+def _source_step(term: Term, layout: Layout) -> int:
+    step, ours = SAME_STEP, "source_layer" if layout.step_axis == "layer" else "source_step"
+    for argument in ("source_step", "source_layer"):
+        if (selector := term.arguments[argument]) is not None:
+            if argument != ours:
+                raise InputError(f"This model takes {ours}, not {argument}.")
+            step = layout.index(term.site, layout.step_axis, selector, argument)
+    return step
+
+
+def _reads(
+    term: Term, layout: Layout, donors: Int[np.ndarray, "example"]
+) -> Int[np.ndarray, "example position"] | None:
+    axes, source = layout.site(term.site).axes, term.arguments.get("source_position")
+    if not (positions := layout.positions) or "position" not in axes:
+        if source is not None:
+            raise InputError("source_position is for prompts, at a site that has positions.")
+        return None
+    selection = positions.select(term.where.get("position"), swept="position" in term.swept)
+    if "key" in axes:
+        if source is not None:
+            raise InputError(f"{term.site!r} cannot be read from another position.")
+        positions.align(positions.select("prompt"), None, donors)
+    return positions.align(selection, source, donors)
+
+
+def _mean(term: Term, layout: Layout, masks: dict[str, np.ndarray]) -> Keep:
+    if "position" not in (axes := layout.site(term.site).axes):
+        return Keep(term.site)
+    axis, per_position = axes.index("position"), term.arguments["per_position"]
+    if not (positions := layout.positions):
+        return Keep(term.site, mean=() if per_position else (axis,))
+    if not per_position:
+        prompt = positions.keep(positions.select("prompt"))
+        return Keep(term.site, mean=(axis,), ragged=((axis, prompt),))
+    lengths = positions.lengths[: positions.count]
+    if np.ptp(lengths) or masks["position"][: positions.count, lengths[0] :].any():
+        raise InputError("A mean per position needs prompts of one length, and positions in them.")
+    return Keep(term.site)
+
+
 def check_fit(term: Term, op: ops.Op, layout: Layout) -> None:
     """Refuses an op whose arrays do not fit its site, without running it."""
-    x = layout.activations[term.site]
-    axes = ", ".join(f"{a}: {n}" for a, n in zip(layout.site(term.site).axes, x.shape, strict=True))
-    misfit = f"{term!r} does not fit its site, whose axes are ({axes})"
+    site, whole = layout.site(term.site), layout.activations[term.site]
+    sizes = dict(zip(site.axes, whole.shape, strict=True))
+    if layout.positions:
+        sizes.pop("position", None)
+    x = jax.ShapeDtypeStruct(tuple(sizes.values()), whole.dtype)
+    axes = ", ".join(f"{axis}: {size}" for axis, size in sizes.items())
+    token = " for one token" if len(sizes) < whole.ndim else ""
+    misfit = f"{term!r} does not fit its site, whose axes{token} are ({axes})"
     try:
         y = jax.eval_shape(lambda op, x: op(x, ops.Context(None, jax.random.key(0))), op, x)
     except (TypeError, ValueError) as error:

@@ -5,23 +5,20 @@ run in that lane of the same executable, so an edit that does nothing has exactl
 and no lane ever reads from another.
 """
 
-import collections
 import dataclasses
 import functools
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from interventions.binding import SAME_STEP
-from interventions.errors import InputError
-from interventions.ops import Context
+from interventions.editing import Editor, settled
 from interventions.program import (
     BY_LANE,
     BY_STEP_AND_LANE,
+    REFERENCE,
     WHOLE,
     Kept,
     Lane,
@@ -31,6 +28,8 @@ from interventions.program import (
     Trace,
 )
 from interventions.records import Labelled, take
+from interventions.scoring import is_sound, measure, widen
+from interventions.sites import step_axis
 from interventions.tap import Coordinates, Tap
 
 
@@ -38,19 +37,21 @@ from interventions.tap import Coordinates, Tap
 def run_chunk(
     program: Program,
     shared: Shared,
-    start: Int[Array, ""],
+    span: Int[Array, "2"],
     lanes: Lane,
     baseline: Trace | None,
     donors: Sequence[Array | None],
+    references: Sequence[PyTree],
 ) -> tuple[Trace, Scores]:
-    """Runs lanes from step `start`, taking the earlier steps from their baseline.
+    """Runs lanes for the steps from `span[0]` up to `span[1]`; the rest are their baseline's.
 
-    `donors` has, for each slot, what the donor's run kept. With no baseline and no donors,
-    this serves only to find the shapes of a trace.
+    `donors` has, for each slot, what the donor's run kept. `references` has the output of the
+    reference's run, if there is one. With None for those and the baseline, this serves only to
+    find the shapes of a trace.
     """
     run = jax.vmap(
         lambda *arguments: _Run(program, *arguments).run(),
-        in_axes=(None, None, 0, 1, 1),
+        in_axes=(None, None, 0, 1, 1, 1),
         out_axes=(1, 0),
         axis_name="row",
     )
@@ -58,10 +59,10 @@ def run_chunk(
         return jax.shard_map(
             run,
             mesh=program.mesh,
-            in_specs=(WHOLE, WHOLE, BY_LANE, BY_STEP_AND_LANE, BY_STEP_AND_LANE),
+            in_specs=(WHOLE, WHOLE, BY_LANE, *[BY_STEP_AND_LANE] * 3),
             out_specs=(BY_STEP_AND_LANE, BY_LANE),
             check_vma=False,
-        )(shared, start, lanes, baseline, donors)
+        )(shared, span, lanes, baseline, donors, references)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +71,11 @@ class _Run:
 
     program: Program
     shared: Shared
-    start: Int[Array, ""]
+    span: Int[Array, "2"]
     lane: Lane
     baseline: Trace | None
     donors: Sequence[Array | None]
+    references: Sequence[PyTree]
 
     def run(self) -> tuple[Trace, Scores]:
         program, model, example = self.program, self.shared.model, self.lane.example
@@ -92,7 +94,7 @@ class _Run:
                 carry, kept = compute()
             else:
                 # This must stay one scalar for the chunk, or vmap would run both branches.
-                needed = index >= self.start
+                needed = (self.span[0] <= index) & (index < self.span[1])
                 if stops_early:
                     needed &= jax.lax.psum((~halted).astype(jnp.int32), "row") > 0
                 carry, kept = jax.lax.cond(
@@ -119,9 +121,9 @@ class _Run:
     def _nothing_held(self) -> Kept:
         """Returns a place for the value of each freeze, by slot."""
         return {
-            number: jnp.zeros_like(self.baseline.of(self.program.keeps.index(source.keep))[0])
+            number: jnp.zeros_like(self.baseline.of(self.program.kept_for(number))[0])
             for number, slot in enumerate(self.program.slots)
-            if self.baseline and (source := slot.source) and source.run == "own"
+            if self.baseline and slot.run == "own"
         }
 
     def _hold(self, index: Int[Array, ""], held: Kept, kept: Kept) -> Kept:
@@ -129,11 +131,10 @@ class _Run:
         return {
             number: jnp.where(
                 index == self.lane.settings[number].source_step,
-                kept[self.program.keeps.index(slot.source.keep)],
+                kept[self.program.kept_for(number)],
                 held[number],
             )
-            for number, slot in enumerate(self.program.slots)
-            if slot.source and number in held
+            for number in held
         }
 
     def _tap(self, index: Int[Array, ""], held: Kept) -> Tap:
@@ -141,83 +142,58 @@ class _Run:
             for number, slot in enumerate(self.program.slots):
                 if slot.site == site and self.baseline:
                     x = self._edit(number, x, at, held)
-            keeps = {n: keep for n, keep in enumerate(self.program.keeps) if keep.site == site}
-            if keeps and x.dtype == jnp.bfloat16:
-                # XLA may pass on more bits than it stores; then a self-patch would have an effect.
-                x = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-            return x, {number: keep(x) for number, keep in keeps.items()}
+            keeps = self.program.keeps_at(site)
+            x = settled(x) if keeps else x
+            return x, {number: keep(x, self.lane.selections) for number, keep in keeps.items()}
 
-        return Tap(visit, {"step": index})
+        return Tap(visit, {step_axis(self.shared.model.sites): index})
 
     def _edit(self, number: int, x: Array, at: Coordinates, held: Kept) -> Array:
-        slot, setting = self.program.slots[number], self.lane.settings[number]
-        site = self.shared.model.sites[slot.site]
-        mask = setting.on
-        key = jax.random.key(self.shared.seed)
-        for data in (self.lane.index, zlib.crc32(slot.site.encode()) >> 1):
-            key = jax.random.fold_in(key, data)
-        for loop in site.loops:
-            mask &= setting.masks[loop][at[loop]]
-            key = jax.random.fold_in(key, at[loop])
-        for axis in site.axes:
-            mask = mask[..., None] & setting.masks[axis]
-        leaves = zip(setting.varying, self.shared.leaves[number], strict=True)
-        op = slot.structure.unflatten([own if same is None else same for own, same in leaves])
-        edited = op(x, Context(self._source(number, at, held), key))
-        return jnp.where(mask, edited.astype(x.dtype), x)
-
-    def _source(self, number: int, at: Coordinates, held: Kept) -> Array | None:
-        if (source := self.program.slots[number].source) is None:
-            return None
-        inner = tuple(at[loop] for loop in self.shared.model.sites[source.keep.site].loops[1:])
-        if source.run == "own":
-            return held[number][inner]
-        if source.run == "mean":
-            return jnp.expand_dims(self.shared.means[number][at["step"], *inner], source.keep.mean)
-        step = self.lane.settings[number].source_step
-        return _at((jnp.where(step == SAME_STEP, at["step"], step), *inner), self.donors[number])
+        slot, size = self.program.slots[number], self.program.positions
+        positions = jnp.arange(size) if size else None
+        setting = self.lane.settings[number]
+        editor = Editor(self.shared, number, slot, setting, self.lane.index, positions)
+        if slot.source and number in held:
+            loops = self.shared.model.sites[slot.source.keep.site].loops
+            return editor.put(x, at, held[number][tuple(at[loop] for loop in loops[1:])])
+        return editor(x, at, self.donors[number])
 
     def _score(self, trace: Trace, halted: Bool[Array, "step"]) -> Scores:
-        program = self.program
-        unedited = jax.tree.map(
-            functools.partial(jnp.where, self.lane.is_baseline),
-            trace.output,
-            (self.baseline or trace).output,
-        )
-        last = unedited_last = jnp.int32(-1)
-        if program.halt:
-            halts = jax.vmap(self.shared.model.halts)  # type: ignore[attr-defined]
-            last, unedited_last = (h.at[-1].set(True).argmax() for h in (halted, halts(unedited)))
+        program, model, condition = self.program, self.shared.model, self.lane.condition
+
+        def unless_own(own: Bool[Array, ""], output: PyTree) -> PyTree:
+            output = trace.output if output is None else output
+            return jax.tree.map(functools.partial(jnp.where, own), trace.output, output)
+
+        def final(output: PyTree) -> PyTree:
+            halts = jax.vmap(model.halts)(output) if program.halt else None  # type: ignore[attr-defined]
+            return _at(_last(halts), output)
+
+        def score(output: PyTree, *others: PyTree) -> dict[str, Labelled]:
+            return measure(program.metrics, output, self.lane.example, *others)
+
+        others = [unless_own(condition < 0, self.baseline and self.baseline.output)]
+        others += [unless_own(condition == REFERENCE, output) for output in self.references]
+        last = _last(halted if program.halt else None)
         output = _at(last, trace.output)
-        metrics = self._metrics(output, _at(unedited_last, unedited))
+        metrics = score(output, *map(final, others))
         if program.by_step:
-            for name, value in jax.vmap(self._metrics)(trace.output, unedited).items():
-                metrics[f"{name}_by_step"] = Labelled(value.values, ("step", *value.axes))
+            axis = step_axis(model.sites)
+            for name, value in jax.vmap(score)(trace.output, *others).items():
+                metrics[f"{name}_by_{axis}"] = Labelled(value.values, (axis, *value.axes))
         if program.halt:
             metrics["steps_run"] = Labelled(last + 1, ())
         records = {}
         for recording in program.recordings:
-            kept = trace.of(program.keeps.index(recording.keep))
+            kept = widen(trace.of(program.keeps.index(recording.keep)))
             records[recording.name] = take(kept, recording.loops) if recording.loops else kept[last]
-        seen = jax.tree.leaves(trace.output if program.by_step else output)
-        sound = ~jnp.array([jnp.isnan(leaf).any() for leaf in seen]).any()
-        return jax.tree.map(_widen, Scores(metrics, records, sound))
+        return Scores(metrics, records, is_sound(trace.output if program.by_step else output))
 
-    def _metrics(self, output: PyTree, unedited: PyTree) -> dict[str, Labelled]:
-        score = self.program.metrics
-        values = score(output, self.lane.example, unedited) if score else {}
-        if not isinstance(values, Mapping):
-            raise InputError("A metrics function must return a dict of names to arrays.")
-        # JAX would sort the keys of a plain dict.
-        return collections.OrderedDict(
-            (name, value if isinstance(value, Labelled) else Labelled(jnp.asarray(value), ()))
-            for name, value in values.items()
-        )
+
+def _last(halts: Bool[Array, "step"] | None) -> Int[Array, ""]:
+    """Returns the step whose output counts."""
+    return jnp.int32(-1) if halts is None else halts.at[-1].set(True).argmax()
 
 
 def _at(index: Any, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[index], tree)
-
-
-def _widen(x: Array) -> Array:
-    return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x

@@ -16,6 +16,9 @@ from interventions.errors import InputError
 # needs a few lanes to repay reading the weights. An accelerator needs many more to stay busy.
 _CPU_CACHE_BYTES, _FEWEST_ON_CPU, _MOST_ON_CPU = 2 << 20, 4, 16
 _LANES_ON_ACCELERATOR = 256
+# Tokens that a packed sweep runs at once, and that it holds, if the sequences are short.
+_TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (64, 4096), (1024, 65_536)
+_SEQUENCES_IN_A_PACK = 32
 # Each device holds its own copy of the weights.
 _MOST_CPU_DEVICES = 16
 
@@ -60,14 +63,35 @@ def lanes_per_device(
     suits = _LANES_ON_ACCELERATOR
     if devices[0].platform == "cpu":
         suits = min(max(_CPU_CACHE_BYTES // widest, _FEWEST_ON_CPU), _MOST_ON_CPU)
-    memory, needed = _memory(devices), per_lane + 8 * widest
-    if shared + needed > memory:
-        raise InputError(
-            f"One row needs about {(shared + needed) / 1e9:.1f} GB and a device has "
-            f"{memory / 1e9:.1f} GB. Record less, or run fewer steps."
-        )
-    fits = max((memory - shared) // 2 // needed, 1)
+    fits = _how_many_fit(devices, per_lane + 8 * widest, shared)
     return 1 << (min(suits, fits).bit_length() - 1)
+
+
+def tokens_per_device(
+    devices: Sequence[jax.Device], *, length: int, fewest: int, per_token: int, shared: int
+) -> tuple[int, int]:
+    """Returns how many tokens a device runs at once in a packed sweep, and how many it holds.
+
+    Args:
+        devices: All that will run.
+        length: Tokens in a sequence.
+        fewest: Sequences that a device must hold.
+        per_token: Bytes of one token's activations in a step.
+        shared: Bytes of weights, and of all else that the tokens share.
+    """
+    chunk, tokens = _TOKENS_ON_CPU if devices[0].platform == "cpu" else _TOKENS_ON_ACCELERATOR
+    fits = _how_many_fit(devices, fewest * length * per_token, shared) * fewest * length
+    tokens = max(min(max(tokens, _SEQUENCES_IN_A_PACK * length), fits), fewest * length)
+    return min(chunk, tokens), tokens
+
+
+def _how_many_fit(devices: Sequence[jax.Device], needed: int, shared: int) -> int:
+    if shared + needed > (memory := _memory(devices)):
+        raise InputError(
+            f"The weights and one row need about {(shared + needed) / 1e9:.1f} GB, and a device "
+            f"has {memory / 1e9:.1f} GB. Record less, run fewer steps, or shorten prompts."
+        )
+    return max((memory - shared) // 2 // needed, 1)
 
 
 def _memory(devices: Sequence[jax.Device]) -> int:

@@ -21,12 +21,13 @@ Sites = str | Sequence[str] | Each
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
-    """One operation at one site."""
+    """One operation at one site. `swept` names the selectors that came from an `each`."""
 
     kind: str
     site: Any
     where: Mapping[str, Any]
     arguments: Mapping[str, Any]
+    swept: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         shown = [repr(self.site)]
@@ -82,30 +83,50 @@ def reset(site: Sites, **where: Any) -> Edit:
     return _edit("reset", site, where)
 
 
-def freeze(site: Sites, *, step: int | Each, **where: Any) -> Edit:
-    """Holds it, in all later steps, at the value that this run gave it in `step`.
+def restore(site: Sites, **where: Any) -> Edit:
+    """Sets it to its unedited value. Composed with another edit, this blocks one of its routes."""
+    return _edit("restore", site, where)
+
+
+def freeze(site: Sites, **where: Any) -> Edit:
+    """Holds it, in all later steps, at the value that this run gave it in `step` (or `layer`).
 
     A state is held at the value that left `step`. Freezing the site where it enters a step
     still lets it change inside each step; freezing its update site does not.
     """
-    return _edit("freeze", site, {"step": step, **where})
+    return _edit("freeze", site, where)
 
 
 def patch(
-    site: Sites, *, donor: Any = None, source_step: int | Each | None = None, **where: Any
+    site: Sites,
+    *,
+    donor: Any = None,
+    under: Edit | None = None,
+    source_step: int | Each | None = None,
+    source_layer: int | Each | None = None,
+    source_position: Any = None,
+    **where: Any,
 ) -> Edit:
-    """Sets it to its value in an unedited run of the donor, at `source_step`.
+    """Sets it to its value in another run, or at another place.
 
     Args:
         site: Where to read and write.
         donor: The index of one example; an index for each example; or other examples,
-            one for each. By default, the example itself.
+            one for each. Its run is unedited. By default, the example itself.
+        under: In place of a donor, read a run of the example under this edit.
         source_step: The step to read. By default, the step being edited.
+        source_layer: The same, for a model whose steps are layers.
+        source_position: The positions to read in a prompt: one, or as many as are written.
+            By default `position`, resolved in the donor.
         **where: Selectors.
     """
-    if donor is None and source_step is None:
-        raise InputError("patch needs a donor, a source_step or both, or it would change nothing.")
-    return _edit("patch", site, where, donor=donor, source_step=source_step)
+    sources = {"donor": donor, "under": under, "source_step": source_step}
+    sources |= {"source_layer": source_layer, "source_position": source_position}
+    if all(value is None for value in sources.values()):
+        raise InputError("patch needs a donor or another place to read, or it changes nothing.")
+    if under is not None and (donor is not None or not isinstance(under, Edit)):
+        raise InputError("under takes one edit, and stands in place of a donor.")
+    return _edit("patch", site, where, **sources)
 
 
 def project_out(site: Sites, basis: ArrayLike | Each, **where: Any) -> Edit:
@@ -139,8 +160,9 @@ def apply(site: Sites, fn: Callable[..., Any], params: PyTree = None, **where: A
     """Sets it to `fn(x, params)`, or to `fn(x)` if there are no params.
 
     `fn` is a pure JAX function of one example's whole activation; selectors choose what is
-    kept of its result. `params` is a pytree of arrays. It may be `each`, and so may the
-    values of a dict. Arrays that do not vary are shared by all conditions.
+    kept of its result. On prompts it gets one token's activation, without the position axis.
+    `params` is a pytree of arrays. It may be `each`, and so may the values of a dict. Arrays
+    that do not vary are shared by all conditions.
     """
     if not callable(fn) or isinstance(fn, Each):
         raise InputError(f"apply takes a site and then a function, not {fn!r}.")

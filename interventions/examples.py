@@ -1,5 +1,6 @@
-"""A sweep's examples and donors: any pytree of arrays with a leading example axis."""
+"""A sweep's examples and donors: sequences, or any pytree of arrays with an example axis."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -7,17 +8,32 @@ import numpy as np
 from jaxtyping import Int, PyTree
 
 from interventions.errors import InputError
-from interventions.sites import Model
+from interventions.positions import Positions, Sequences
+from interventions.sites import Causal, Model
 
 
 class Examples:
     """The sweep's examples, followed by any others that edits name as donors."""
 
-    def __init__(self, model: Model, data: PyTree) -> None:
+    def __init__(self, model: Model, data: Any, donors: Iterable[Any] = ()) -> None:
         self._model = model
-        self._pool = self._checked(data)
-        self.count = _length(self._pool)
         self._donors: dict[Any, tuple[Any, Int[np.ndarray, "example"]]] = {}
+        self.positions: Positions | None = None
+        if isinstance(model, Causal) != isinstance(data, Sequences):
+            wanted = "prompts" if isinstance(model, Causal) else "arrays, such as puzzles"
+            raise InputError(f"This model runs on {wanted}, not on {type(data).__name__}.")
+        if not isinstance(data, Sequences):
+            self._pool = self._checked(data)
+            self.count = _length(self._pool)
+            return
+        # Sequences are padded together, so all donors must be known from the start.
+        others = list({id(d): d for d in donors if isinstance(d, Sequences)}.values())
+        self.positions = Positions([data, *others])
+        self.count = first = self.positions.count
+        self._pool = self._checked(data.arrays(self.positions.size, *others))
+        for other in others:
+            self._donors["object", id(other)] = other, self._places(first, len(other.ids))
+            first += len(other.ids)
 
     def take(self, indices: int | Int[np.ndarray, "lane"]) -> PyTree:
         """Returns the examples at these places in the pool."""
@@ -44,7 +60,7 @@ class Examples:
         if donor is None:
             return np.arange(self.count)
         like_ours = len({jax.tree.structure(tree) for tree in (donor, self._pool)}) == 1
-        if like_ours and not _is_index(donor) and not np.isscalar(donor):
+        if like_ours and not self.positions and not _is_index(donor) and not np.isscalar(donor):
             return self._append(self._checked(donor))
         if not _is_index(donor):
             raise InputError(f"A donor is an index, or examples like the sweep's; got {donor!r}.")
@@ -56,14 +72,17 @@ class Examples:
         return np.broadcast_to(indices % self.count, self.count)
 
     def _append(self, donors: PyTree) -> Int[np.ndarray, "example"]:
-        if _length(donors) not in (1, self.count):
-            raise InputError(f"There are {_length(donors)} donors for {self.count} examples.")
         ours, theirs = ([x.shape[1:] for x in jax.tree.leaves(t)] for t in (self._pool, donors))
         if ours != theirs:
             raise InputError(f"The donors have shapes {theirs}, but the examples have {ours}.")
         first = _length(self._pool)
         self._pool = jax.tree.map(lambda *parts: np.concatenate(parts), self._pool, donors)
-        return np.broadcast_to(np.arange(first, _length(self._pool)), self.count)
+        return self._places(first, _length(donors))
+
+    def _places(self, first: int, count: int) -> Int[np.ndarray, "example"]:
+        if count not in (1, self.count):
+            raise InputError(f"There are {count} donors for {self.count} examples.")
+        return np.broadcast_to(np.arange(first, first + count), self.count)
 
     def _checked(self, data: PyTree) -> PyTree:
         data = jax.tree.map(np.asarray, data)

@@ -54,7 +54,7 @@ def expand(edits: Edit | Sequence[Edit], layout: Layout) -> Grid:
 def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
     """Returns the labels along each swept dimension."""
     dimensions: dict[str, tuple[Label, ...]] = {}
-    for term in edit.terms:
+    for term in _terms(edit):
         for argument, swept in _swept({"site": term.site, **term.where, **term.arguments}):
             name = swept.name or argument
             if name in ("example", "condition", "edit"):
@@ -70,6 +70,22 @@ def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
     return dimensions
 
 
+def donors_of(edits: Any) -> Iterator[Any]:
+    """Yields every donor that some edits name."""
+    for edit in edits if isinstance(edits, list | tuple) else [edits]:
+        for term in _terms(edit) if isinstance(edit, Edit) else ():
+            donor = term.arguments.get("donor")
+            yield from (donor.values or ()) if isinstance(donor, Each) else (donor,)
+
+
+def _terms(edit: Edit) -> Iterator[Term]:
+    """Yields an edit's terms, each after those of any edit that it reads under."""
+    for term in edit.terms:
+        if under := term.arguments.get("under"):
+            yield from _terms(under)
+        yield term
+
+
 def _swept(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Each]]:
     for name, value in arguments.items():
         if isinstance(value, Each):
@@ -80,10 +96,11 @@ def _swept(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Each]]:
 
 def _labels(term: Term, argument: str, swept: Each, layout: Layout) -> Iterator[tuple[Label, ...]]:
     """Yields the labels of a swept argument, once for each site that they depend on."""
-    axis = "step" if argument == "source_step" else argument
+    reads = term.kind == "patch" and argument.startswith("source_")
+    axis = argument.removeprefix("source_") if reads else argument
     if swept.labels:
         yield swept.labels
-    elif argument in term.where or argument == "source_step":
+    elif argument in term.where or reads:
         for site in (term.site.values or ()) if isinstance(term.site, Each) else (term.site,):
             selectors = swept.values or range(layout.size(site, axis))
             yield tuple(layout.label(site, axis, selector) for selector in selectors)
@@ -103,14 +120,18 @@ def _condition(
             return value.values[index] if value.values else index
         if type(value) is dict:
             return {name: pick(name, inner) for name, inner in value.items()}
+        if isinstance(value, Edit):
+            return Edit(tuple(map(settle, value.terms)), value.name)
         return value
 
-    terms = tuple(
-        Term(term.kind, pick("site", term.site), pick("", term.where), pick("", term.arguments))
-        for term in edit.terms
-    )
+    def settle(term: Term) -> Term:
+        swept = frozenset(name for name, _ in _swept(term.where))
+        where, arguments = pick("", term.where), pick("", term.arguments)
+        return Term(term.kind, pick("site", term.site), where, arguments, swept)
+
+    terms = tuple(map(settle, edit.terms))
     described = [_describe(term, layout) for term in terms]
-    labels: dict[str, Label] = {"edit": edit.name, "site": "", "step": ""}
+    labels: dict[str, Label] = {"edit": edit.name, "site": "", layout.step_axis: ""}
     for column in dict.fromkeys(itertools.chain(*described)):
         values = [columns.get(column, "") for columns in described]
         labels[column] = values[0] if len(set(values)) == 1 else " & ".join(map(_shown, values))
@@ -123,7 +144,7 @@ def _shown(label: Label) -> str:
 
 def _describe(term: Term, layout: Layout) -> dict[str, Label]:
     """Returns a term's site, selections and scalar arguments."""
-    where = {"step": None, **term.where} if layout.site(term.site).loops else term.where
+    where = {layout.step_axis: None, **term.where} if layout.site(term.site).loops else term.where
     labels = {axis: layout.label(term.site, axis, selector) for axis, selector in where.items()}
     for name, value in term.arguments.items():
         if (label := scalar_label(value)) is not None:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from interventions.each import Label
 from interventions.errors import InputError, suggest
-from interventions.sites import Model, Site
+from interventions.positions import RAGGED, Positions
+from interventions.sites import Model, Site, step_axis
 from interventions.tap import Coordinates, Tap
 
 
@@ -23,6 +24,12 @@ class Layout:
     sites: Mapping[str, Site]
     activations: Mapping[str, jax.ShapeDtypeStruct]
     sizes: Mapping[str, Mapping[str, int]]
+    step_axis: str
+    positions: Positions | None
+
+    def ragged(self, axis: str) -> Positions | None:
+        """Returns what resolves an axis, if its length differs from example to example."""
+        return self.positions if axis in RAGGED else None
 
     def site(self, name: Any) -> Site:
         """Returns the site of this name."""
@@ -39,6 +46,8 @@ class Layout:
         self.site(site)
         if axis not in (sizes := self.sizes[site]):
             raise InputError(f"Site {site!r} has no axis {axis!r}. It has: {', '.join(sizes)}.")
+        if positions := self.ragged(axis):
+            return int(positions.lengths[: positions.count].max())
         return sizes[axis]
 
     def indices(
@@ -77,23 +86,35 @@ class Layout:
             raise InputError(f"{argument or axis} must be one number here, not {selector!r}.")
         return int(picked[0])
 
-    def masks(self, site: str, where: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, "size"]]:
-        """Returns, for every axis of a site, which indices are selected."""
-        masks = {axis: np.full(size, axis not in where) for axis, size in self.sizes[site].items()}
-        for axis, selector in where.items():
-            picked = self.indices(site, axis, selector)
-            masks[axis][picked] = True
+    def masks(
+        self, site: str, where: Mapping[str, Any], swept: frozenset[str]
+    ) -> dict[str, Bool[np.ndarray, "*example size"]]:
+        """Returns, for every axis of a site, what is selected; on a ragged axis, by example."""
+        for axis in where:
+            self.size(site, axis)
+        masks = {}
+        for axis, size in self.sizes[site].items():
+            if positions := self.ragged(axis):
+                selection = positions.select(where.get(axis), swept=axis in swept, argument=axis)
+                masks[axis] = selection.mask
+            else:
+                masks[axis] = np.full(size, axis not in where)
+                if axis in where:
+                    masks[axis][self.indices(site, axis, where[axis])] = True
         return masks
 
     def label(self, site: str, axis: str, selector: Any) -> Label:
         """Returns a selection as results show it: a number, "all", or numbers with spaces."""
+        if positions := self.ragged(axis):
+            self.size(site, axis)
+            return positions.label(selector, axis)
         picked = np.unique(self.indices(site, axis, selector))
         if len(picked) == 1 and not (selector is None or isinstance(selector, str)):
             return int(picked[0])
         return "all" if len(picked) == self.size(site, axis) else " ".join(map(str, picked))
 
 
-def survey(model: Model, example: PyTree, steps: int) -> Layout:
+def survey(model: Model, example: PyTree, steps: int, positions: Positions | None) -> Layout:
     """Traces a step and the readout without running them, and checks the model's site table."""
     sites, tapped = model.sites, _tap_everything.eval_shape(model, example)
     if missing := sites.keys() - tapped.keys():
@@ -103,7 +124,7 @@ def survey(model: Model, example: PyTree, steps: int) -> Layout:
         shape = (steps, *tapped[name].shape) if site.loops else tapped[name].shape
         activations[name] = jax.ShapeDtypeStruct(shape[len(site.loops) :], tapped[name].dtype)
         sizes[name] = dict(zip(site.loops + site.axes, shape, strict=True))
-    return Layout(steps, sites, activations, sizes)
+    return Layout(steps, sites, activations, sizes, step_axis(sites), positions)
 
 
 @jax.jit
@@ -121,7 +142,7 @@ def _tap_everything(model: Model, example: PyTree) -> dict[str, Array]:
         return x, {name: x}
 
     step = jnp.int32(0)
-    tap = Tap(visit, {"step": step})
+    tap = Tap(visit, {step_axis(sites): step})
     carry = model.step(model.init(example), example, step, tap)
     model.readout(carry, example, Tap(visit, kept=tap.kept))
     return tap.kept

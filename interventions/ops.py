@@ -21,6 +21,16 @@ class Context(NamedTuple):
 Op = Callable[[Activation, Context], Activation]
 
 
+def along(op: Op, axis: int, indices: Int[Array, "slice"]) -> Op:
+    """Returns an op that applies `op` to each slice of an axis, with a key for its index."""
+
+    def mapped(x: Activation, context: Context) -> Activation:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(context.key, indices)
+        return jax.vmap(op, (axis, Context(axis, 0)), axis)(x, Context(context.source, keys))  # type: ignore[arg-type]
+
+    return mapped
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Replace:

@@ -5,8 +5,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, PyTree
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Int, PyTree
 
 from interventions.binding import Source
 from interventions.records import Keep, Labelled, Metrics, Recording
@@ -17,6 +19,9 @@ WHOLE, BY_LANE, BY_STEP_AND_LANE = (
     PartitionSpec("lane"),
     PartitionSpec(None, "lane"),
 )
+
+# In place of a condition's number: the example's own unedited run, and its reference's.
+UNEDITED, REFERENCE = -1, -2
 
 Kept = dict[int, Array]
 
@@ -31,25 +36,44 @@ class Slot:
     leaves: tuple[tuple[tuple[int, ...], str], ...]
     source: Source | None
 
+    @property
+    def run(self) -> str | None:
+        """The kind of run that its op reads, if any."""
+        return self.source.run if self.source else None
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """All that is fixed when a sweep compiles."""
+    """All that is fixed when a sweep compiles. `positions` is the padded length of sequences."""
 
     steps: int
+    positions: int | None
     slots: tuple[Slot, ...]
-    recordings: tuple[Recording, ...]
-    metrics: Metrics | None
-    by_step: bool
-    halt: bool
     precision: str
     mesh: Mesh
+    recordings: tuple[Recording, ...] = ()
+    metrics: Metrics | None = None
+    by_step: bool = False
+    halt: bool = False
 
     @functools.cached_property
     def keeps(self) -> tuple[Keep, ...]:
         """What a trace holds, by number, for sources and records."""
         sources = [slot.source.keep for slot in self.slots if slot.source]
         return tuple(dict.fromkeys(sources + [each.keep for each in self.recordings]))
+
+    def keeps_at(self, site: str) -> dict[int, Keep]:
+        """Returns what is kept at one site, by number."""
+        return {number: keep for number, keep in enumerate(self.keeps) if keep.site == site}
+
+    def kept_for(self, slot: int) -> int:
+        """Returns the number of what a slot reads."""
+        source: Any = self.slots[slot].source
+        return self.keeps.index(source.keep)
+
+    def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
+        """Puts arrays on the devices."""
+        return jax.device_put(tree, NamedSharding(self.mesh, spec))
 
 
 class Setting(NamedTuple):
@@ -59,6 +83,7 @@ class Setting(NamedTuple):
     masks: Mapping[str, Any]
     varying: Sequence[Any]
     source_step: Any
+    reads: Any
 
 
 class Lane(NamedTuple):
@@ -66,8 +91,10 @@ class Lane(NamedTuple):
 
     example: PyTree
     index: Any
-    is_baseline: Any
     settings: Sequence[Setting]
+    selections: Sequence[Any]
+    # The condition, or else UNEDITED or REFERENCE.
+    condition: Any
 
 
 class Shared(NamedTuple):
@@ -101,3 +128,11 @@ class Scores(NamedTuple):
     metrics: dict[str, Labelled]
     records: dict[str, Array]
     sound: Bool[Array, ""]
+
+
+class Rows(NamedTuple):
+    """Scores, and the rows that the first of them belong to."""
+
+    examples: Int[np.ndarray, "row"]
+    conditions: Int[np.ndarray, "row"]
+    scores: Scores

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Int, Shaped
 
 from interventions.each import Each
 from interventions.errors import InputError
@@ -15,8 +15,8 @@ from interventions.layout import Layout
 
 # For each axis: an index, which drops the axis; some indices; or None for all of it.
 Picks = tuple[int | tuple[int, ...] | None, ...]
-# Scores one example, given the model's output, the example and the unedited output.
-Metrics = Callable[[Any, Any, Any], Mapping[str, Any]]
+# Scores one example, given the output, the example, the unedited output and any reference's.
+Metrics = Callable[..., Mapping[str, Any]]
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +49,8 @@ def record(
 ) -> Record:
     """Keeps a site's activations, after any edits there, in float32.
 
+    Among prompts of mixed lengths, a position that one lacks is NaN, and `mean` skips it.
+
     Args:
         site: What to keep.
         name: The variable in the result; by default the site's name.
@@ -61,17 +63,26 @@ def record(
 
 @dataclasses.dataclass(frozen=True)
 class Keep:
-    """What the program keeps at each visit to a site. `Keep(site)` is the whole activation."""
+    """What the program keeps at each visit to a site. `Keep(site)` is the whole activation.
+
+    `ragged` pairs each axis that is picked by example with the number of a lane's selection.
+    """
 
     site: str
     picks: Picks = ()
     mean: tuple[int, ...] = ()
     fn: Callable[[Array], Array] | None = None
+    ragged: tuple[tuple[int, int], ...] = ()
 
-    def __call__(self, x: Shaped[Array, "*axes"]) -> Shaped[Array, "..."]:
+    def __call__(
+        self, x: Shaped[Array, "*axes"], selections: Sequence[Int[Array, "selected"]] = ()
+    ) -> Shaped[Array, "..."]:
+        for axis, number in self.ragged:
+            indices = jnp.where(selections[number] < 0, x.shape[axis], selections[number])
+            x = jnp.take(x.astype(jnp.float32), indices, axis, mode="fill", fill_value=np.nan)
         x = take(x, self.picks)
         if self.mean:
-            x = x.astype(jnp.float32).mean(self.mean)
+            x = (jnp.nanmean if self.ragged else jnp.mean)(x.astype(jnp.float32), self.mean)
         return jnp.asarray(self.fn(x.astype(jnp.float32))) if self.fn else x
 
 
@@ -98,15 +109,29 @@ def resolve(request: Record | str, layout: Layout) -> Recording:
     request = request if isinstance(request, Record) else record(request)
     site = layout.site(request.site)
     picks: dict[str, int | tuple[int, ...]] = {}
-    for axis, selector in request.where.items():
+    coords, ragged = {}, []
+    for axis in dict.fromkeys([*layout.sizes[request.site], *request.where]):
+        layout.size(request.site, axis)
+        selector = request.where.get(axis)
         selector = selector.values if isinstance(selector, Each) else selector
-        indices = layout.indices(request.site, axis, selector).tolist()
-        picks[axis] = indices[0] if isinstance(selector, int | np.integer) else tuple(indices)
-    coords = {
-        axis: pick
-        for axis, size in layout.sizes[request.site].items()
-        if isinstance(pick := picks.get(axis, tuple(range(size))), tuple)
-    }
+        single = isinstance(selector, int | np.integer)
+        if positions := layout.ragged(axis):
+            selection = positions.select(selector, argument=axis)
+            ragged.append((site.axes.index(axis), positions.keep(selection)))
+            count = int((selection.indices[: positions.count] >= 0).sum(1).max())
+            indices = labels = tuple(range(count))
+            single |= callable(selector) and count == 1
+            if (
+                isinstance(selector, list | tuple | range)
+                and np.asarray(selector).dtype.kind == "i"
+            ):
+                labels = tuple(map(int, selector))
+        else:
+            indices = labels = tuple(layout.indices(request.site, axis, selector).tolist())
+        if axis in request.where or positions:
+            picks[axis] = indices[0] if single else indices
+        if not single:
+            coords[axis] = labels
     left = [axis for axis in site.axes if axis in coords]
     if wrong := [axis for axis in request.mean if axis not in left]:
         raise InputError(
@@ -117,7 +142,7 @@ def resolve(request: Record | str, layout: Layout) -> Recording:
     gone = site.axes if request.fn else request.mean
     return Recording(
         request.name,
-        Keep(request.site, tuple(map(picks.get, site.axes)), mean, request.fn),
+        Keep(request.site, tuple(map(picks.get, site.axes)), mean, request.fn, tuple(ragged)),
         tuple(map(picks.get, site.loops)),
         tuple((axis, indices) for axis, indices in coords.items() if axis not in gone),
     )

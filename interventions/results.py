@@ -14,10 +14,8 @@ from interventions.devices import size_in_bytes
 from interventions.each import Label
 from interventions.errors import InputError
 from interventions.grid import Grid
-from interventions.plan import UNEDITED
-from interventions.program import Scores
-from interventions.records import Recording
-from interventions.runner import Rows
+from interventions.job import Job
+from interventions.program import REFERENCE, UNEDITED, Rows, Scores
 
 BASELINE = "baseline_"
 
@@ -25,10 +23,9 @@ BASELINE = "baseline_"
 class Results:
     """Arrays of [example, condition, ...] for each metric and record, with the baseline last."""
 
-    def __init__(
-        self, examples: int, grid: Grid, recordings: Sequence[Recording], shapes: Scores
-    ) -> None:
-        self._grid = grid
+    def __init__(self, job: Job, shapes: Scores) -> None:
+        self._job = job
+        examples, grid, recordings = job.examples.count, job.grid, job.program.recordings
         self._coords: dict[str, Any] = {"example": np.arange(examples), **_labels(grid)}
         self._axes: dict[str, tuple[str, ...]] = {}
         for name, metric in shapes.metrics.items():
@@ -39,7 +36,7 @@ class Results:
             self._name_axes(recording.name, recording.coords, rank)
         if clash := self._axes.keys() & {*self._coords, *itertools.chain(*self._axes.values())}:
             raise InputError(f"{clash.pop()!r} names both a result and a coordinate. Rename one.")
-        rows = (examples, len(grid.conditions) + 1)
+        rows = (examples, len(grid.conditions) + 1 + (job.references is not None))
         needed = sum(size_in_bytes(x) // len(x) for x in _flat(shapes).values()) * rows[0] * rows[1]
         if needed > (memory := psutil.virtual_memory().total):
             raise InputError(
@@ -68,10 +65,9 @@ class Results:
         count = len(rows.examples)
         if len(broken := np.flatnonzero(~rows.scores.sound[:count])):
             condition = rows.conditions[broken[0]]
-            terms = self._grid.conditions[condition].terms
-            run = (
-                "with no edit" if condition == UNEDITED else f"under {', '.join(map(repr, terms))}"
-            )
+            run = "with no edit"
+            if condition >= 0:
+                run = f"under {', '.join(map(repr, self._job.grid.conditions[condition].terms))}"
             raise InputError(
                 f"The model's output is NaN for example {rows.examples[broken[0]]} {run}, "
                 "so no score would mean anything."
@@ -81,16 +77,26 @@ class Results:
 
     def dataset(self, attrs: Mapping[str, Any]) -> xr.Dataset:
         """Returns each result over the grid, and its unedited value as `baseline_<name>`."""
-        shape = self._grid.shape
+        job, shape = self._job, self._job.grid.shape
+        conditions, coords = len(job.grid.conditions), dict(self._coords)
+        present = None
+        if job.examples.positions:
+            columns = [job.plan.present(c, job.examples.count) for c in range(conditions)]
+            if not (present := np.column_stack(columns)).all():
+                coords["present"] = ("example", *shape), present.reshape(-1, *shape.values())
         edited, baseline = {}, {}
         for name, array in self._arrays.items():
             axes = self._axes[name]
-            values = array[:, :UNEDITED].reshape(len(array), *shape.values(), *array.shape[2:])
+            values = array[:, :conditions]
+            if present is not None and "present" in coords:
+                values = values.astype(np.result_type(values, np.float32), copy=False)
+                values[~present] = np.nan
+            values = values.reshape(len(array), *shape.values(), *array.shape[2:])
             edited[name] = ("example", *shape, *axes), values
             baseline[BASELINE + name] = ("example", *axes), array[:, UNEDITED]
-        return xr.Dataset(
-            edited | baseline, self._coords, {**attrs, "grid": json.dumps(list(shape))}
-        )
+            if job.references is not None:
+                baseline[f"reference_{name}"] = ("example", *axes), array[:, REFERENCE]
+        return xr.Dataset(edited | baseline, coords, {**attrs, "grid": json.dumps(list(shape))})
 
 
 def _flat(scores: Scores) -> dict[str, Any]:
@@ -121,8 +127,9 @@ def _array(labels: Sequence[Label]) -> np.ndarray:
 def table(result: xr.Dataset) -> pd.DataFrame:
     """Returns a row for each example and condition, with the baseline first as edit "none".
 
-    The columns are `example`, `edit`, `site`, `step`, any other coordinates, and the scalar
-    metrics. Records and metrics with axes of their own are left out.
+    The columns are `example`, `edit`, `site`, `step` (or `layer`), any other coordinates, and
+    the scalar metrics. Records and metrics with axes of their own are left out, and so are
+    positions that a prompt is too short to have.
     """
     grid = [name for name in json.loads(result.attrs["grid"]) if name in result.dims]
     metrics = [
@@ -133,7 +140,9 @@ def table(result: xr.Dataset) -> pd.DataFrame:
     baseline = pd.DataFrame({name: result[BASELINE + name].values for name in metrics})
     baseline = baseline.assign(example=result.example.values, edit="none")
     edited = result[metrics].to_dataframe([*grid, "example"]).reset_index()
-    first = ["example", "edit", "site", "step"]
+    if "present" in edited:
+        edited = edited[edited.pop("present")]
+    first = ["example", "edit", "site", result.attrs.get("step_axis", "step")]
     others = [name for name in edited if name not in {*first, *metrics}]
     edited = edited[edited.edit != "none"].astype(dict.fromkeys(first[1:] + others, object))
     rows = pd.concat([baseline, edited], ignore_index=True)[first + others + metrics]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from interventions.plan import UNEDITED, Plan
+from interventions.plan import Plan
+from interventions.program import UNEDITED
 
 
 class Chunk(NamedTuple):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array, Int, PyTree
 
@@ -22,8 +22,8 @@ class Site:
     """A place in a model.
 
     Attributes:
-        loops: The loops around it, outermost first: "step", then each `tap.scan`.
-            Empty for a site in the readout.
+        loops: The loops around it, outermost first: the model's name for its steps
+            ("step", or a decoder's "layer"), then each `tap.scan`. Empty in the readout.
         axes: The axes of one example's activation.
         about: What it holds, in a few words.
         state: The part of the carry that it is a value of, if any. `reset` and `freeze` use it.
@@ -38,8 +38,9 @@ class Site:
 class Model(Protocol):
     """A pytree of weights with these members, written for one example.
 
-    Two more are optional. `check(examples)` refuses data that the model cannot take, and
-    `halts(output)` says whether to stop, for `sweep(..., halt=True)`.
+    Three more are optional. `check(examples)` refuses data that the model cannot take,
+    `halts(output)` says whether to stop, for `sweep(..., halt=True)`, and `most_steps`
+    limits the steps of a model that has weights for each.
     """
 
     @property
@@ -58,3 +59,26 @@ class Model(Protocol):
 
     def readout(self, carry: Any, example: Any, tap: Tap) -> PyTree:
         """Returns the output that metrics score."""
+
+
+@runtime_checkable
+class Causal(Model, Protocol):
+    """A model of sequences, in which no position depends on a later one.
+
+    Its carry has a leading position axis, and its `step` works on any window of positions,
+    through `tap.here` and `tap.recall`. That lets the engine skip and cache earlier positions.
+    """
+
+    def focus(self, step: Int[Array, ""]) -> "Causal":
+        """Returns a model for running this one step many times. It may be the same model."""
+
+    def scored(self, example: Any) -> Int[Array, "*example scored"]:
+        """Returns the positions that the readout reads."""
+
+    def read(self, carry: Any, tap: Tap) -> PyTree:
+        """Returns the output, given the carry at the scored positions alone."""
+
+
+def step_axis(sites: Mapping[str, Site]) -> str:
+    """Returns a model's name for its steps."""
+    return next((site.loops[0] for site in sites.values() if site.loops), "step")

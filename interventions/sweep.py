@@ -1,37 +1,31 @@
 """`sweep`: run a model on examples under every condition of some edits."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 import xarray as xr
-from jax.sharding import Mesh
-from jaxtyping import PyTree
 
 from interventions import records
-from interventions.edits import Edit, compose
-from interventions.errors import InputError, suggest
-from interventions.examples import Examples
-from interventions.grid import expand
-from interventions.layout import survey
-from interventions.plan import plan
-from interventions.program import Program
+from interventions.edits import Edit
+from interventions.errors import InputError
+from interventions.job import prepare
+from interventions.packed.runner import PackedRunner, can_pack
 from interventions.records import Metrics, Record
 from interventions.results import Results
 from interventions.runner import Runner
 from interventions.sites import Model
 
-MOST_STEPS = 100_000
-_PRECISIONS = ("highest", "high", "default")
-
 
 def sweep(
     model: Model,
-    data: PyTree,
+    data: Any,
     edits: Edit | Sequence[Edit] | None = None,
     *,
     record: str | Record | Sequence[str | Record] = (),
     metrics: Metrics | None = None,
+    reference: Any = None,
     steps: int | None = None,
     by_step: bool = False,
     halt: bool = False,
@@ -48,14 +42,16 @@ def sweep(
 
     Args:
         model: Anything with `init`, `step`, `readout`, `sites` and `num_steps`.
-        data: Arrays with a leading example axis, such as `sudoku.Puzzles`.
+        data: Arrays with a leading example axis, such as `sudoku.Puzzles`; or prompts.
         edits: One edit, whose `each` arguments become dimensions of the result; or a list,
             whose conditions lie along `condition`; or None to run unedited.
         record: Sites to keep, by name or as `record(...)`.
         metrics: `fn(output, example, unedited_output)`, returning a dict of arrays for one
             example. By default `data.metrics`.
+        reference: Examples to compare with, given like a donor. They run unedited, are scored
+            as `reference_<name>`, and their output is a fourth argument to `metrics`.
         steps: How many steps to run. By default the model's own number.
-        by_step: Also score the output after every step, as `<metric>_by_step`.
+        by_step: Also score the output after every step, as `<metric>_by_step` (or `_by_layer`).
         halt: Score the first step at which the model halts, and add `steps_run`.
         seed: For `noise` and `resample`.
         precision: Of float32 matrix products. Accelerators are faster below "highest".
@@ -67,49 +63,46 @@ def sweep(
         Each metric and record over `example` and the conditions, and its unedited value
         over `example` as `baseline_<name>`.
     """
-    steps = model.num_steps if steps is None else steps
-    _check_number("steps", steps, 1, MOST_STEPS)
-    _check_number("seed", seed, 0, 2**32 - 1)
-    _check_number("lanes", 1 if lanes is None else lanes, 1, 2**20)
-    if precision not in _PRECISIONS:
-        raise InputError(f"There is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
-    if halt and not hasattr(model, "halts"):
-        raise InputError("halt=True needs a model with a `halts` method.")
-
-    examples = Examples(model, data)
-    layout = survey(model, examples.take(0), steps)
-    grid = expand(compose() if edits is None else edits, layout)
-    planned = plan(grid.conditions, layout, examples, seed=seed, halt=halt)
-    requests = [record] if isinstance(record, str | Record) else record
-    recordings = tuple(records.resolve(request, layout) for request in requests)
-    metrics = metrics or getattr(data, "metrics", None)
-    if not (metrics or recordings):
-        raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
-
-    mesh = Mesh(np.array(devices or jax.local_devices()), ("lane",))
-    slots = tuple(usage.slot for usage in planned.usages)
-    program = Program(steps, slots, recordings, metrics, by_step, halt, precision, mesh)
-    runner = Runner(program, planned, model, examples, layout, seed=seed, lanes=lanes)
-    results = Results(examples.count, grid, recordings, runner.score_shapes)
-    done = 0
-    for rows in runner.run():
-        results.add(rows)
-        done += rows.work
-        if progress:
-            progress(int(done), runner.work)
-    return results.dataset(
-        {
-            "steps": steps,
-            "halt": int(halt),
-            "seed": seed,
-            "dtype": str(next(iter(layout.activations.values())).dtype),
-            "precision": precision,
-            "lanes": runner.lanes // mesh.size,
-            "devices": f"{mesh.size} x {mesh.devices[0].device_kind}",
-        }
+    job = prepare(
+        model,
+        data,
+        edits,
+        seed=seed,
+        precision=precision,
+        lanes=lanes,
+        devices=devices,
+        steps=steps,
+        halt=halt,
+        reference=reference,
     )
+    requests = [record] if isinstance(record, str | Record) else record
+    recordings = tuple(records.resolve(request, job.layout) for request in requests)
+    own = getattr(data, "metrics", None)
+    if not (metrics or own or recordings):
+        raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
+    if hasattr(reference, "metrics") and reference.metrics != own:
+        raise InputError("The reference must be scored like the data: give both their answers.")
+    program = dataclasses.replace(
+        job.program, recordings=recordings, metrics=metrics or own, by_step=by_step
+    )
+    job = dataclasses.replace(job, program=program)
+
+    runner = PackedRunner(job) if can_pack(job) else Runner(job)
+    results = Results(job, runner.score_shapes)
+    for rows in runner.run(counter(progress, runner.work)):
+        results.add(rows)
+    packed = isinstance(runner, PackedRunner)
+    return results.dataset({**job.describe(runner.lanes), "halt": int(halt), "packed": int(packed)})
 
 
-def _check_number(name: str, value: int, low: int, high: int) -> None:
-    if not isinstance(value, int | np.integer) or not low <= value <= high:
-        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
+def counter(progress: Callable[[int, int], None] | None, total: int) -> Callable[[int], None]:
+    """Returns a function that adds up work as it is done, and reports it to `progress`."""
+    done = 0
+
+    def advance(work: int) -> None:
+        nonlocal done
+        done += int(work)
+        if progress:
+            progress(done, total)
+
+    return advance

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,13 @@ def _pass_through(site: str, x: Array, at: Coordinates) -> tuple[Array, Mapping[
     return x, {}
 
 
+class Window(NamedTuple):
+    """The positions of a sequence that a step is given, and a way to see all of them."""
+
+    positions: Int[Array, "position"]
+    recall: Callable[[str, Array], Array]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tap:
     """Passes activations to a visitor. `Tap()` changes nothing and keeps nothing.
@@ -32,12 +39,25 @@ class Tap:
     at: Coordinates = dataclasses.field(default_factory=dict)
     prefix: str = ""
     kept: dict[Any, PyTree] = dataclasses.field(default_factory=dict)
+    window: Window | None = None
 
     def __call__(self, site: str, x: Array) -> Array:
         """Returns `x` after any edits at `site`."""
         x, kept = self.visit(self.prefix + site, x, self.at)
         self._keep(kept)
         return x
+
+    def here(self, x: Array) -> Array:
+        """Returns the rows of a whole sequence's array that belong to this step's positions."""
+        return x if self.window is None else jnp.asarray(x)[self.window.positions]
+
+    def recall(self, name: str, x: Array) -> Array:
+        """Given a value at this step's positions, returns it for the whole sequence.
+
+        This is the one way for a causal model to look at other positions. Rows after the
+        last of this step's positions are arbitrary. Call it outside any `tap.scan`.
+        """
+        return x if self.window is None else self.window.recall(name, x)
 
     def within(self, scope: str) -> "Tap":
         """Returns a tap whose sites are named `scope.site`."""
@@ -58,7 +78,7 @@ class Tap:
 
         def iteration(carry: Carry, item: tuple[Array, Any]) -> tuple[Carry, dict[Any, PyTree]]:
             index, x = item
-            inner = Tap(self.visit, {**self.at, axis: index}, self.prefix)
+            inner = Tap(self.visit, {**self.at, axis: index}, self.prefix, window=self.window)
             return body(carry, x, inner), inner.kept
 
         carry, kept = jax.lax.scan(iteration, carry, (jnp.arange(length), xs))

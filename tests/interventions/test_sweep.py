@@ -166,7 +166,7 @@ def test_lanes_shrink_to_fit_memory(monkeypatch):
         return iv.sweep(*toy(), EACH_STEP, metrics=toy_metrics).lanes
 
     assert lanes(10**9) > lanes(9000) >= lanes(3000) == 1
-    with pytest.raises(iv.InputError, match="One row needs"):
+    with pytest.raises(iv.InputError, match="one row need"):
         lanes(100)
 
 

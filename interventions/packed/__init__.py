@@ -1,0 +1,1 @@
+"""Sweeps of a causal model that compute only the tokens and steps that an edit can change."""

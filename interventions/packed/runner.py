@@ -1,0 +1,114 @@
+"""Gives each device a pack at a time, and reads the rows' scores out of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from interventions.binding import SAME_STEP
+from interventions.devices import size_in_bytes, tokens_per_device
+from interventions.job import Job
+from interventions.packed.packing import Batch, Packer
+from interventions.packed.program import Geometry, Reading, read_pack, run_pack
+from interventions.program import BY_LANE, UNEDITED, Rows, Scores
+from interventions.runner import lanes_of, one_behind, shared_of
+
+# Each tile gathers the keys of a whole sequence, so tiles grow with the sequences.
+_TILES_IN_A_SEQUENCE = 16
+_ROW_BYTES, _SCORED_AT_ONCE = 64 << 20, 64
+
+
+def can_pack(job: Job) -> bool:
+    """Says whether each edit acts on single tokens within one step, and only metrics are wanted."""
+    program = job.program
+    if not (program.positions and program.slots) or program.recordings:
+        return False
+    sites = [job.layout.sites[slot.site] for slot in program.slots]
+    return (
+        not (program.by_step or program.halt)
+        and all(
+            len(s.loops) == 1 and s.axes[0] == "position" and "key" not in s.axes for s in sites
+        )
+        and all(slot.run in (None, "donor", "mean") for slot in program.slots)
+        and all(bound.source_step == SAME_STEP for terms in job.plan.terms for bound in terms)
+    )
+
+
+class PackedRunner:
+    """Runs a job that `can_pack`. Making one only traces; nothing runs before `run`."""
+
+    def __init__(self, job: Job) -> None:
+        model: Any = job.shared.model
+        self._job, self._geometry = job, _geometry(job)
+        self._packer = Packer(job, self._geometry)
+        self._parts = self._packer.parts()
+        self.lanes = self._geometry.lanes
+        self.work = sum(map(self._packer.cost, self._parts))
+
+        examples = job.examples.take(np.zeros(len(job.devices), int))
+        scored = np.asarray(model.scored(examples))
+        self._batch = max(_SCORED_AT_ONCE // scored.shape[1], 8)
+        others = [scored[:, 0]] * (1 + (job.references is not None))
+        carry = jax.eval_shape(lambda model, x: jax.vmap(model.init)(x), model, examples)
+        carry = jax.tree.map(lambda x: x.update(shape=(len(x), *x.shape[2:])), carry)
+        reading = Reading(examples, scored, others)
+        self.score_shapes = read_pack.eval_shape(job.program, model, carry, reading)
+
+    def run(self, advance: Callable[[int], None]) -> Iterator[Rows]:
+        """Yields rows in no set order. `advance` is told of work done."""
+        devices = len(self._job.devices)
+        for readings, work in one_behind(self._launch()):
+            for batches, scores in readings:
+                for device, (examples, conditions, places) in batches.items():
+                    by_device = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), scores)
+                    picked = jax.tree.map(lambda x, at=(device, places): x[at], by_device)
+                    yield Rows(examples, conditions, picked)
+            advance(work)
+
+    def _launch(self) -> Iterator[tuple[list[tuple[dict[int, Any], Scores]], int]]:
+        program, devices, shared = self._job.program, len(self._job.devices), shared_of(self._job)
+        for first in range(0, len(self._parts), devices):
+            parts = self._parts[first : first + devices]
+            laid = [self._packer.lay_out(part, self._batch) for part in parts]
+            packs = [pack for pack, _ in laid]
+            idle = packs[0]._replace(active=0 * packs[0].active)
+            carry = run_pack(
+                program, self._geometry, shared, self._spread(dict(enumerate(packs)), idle)
+            )
+            readings = []
+            for turn in range(max(len(batches) for _, batches in laid)):
+                due: dict[int, Batch] = {
+                    d: b[turn] for d, (_, b) in enumerate(laid) if turn < len(b)
+                }
+                spare = next(iter(due.values())).reading
+                reading = self._spread({d: batch.reading for d, batch in due.items()}, spare)
+                scores = read_pack(program, shared.model, carry, reading)
+                readings.append(({d: batch[1:] for d, batch in due.items()}, scores))
+            yield readings, sum(map(self._packer.cost, parts))
+
+    def _spread(self, by_device: dict[int, Any], spare: Any) -> Any:
+        trees: Sequence[Any] = [by_device.get(d, spare) for d in range(len(self._job.devices))]
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+        return self._job.program.place(joined, BY_LANE)
+
+
+def _geometry(job: Job) -> Geometry:
+    """Sizes a pack by the model, the length of sequences and the device, never by their number."""
+    size, slots = job.program.positions or 1, len(job.program.slots)
+    tile = 1 << (max(size // _TILES_IN_A_SEQUENCE, 1).bit_length() - 1)
+    by_site = {site: size_in_bytes(x) // size for site, x in job.layout.activations.items()}
+    per_token = sum(by_site[name] for name, site in job.layout.sites.items() if site.loops)
+    # One edited row must fit, with its example, its reference and its donors.
+    fewest = slots + 3
+    chunk, tokens = tokens_per_device(
+        job.devices,
+        length=size + tile,
+        fewest=fewest,
+        per_token=per_token,
+        shared=size_in_bytes(job.shared),
+    )
+    lanes = job.lanes or max(chunk // tile, 1)
+    chunks = -(-tokens // (lanes * tile))
+    row = size_in_bytes(lanes_of(job, np.zeros(1, int), np.full(1, UNEDITED)))
+    return Geometry(tile, lanes, chunks, min(max(_ROW_BYTES // row, fewest), chunks * lanes))
