@@ -1,5 +1,5 @@
 """Statistics and plots: arrays in, labelled results out. It knows no model."""
 
-from analysis.statistics import Estimate, mean_interval, summarise
+from analysis.statistics import Estimate, corrected_interval, mean_interval, summarise
 
-__all__ = ["Estimate", "mean_interval", "summarise"]
+__all__ = ["Estimate", "corrected_interval", "mean_interval", "summarise"]

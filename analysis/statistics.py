@@ -48,21 +48,51 @@ def mean_interval(values: Shaped[np.ndarray, "*batch example"], *, seed: int = 0
     return Estimate(mean, *np.quantile(np.concatenate(means, axis=-1), [0.025, 0.975], axis=-1))
 
 
+def corrected_interval(values: Float[np.ndarray, "cell example"]) -> Estimate:
+    """Averages each cell, with intervals that all hold at once with 95% confidence.
+
+    They are Student's t intervals with Bonferroni's correction, since a bootstrap cannot reach
+    so far into the tails. NaN is left out, and a cell with fewer than two values has none.
+    """
+    cells = pd.DataFrame(values, dtype=float)
+    counts, mean = cells.count(axis=1).to_numpy(), cells.mean(axis=1).to_numpy()
+    quantile = scipy.stats.t.isf(0.025 / max((counts > 1).sum(), 1), counts - 1)
+    half = quantile * cells.sem(axis=1).to_numpy()
+    return Estimate(mean, mean - half, mean + half)
+
+
 def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
     """Returns a row for each scalar metric and condition of a sweep, the baseline first.
 
     `mean`, `low` and `high` describe the metric. `change`, `change_low` and `change_high`
-    describe its paired difference from the baseline. Each interval stands alone: none is
-    widened for the number of conditions.
+    describe its paired difference from the baseline. Each of those intervals stands alone.
+    `corrected_low` and `corrected_high` bound the change in all of a metric's conditions at
+    once. `examples` counts those with a value: a prompt may lack a position.
     """
-    rows, count = iv.table(result), result.sizes["example"]
+    own = [name for name, label in result.coords.items() if "example" in label.dims]
+    rows = iv.table(result.drop_vars([name for name in own if name != "example"]))
+    count = result.sizes["example"]
     metrics = [name for name in rows if name in result.data_vars]
     conditions = rows.iloc[::count].drop(columns=["example", *metrics]).reset_index(drop=True)
     parts = []
     for metric in metrics:
         values = rows[metric].to_numpy().reshape(len(conditions), count)
-        level = mean_interval(values, seed=seed)
-        change = mean_interval(values.astype(np.float64) - values[0], seed=seed)
-        changes = dict(zip(("change", "change_low", "change_high"), change, strict=True))
-        parts.append(conditions.assign(metric=metric, examples=count, **level._asdict(), **changes))
+        changes = values.astype(np.float64) - values[0]
+        columns = {"metric": metric, "examples": pd.notna(values).sum(1)}
+        columns |= _where_known(values, seed)._asdict()
+        names = ("change", "change_low", "change_high")
+        columns |= dict(zip(names, _where_known(changes, seed), strict=True))
+        _, low, high = np.pad(corrected_interval(changes[1:]), ((0, 0), (1, 0)))
+        parts.append(conditions.assign(**columns, corrected_low=low, corrected_high=high))
     return pd.concat(parts, ignore_index=True)
+
+
+def _where_known(values: Shaped[np.ndarray, "cell example"], seed: int) -> Estimate:
+    """Returns `mean_interval` of each cell's values that are not NaN."""
+    found = np.full((3, len(values)), np.nan)
+    patterns, pattern_of = np.unique(pd.notna(values), axis=0, return_inverse=True)
+    for number, known in enumerate(patterns):
+        if known.any():
+            cells = pattern_of.ravel() == number
+            found[:, cells] = mean_interval(values[cells][:, known], seed=seed)
+    return Estimate(*found)

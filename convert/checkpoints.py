@@ -5,48 +5,61 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from convert import native, upstream, weights
+from convert import huggingface, native, upstream, weights
 from convert.sources import locate
 from hrm_jax import Reasoner
-from hrm_jax.config import DType
 from interventions import InputError, suggest
+from llm_jax import Decoder
+from llm_jax.config import DType
 
 Format = Literal["orbax", "torch"]
 PathLike = str | os.PathLike[str]
 
 
-def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None = None) -> Reasoner:
-    """Loads an HRM or TRM. It needs neither torch nor a dataset, and runs no code from the file.
+def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None = None) -> Any:
+    """Loads a `Reasoner` or a `Decoder`. It needs no torch, and runs no code from the files.
 
     Args:
-        source: "bundled"; one of our checkpoints; an upstream file or folder; a training
-            run, meaning its last checkpoint; or a hub id, with `:FILE` to choose a file.
+        source: "bundled"; a hub id; one of our checkpoints; a Hugging Face folder; an upstream
+            HRM or TRM file or folder; or a training run, meaning its last checkpoint. Add `:FILE`
+            to a hub id to choose a reasoner's file.
         dtype: The type to compute in, whatever the checkpoint was trained in.
-        config: Upstream's YAML, if it is not beside the weights.
+        config: An upstream reasoner's YAML, if it is not beside the weights.
     """
     if dtype not in get_args(DType):
         raise InputError(f"There is no dtype {dtype!r}. {suggest(dtype, get_args(DType))}")
     path, change = locate(source), {"dtype": dtype}
     try:
+        if config and path.is_dir():
+            raise InputError(f"{source} holds its own config, so {config} would not be used.")
+        if path.is_dir() and not (path / native.DESCRIPTION).is_file():
+            return huggingface.read(path, dtype)
+        if path.is_dir() and native.holds_decoder(path):
+            return native.read_decoder(path, dtype)
+        if dtype == "float16":
+            raise InputError("There is no dtype 'float16' for HRM or TRM. Use bfloat16 or float32.")
         if not path.is_dir():
             found, tensors = upstream.read(path, Path(config) if config else None)
             return upstream.from_state_dict(found.model_copy(update=change), tensors)
-        if config:
-            raise InputError(f"{source} holds its own config, so {config} would not be used.")
         found, arrays = native.read(path)
         return weights.fill(weights.blueprint(found.model_copy(update=change)), arrays)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
-def save(model: Reasoner, destination: PathLike, *, to: Format = "orbax") -> None:
-    """Writes a new folder: our own checkpoint, or upstream's with `to="torch"`."""
+def save(model: Reasoner | Decoder, destination: PathLike, *, to: Format = "orbax") -> None:
+    """Writes a new folder: our own checkpoint, or with `to="torch"` one that PyTorch loads."""
     if to not in get_args(Format):
         raise InputError(f"There is no format {to!r}. {suggest(to, get_args(Format))}")
     with new_folder(Path(destination).expanduser()) as folder:
-        (native.write if to == "orbax" else upstream.write)(folder, model)
+        if to == "orbax":
+            native.write(folder, model)
+        elif isinstance(model, Decoder):
+            huggingface.write(folder, model)
+        else:
+            upstream.write(folder, model)
 
 
 def require_free(destination: Path) -> None:

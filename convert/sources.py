@@ -5,16 +5,18 @@ import re
 from pathlib import Path
 
 import hrm_jax
+from convert import decoder_config, huggingface
 from convert.native import DESCRIPTION
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
 from interventions import InputError
+from llm_jax.vocabulary import VOCABULARY_FILES
 
 BUNDLED = Path(hrm_jax.__file__).parent / "bundled" / "model"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<file>[\w./-]+))?")
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """Returns one of our checkpoint folders, or an upstream weights file."""
+    """Returns one of our checkpoint folders, a Hugging Face folder, or an upstream weights file."""
     if source == "bundled":
         return BUNDLED
     path = Path(source).expanduser()
@@ -43,42 +45,59 @@ def _in_folder(folder: Path) -> Path:
     found = [path for name in WEIGHT_NAMES if (path := folder / name).is_file()]
     found += steps_in(folder)[-1:]
     found = found or [p for glob in ("*.pt", "*.pth", "*step_*") for p in folder.glob(glob)]
+    has_safetensors = any(folder.glob("*.safetensors*"))
+    if (folder / decoder_config.CONFIG).is_file() and (has_safetensors or not found):
+        return folder
     if len(set(found)) == 1:
         return found[0]
     if found:
         names = ", ".join(sorted({path.name for path in found}))
         raise InputError(f"{folder} holds several checkpoints ({names}). Name one of them.")
     raise InputError(
-        f"{folder} holds no HRM or TRM checkpoint: no {DESCRIPTION}, checkpoint or step_<n>."
+        f"{folder} holds no checkpoint: no {DESCRIPTION}, config.json, checkpoint or step_<n>."
     )
 
 
 def _download(repo: str, file: str | None) -> Path:
+    wanted = [Path(file)] if file else [Path(name) for name in WEIGHT_NAMES]
+    configs = [wanted[0].with_name(name) for name in (*CONFIG_NAMES, decoder_config.CONFIG)]
+    folder = _fetch(repo, [path.as_posix() for path in wanted + configs])
+    for path in wanted:
+        if (folder / path).is_file():
+            return folder / path
+    if not file and (config := folder / decoder_config.CONFIG).is_file():
+        # An architecture that cannot run is refused before its weights are fetched.
+        decoder_config.parse(decoder_config.read_json(config), repo)
+        # The weights come last, so a cache that has them has all the rest.
+        _fetch(repo, list(VOCABULARY_FILES))
+        return _fetch(repo, [huggingface.INDEX, "model*.safetensors"])
+    raise InputError(
+        f"{repo} has no file named {' or '.join(map(str, wanted))}, and no decoder's config.json. "
+        f"If it is an HRM or TRM, name its weights as {repo}:FILE."
+    )
+
+
+def _fetch(repo: str, patterns: list[str]) -> Path:
     # Imported here because it is slow to import and most runs never need it.
     import huggingface_hub
     from huggingface_hub import errors
 
-    wanted = [Path(file)] if file else [Path(name) for name in WEIGHT_NAMES]
-    configs = [wanted[0].with_name(name) for name in CONFIG_NAMES]
     try:
-        patterns = [path.as_posix() for path in wanted + configs]
-        folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then log in "
+            "with `hf auth login`, or set HF_TOKEN."
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
             f"{repo} is neither a path here nor a repository that the hub will show you. "
-            "Check the name; for a private or gated one, run `hf auth login`."
+            "Check the name; for a private one, run `hf auth login`."
         ) from None
     # The client's transport errors share no base class with its own.
     except Exception as error:
         raise InputError(
             f"Could not get {repo} from the Hugging Face hub, and it is not in the cache "
-            f"({type(error).__name__}). Check the connection, or download it elsewhere and "
-            "give the folder."
+            f"({type(error).__name__}). Check the connection and, for a gated model, log in with "
+            "`hf auth login`. Or download it elsewhere and give the folder."
         ) from error
-    for path in wanted:
-        if (folder / path).is_file():
-            return folder / path
-    raise InputError(
-        f"{repo} has no file named {' or '.join(map(str, wanted))}. "
-        f"If it is an HRM or TRM, name its weights as {repo}:FILE."
-    )

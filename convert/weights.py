@@ -1,7 +1,7 @@
-"""A reasoner as a flat table of named arrays, and the strict way back."""
+"""A model as a flat table of named arrays, and the strict way back."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,16 +37,22 @@ def fill(like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
 
 def check(shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, np.ndarray]) -> None:
     """Raises one error that lists every missing, unused, misshapen or non-finite array."""
+    broken = [f"not finite: {name}" for name, x in arrays.items() if not np.isfinite(x).all()]
+    check_shapes(shapes, arrays, broken)
+
+
+def check_shapes(
+    shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Any], others: Sequence[str] = ()
+) -> None:
+    """Raises one error that lists every missing, unused or misshapen array, and other faults."""
     faults = [f"missing: {name} {list(shapes[name])}" for name in shapes if name not in arrays]
     for name, array in arrays.items():
         if name not in shapes:
             faults.append(f"unused: {name} {list(array.shape)}")
         elif array.shape != shapes[name]:
             faults.append(f"misshapen: {name} is {list(array.shape)}, not {list(shapes[name])}")
-        elif not np.isfinite(array).all():
-            faults.append(f"not finite: {name}")
-    if faults:
-        raise InputError("The tensors do not fit the config:\n  " + "\n  ".join(sorted(faults)))
+    if faults := sorted([*faults, *others]):
+        raise InputError("The tensors do not fit the config:\n  " + "\n  ".join(faults))
 
 
 def digest(tree: PyTree) -> str:
@@ -55,5 +61,5 @@ def digest(tree: PyTree) -> str:
     for name, leaf in sorted(flatten(tree).items()):
         array = np.asarray(leaf)
         hasher.update(f"{name} {array.dtype} {array.shape}".encode())
-        hasher.update(array.tobytes())
+        hasher.update(np.ravel(array).view(np.uint8).data)
     return hasher.hexdigest()

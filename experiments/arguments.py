@@ -60,8 +60,54 @@ class Solve(Running):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Patch:
+    """Map where a decoder carries the difference between pairs of prompts."""
+
+    model: str
+    """A Llama, Qwen or Gemma: a hub id or a folder."""
+    data: Path
+    """JSON Lines or CSV, with clean, corrupt, answer and foil."""
+    site: str | None = None
+    """Such as resid_pre (the default), attn_out or mlp_out; or z, q, k or v for heads."""
+    direction: Literal["denoise", "noise"] = "denoise"
+    """denoise puts clean activations into the corrupt run; noise is the reverse."""
+    method: Literal["exact", "attribution", "path"] = "exact"
+    """attribution estimates the grid from gradients; path patches each head's direct path."""
+    layer: str | None = None
+    """each (the default), all, or the ones to take in turn, such as 0,5,10-15."""
+    position: str | None = None
+    """The same. The default is each, or all at a site with heads."""
+    head: str | None = None
+    """The same, at a site with heads. The default is each."""
+    last: int | None = None
+    """Take this many positions from the end, which aligns prompts of different lengths."""
+    holding: tuple[str, ...] = ()
+    """Take the token that holds each of these pieces of text."""
+    occurrence: int | None = None
+    """Which match of that text, from 0 or from the end."""
+    receiver: str | None = None
+    """For path: logits (the default), or the input of a head, such as q:12.3 for layer 12."""
+    through_mlps: bool = False
+    """For path: let the MLPs on the way respond."""
+    integrate: int = 0
+    """For attribution: the points of integrated gradients."""
+    chat: bool = False
+    """Put each prompt in the model's chat template."""
+    mid_word: bool = False
+    """Allow an answer that goes on with the prompt's last word."""
+    limit: int | None = None
+    """Use only the first pairs."""
+    seed: int = 0
+    """For intervals."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type to compute in."""
+    out: Path | None = None
+    """The folder for results; by default one under runs/."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Convert:
-    """Write a checkpoint as Orbax, or in upstream's format."""
+    """Write a checkpoint as Orbax, or in the format that PyTorch code reads."""
 
     source: Positional[Annotated[str, arg(metavar="SRC")]]
     """A checkpoint file or folder, a training run, a hub id, or bundled."""
@@ -75,7 +121,7 @@ class Convert:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Verify:
-    """Compare the port of a checkpoint with PyTorch, step by step. Exits with 1 if they differ."""
+    """Compare a port with PyTorch, by step or by layer. Exits with 1 if they differ."""
 
     source: Positional[Annotated[str, arg(metavar="SRC")]]
     """A checkpoint file or folder, a training run, a hub id, or bundled."""
@@ -87,8 +133,10 @@ class Verify:
     """How many of those puzzles to use."""
     steps: int | None = None
     """Steps to compare; by default the model's own number."""
+    length: int | None = None
+    """For a decoder: how many random tokens to compare on; by default 96."""
     seed: int = 0
-    """For the generated puzzles."""
+    """For the generated puzzles or tokens."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,4 +171,4 @@ class Puzzles:
     """A new file; by default, standard output."""
 
 
-Command = Demo | Solve | Study | Convert | Verify | Train | Puzzles
+Command = Demo | Solve | Study | Patch | Convert | Verify | Train | Puzzles

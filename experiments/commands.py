@@ -1,30 +1,31 @@
 """What each command does."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import pandas as pd
+import platformdirs
 import xarray as xr
 
 import analysis
 import convert
 import interventions as iv
 from convert import checkpoints, weights
-from experiments import ablation, arguments, output, solve, terminal, train
+from experiments import ablation, arguments, output, patching, solve, terminal, train
 from experiments.report import Report
-from hrm_jax import sudoku
+from hrm_jax import Reasoner, sudoku
 from interventions.job import MOST_STEPS
 
-# The results of the same job on other versions or devices can differ, so they are other work.
-_SAME_RESULTS = ("job", "environment")
+_CACHE_BYTES = 1_000_000_000
 
 
 def run(command: arguments.Command) -> int:
     """Runs a parsed command, and returns its exit code."""
+    _cache_compilations()
     match command:
         case arguments.Study():
             _study(command, command.name, command.name, ablation.run, ablation.report)
@@ -32,6 +33,8 @@ def run(command: arguments.Command) -> int:
             _study(command, "ablation", "demo", ablation.run, ablation.report)
         case arguments.Solve():
             _solve(command)
+        case arguments.Patch():
+            patching.run(command)
         case arguments.Convert():
             checkpoints.require_free(command.destination)
             model = convert.load(command.source, config=command.config)
@@ -67,6 +70,8 @@ def _study(
     with terminal.spinner("Loading"):
         puzzles = sudoku.read(command.data, command.limit)
         model = convert.load(command.model, dtype=command.dtype, config=command.config)
+    if not isinstance(model, Reasoner):
+        raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
     steps = model.num_steps if command.steps is None else command.steps
     if not 1 <= steps <= MOST_STEPS:
         raise iv.InputError(f"--steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
@@ -83,44 +88,51 @@ def _study(
     manifest = output.describe(job, {"model": command.model, "data": command.data})
     folder = None
     if command.out or default_folder:
-        folder = output.choose(command.out, default_folder or name, manifest, _SAME_RESULTS)
+        folder = output.choose(command.out, default_folder or name, manifest, output.SAME_RESULTS)
     with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
         result = sweep(model, puzzles, progress=progress, **options)
     summary = analysis.summarise(result, seed=command.seed)
     report = report_on(result, summary, puzzles)
-    if folder:
-        folder = _still_ours(folder, manifest)
-        output.write_results(folder, manifest, result, summary, report)
-    terminal.show_table(report.table)
-    terminal.say("\n".join(report.findings))
-    if folder:
-        terminal.say(f"Report: {folder / 'report.html'}")
+    output.publish(folder, manifest, result, iv.table(result), summary, report)
     return result, puzzles
-
-
-def _still_ours(folder: Path, manifest: dict[str, Any]) -> Path:
-    """Returns the folder, or a new one if other work has arrived there during the sweep."""
-    try:
-        return output.choose(folder, "", manifest, _SAME_RESULTS)
-    except iv.InputError as error:
-        terminal.say(f"{error} These results go beside it.")
-        return output.choose(None, str(folder.absolute()), manifest, _SAME_RESULTS)
 
 
 def _verify(command: arguments.Verify) -> int:
     data = sudoku.read(command.data, command.limit) if command.data else None
     with terminal.spinner("Comparing with PyTorch"):
         gaps = convert.verify(
-            command.source, data, steps=command.steps, seed=command.seed, config=command.config
+            command.source,
+            data,
+            steps=command.steps,
+            length=command.length,
+            seed=command.seed,
+            config=command.config,
         )
     terminal.show_table(
         gaps.drop(columns="ok").map("{:.1e}".format).assign(ok=gaps.ok).reset_index()
     )
     if gaps.ok.all():
-        terminal.say(f"The port matches PyTorch at all {len(gaps)} steps.")
+        terminal.say(f"The port matches PyTorch at every {gaps.index.name}.")
         return 0
-    terminal.say(f"The port differs from PyTorch, first at step {gaps.ok.idxmin()}.")
+    first = str(gaps.ok.idxmin())
+    place = f"{gaps.index.name} {first}" if first.isdigit() else f"the {first}"
+    terminal.say(f"The port differs from PyTorch, first at {place}.")
     return 1
+
+
+def _cache_compilations() -> None:
+    """Keeps compiled programs between runs, unless JAX has been told where to keep them."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = platformdirs.user_cache_path("scanlens") / "compiled"
+    # The cache holds machine code, so nobody else may write to it. Without it all still works.
+    with contextlib.suppress(OSError):
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        folder.parent.chmod(0o700)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def _puzzles(command: arguments.Puzzles) -> None:

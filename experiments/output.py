@@ -16,10 +16,13 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
+from experiments import terminal
 from experiments.report import Report
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+# The results of the same job on other versions or devices can differ, so they are other work.
+SAME_RESULTS = ("job", "environment")
 
 
 def describe(job: Mapping[str, Any], sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,15 +83,37 @@ def staged(folder: Path, manifest: Mapping[str, Any]) -> Iterator[Path]:
             file.replace(folder / file.name)
 
 
-def write_results(
-    folder: Path,
+def publish(
+    folder: Path | None,
     manifest: Mapping[str, Any],
     result: xr.Dataset,
+    rows: pd.DataFrame,
     summary: pd.DataFrame,
     report: Report,
 ) -> None:
-    """Writes results.nc, results.csv, summary.csv, report.html and the manifest."""
-    rows = iv.table(result)
+    """Writes the results, if there is a folder, and prints what was found."""
+    if folder:
+        try:
+            choose(folder, "", manifest, SAME_RESULTS)
+        except iv.InputError as error:
+            # Other work has arrived there during the sweep.
+            terminal.say(f"{error} These results go beside it.")
+            folder = choose(None, str(folder.absolute()), manifest, SAME_RESULTS)
+        _write(folder, manifest, result, rows, summary, report)
+    terminal.show_table(report.table)
+    terminal.say("\n".join(report.findings))
+    if folder:
+        terminal.say(f"Report: {folder / 'report.html'}")
+
+
+def _write(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    result: xr.Dataset,
+    rows: pd.DataFrame,
+    summary: pd.DataFrame,
+    report: Report,
+) -> None:
     # NetCDF has no type for a mix of numbers and "all".
     text = {
         name: label.astype(str) for name, label in result.coords.items() if label.dtype == object
@@ -97,6 +122,9 @@ def write_results(
     with staged(folder, manifest) as scratch:
         stored.to_netcdf(scratch / "results.nc", engine="h5netcdf")
         rows = rows.astype(dict.fromkeys(rows.select_dtypes(bool), int))
+        for name in {"token", "donor_token"} & set(rows):
+            # A spreadsheet would run a token that starts like a formula.
+            rows[name] = rows[name].str.replace(r"^(?=\s*[=+@-]|[\t\r])", "'", regex=True)
         rows.to_csv(scratch / "results.csv", index=False)
         summary.to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
         (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,7 +50,12 @@ class Report:
 
 def _data_url(figure: Figure) -> str:
     svg = io.BytesIO()
-    with mpl.rc_context({"svg.hashsalt": "scanlens"}):
+    # Text stays text, so the browser draws the tokens that matplotlib's font lacks.
+    with (
+        mpl.rc_context({"svg.hashsalt": "scanlens", "svg.fonttype": "none"}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing|.*does not support .* natively")
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 

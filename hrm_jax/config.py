@@ -1,49 +1,12 @@
 """The architecture of a reasoner. The defaults are those of the released Sudoku HRM."""
 
-import reprlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from interventions import InputError, suggest
+from interventions.settings import Settings
 
 DType = Literal["float32", "bfloat16"]
-
-
-class Settings(BaseModel):
-    """Checked, hashable settings: an unknown key or a value of the wrong kind is refused."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @classmethod
-    def checked(cls, values: Any, source: object) -> Self:
-        """Builds settings from a file's values, or says all that is wrong with them."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            faults = "".join(f"\n  {cls._explain(fault)}" for fault in error.errors())
-            raise InputError(f"{source} has settings that cannot be used:{faults}") from None
-
-    @classmethod
-    def _explain(cls, fault: Any) -> str:
-        where = ".".join(map(str, fault["loc"]))
-        if fault["type"] == "extra_forbidden":
-            table: Any = cls
-            for name in fault["loc"][:-1]:
-                table = table.model_fields[name].annotation
-            return f"{where} is not a setting. {suggest(fault['loc'][-1], table.model_fields)}"
-        if fault["type"] == "value_error":
-            return f"{where}: {fault['ctx']['error']}".removeprefix(": ")
-        return f"{where} = {reprlib.repr(fault['input'])}: {fault['msg']}"
 
 
 class Config(Settings):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -33,11 +34,23 @@ class Carry(NamedTuple):
     z_L: Hidden
 
 
+def log_stablemax(logits: Float[Array, "*batch token"]) -> Float[Array, "*batch token"]:
+    """Returns log(s / sum(s)), where s(v) is 1 + v for v >= 0 and 1 / (1 - v) below."""
+    # Written without 1 / (1 - v), whose pole at v = 1 would give NaN gradients through `where`.
+    sign = jnp.where(logits >= 0, 1.0, -1.0)
+    return jax.nn.log_softmax(sign * jnp.log1p(sign * logits))
+
+
 class Output(NamedTuple):
     """The answer, and the halting head's (halt, continue) logits."""
 
     logits: Float[Array, "cell token"]
     q_logits: Float[Array, "2"]
+
+    @property
+    def log_probs(self) -> Float[Array, "cell token"]:
+        """By stablemax, which upstream trains with, in float32."""
+        return log_stablemax(self.logits.astype(jnp.float32))
 
 
 class Fixed(nnx.Variable):
@@ -139,6 +152,11 @@ class Reasoner(nnx.Module):
         logits = linear(z_H[self.config.first_cell :], self.unembedding)
         q_logits = linear(z_H[0], self.q_weight) + self.q_bias[...].astype(z_H.dtype)
         return Output(tap("logits", logits), tap("q_logits", q_logits.astype(jnp.float32)))
+
+    def lens(self, x: Float[Array, "*place width"]) -> Float[Array, "*place token"]:
+        """Returns the log-probabilities that the answer head gives a state from any place."""
+        logits = linear(x.astype(self.config.dtype), self.unembedding)
+        return log_stablemax(logits.astype(jnp.float32))
 
     def halts(self, output: Output) -> Bool[Array, "*example"]:
         """Says whether the halting head would stop here."""

@@ -1,5 +1,6 @@
 """Sites, edits and records, and the engine that sweeps them. It knows no model."""
 
+from interventions.attribution import attribute
 from interventions.devices import use_cpu_cores
 from interventions.each import each
 from interventions.edits import (
@@ -18,6 +19,7 @@ from interventions.edits import (
     zero,
 )
 from interventions.errors import InputError, suggest
+from interventions.lens import lens
 from interventions.records import Labelled, record
 from interventions.results import table
 from interventions.sites import Model, Site, State
@@ -34,9 +36,11 @@ __all__ = [
     "Tap",
     "add",
     "apply",
+    "attribute",
     "compose",
     "each",
     "freeze",
+    "lens",
     "mean",
     "noise",
     "patch",

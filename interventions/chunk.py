@@ -144,7 +144,8 @@ class _Run:
                     x = self._edit(number, x, at, held)
             keeps = self.program.keeps_at(site)
             x = settled(x) if keeps else x
-            return x, {number: keep(x, self.lane.selections) for number, keep in keeps.items()}
+            selections, model = self.lane.selections, self.shared.model
+            return x, {number: keep(x, selections, model) for number, keep in keeps.items()}
 
         return Tap(visit, {step_axis(self.shared.model.sites): index})
 

@@ -85,6 +85,12 @@ def tokens_per_device(
     return min(chunk, tokens), tokens
 
 
+def sequences_per_device(devices: Sequence[jax.Device], *, per_sequence: int, shared: int) -> int:
+    """Returns how many sequences a device generates at once. Each adds one token to a step."""
+    suits = _TOKENS_ON_CPU[0] if devices[0].platform == "cpu" else _LANES_ON_ACCELERATOR
+    return min(suits, _how_many_fit(devices, per_sequence, shared))
+
+
 def _how_many_fit(devices: Sequence[jax.Device], needed: int, shared: int) -> int:
     if shared + needed > (memory := _memory(devices)):
         raise InputError(

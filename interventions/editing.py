@@ -11,7 +11,7 @@ from interventions import ops
 from interventions.binding import SAME_STEP
 from interventions.positions import RAGGED
 from interventions.program import Setting, Shared, Slot
-from interventions.sites import Site
+from interventions.sites import Site, step_axis
 from interventions.tap import Coordinates
 
 
@@ -45,13 +45,13 @@ class Editor(NamedTuple):
     def source_step(self, at: Coordinates) -> Int[Array, ""]:
         """Returns the step of the donor's run to read."""
         step = self.setting.source_step
-        return jnp.where(step == SAME_STEP, next(iter(at.values())), step)
+        return jnp.where(step == SAME_STEP, self._step(at), step)
 
     def source(self, at: Coordinates, bank: Array | None) -> Array | None:
         """Returns the mean or the donor's value that the op needs here, if it needs one."""
         if (source := self.slot.source) is None:
             return None
-        step, loops = next(iter(at.values())), self.shared.model.sites[source.keep.site].loops
+        step, loops = self._step(at), self.shared.model.sites[source.keep.site].loops
         inner = tuple(at[loop] for loop in loops[1:])
         if source.run == "mean":
             value = jnp.expand_dims(self.shared.means[self.number][step, *inner], source.keep.mean)
@@ -80,6 +80,9 @@ class Editor(NamedTuple):
             inner = [axis for axis in axes if axis != "position"].index("key")
             op = ops.along(op, inner, jnp.arange(x.shape[axes.index("key")]))
         return ops.along(op, axes.index("position"), self.positions)(x, context)
+
+    def _step(self, at: Coordinates) -> Int[Array, ""]:
+        return at[step_axis(self.shared.model.sites)]
 
     def _selected(self, at: Coordinates) -> Bool[Array, "*axes"]:
         masks, selected = self.setting.masks, self.setting.on

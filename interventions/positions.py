@@ -1,5 +1,6 @@
 """Positions in sequences of mixed lengths: a selector is resolved for each sequence."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -160,7 +161,9 @@ class Positions:
                 parts, labels, anchors = zip(
                     *(self._resolve(member, argument) for member in members), strict=True
                 )
-                rows = [sum(row, []) if all(row) else [] for row in zip(*parts, strict=True)]
+                rows = [
+                    [*itertools.chain(*row)] if all(row) else [] for row in zip(*parts, strict=True)
+                ]
                 label_ = labels[0] if len(labels) == 1 else " ".join(map(str, labels))
                 return rows, label_, all(anchors)
             case _ if callable(selector):

@@ -37,6 +37,8 @@ class Record:
     mean: tuple[str, ...]
     fn: Callable[[Array], Array] | None
     where: Mapping[str, Any]
+    # Whether the model's lens turns the last axis into log-probabilities before `fn`.
+    decoded: bool = False
 
 
 def record(
@@ -73,9 +75,13 @@ class Keep:
     mean: tuple[int, ...] = ()
     fn: Callable[[Array], Array] | None = None
     ragged: tuple[tuple[int, int], ...] = ()
+    decoded: bool = False
 
     def __call__(
-        self, x: Shaped[Array, "*axes"], selections: Sequence[Int[Array, "selected"]] = ()
+        self,
+        x: Shaped[Array, "*axes"],
+        selections: Sequence[Int[Array, "selected"]] = (),
+        model: Any = None,
     ) -> Shaped[Array, "..."]:
         for axis, number in self.ragged:
             indices = jnp.where(selections[number] < 0, x.shape[axis], selections[number])
@@ -83,6 +89,7 @@ class Keep:
         x = take(x, self.picks)
         if self.mean:
             x = (jnp.nanmean if self.ragged else jnp.mean)(x.astype(jnp.float32), self.mean)
+        x = model.lens(x) if self.decoded else x
         return jnp.asarray(self.fn(x.astype(jnp.float32))) if self.fn else x
 
 
@@ -139,10 +146,11 @@ def resolve(request: Record | str, layout: Layout) -> Recording:
         )
     mean = tuple(sorted({left.index(axis) for axis in request.mean}))
     # What `fn` returns has axes that we cannot name.
-    gone = site.axes if request.fn else request.mean
+    gone = site.axes[-1:] if request.decoded else site.axes if request.fn else request.mean
+    on_axes = tuple(map(picks.get, site.axes))
     return Recording(
         request.name,
-        Keep(request.site, tuple(map(picks.get, site.axes)), mean, request.fn, tuple(ragged)),
+        Keep(request.site, on_axes, mean, request.fn, tuple(ragged), request.decoded),
         tuple(map(picks.get, site.loops)),
         tuple((axis, indices) for axis, indices in coords.items() if axis not in gone),
     )

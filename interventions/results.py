@@ -143,6 +143,7 @@ def table(result: xr.Dataset) -> pd.DataFrame:
     if "present" in edited:
         edited = edited[edited.pop("present")]
     first = ["example", "edit", "site", result.attrs.get("step_axis", "step")]
+    first += [name for name in ("position", "token") if name in edited]
     others = [name for name in edited if name not in {*first, *metrics}]
     edited = edited[edited.edit != "none"].astype(dict.fromkeys(first[1:] + others, object))
     rows = pd.concat([baseline, edited], ignore_index=True)[first + others + metrics]

@@ -38,9 +38,9 @@ class Site:
 class Model(Protocol):
     """A pytree of weights with these members, written for one example.
 
-    Three more are optional. `check(examples)` refuses data that the model cannot take,
-    `halts(output)` says whether to stop, for `sweep(..., halt=True)`, and `most_steps`
-    limits the steps of a model that has weights for each.
+    Four more are optional. `check(examples)` refuses data that the model cannot take,
+    `halts(output)` says whether to stop, for `sweep(..., halt=True)`, `lens(x)` decodes a
+    state, and `most_steps` limits the steps of a model that has weights for each.
     """
 
     @property

@@ -8,6 +8,8 @@ from tests.support import DATA
 jax.config.update("jax_num_cpu_devices", 4)
 # Simulated devices exist only on the CPU, so the tests run there even beside a GPU.
 jax.config.update("jax_platforms", "cpu")
+# The commands would otherwise fill the user's cache, and hide compilations from the tests.
+jax.config.update("jax_enable_compilation_cache", False)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from hrm_jax.sudoku.board import Boards
-from hrm_jax.sudoku.scoring import metrics
+from hrm_jax.sudoku.scoring import metrics, solution_log_prob
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +25,7 @@ class Puzzles:
     # Token 0 is padding, 1 is a blank, and digit d is d + 1.
     vocab: ClassVar[int] = 11
     metrics: ClassVar = staticmethod(metrics)
+    objective: ClassVar = staticmethod(solution_log_prob)
 
     @property
     def tokens(self) -> Int[np.ndarray, "*example 81"]:

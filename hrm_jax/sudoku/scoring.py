@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from hrm_jax.model import Output
 from hrm_jax.sudoku.board import CELLS, UNITS
@@ -23,6 +23,11 @@ def violations(board: Int[Array, "81"]) -> Int[Array, ""]:
     units = board[UNITS]
     recurs = (units[:, :, None] == units[:, None, :]).sum(-1) > 1
     return (recurs & (units > 0)).sum()
+
+
+def solution_log_prob(output: Output, puzzle: "Puzzles") -> Float[Array, ""]:
+    """Returns the mean log-probability of the right digit over the cells."""
+    return jnp.take_along_axis(output.log_probs, puzzle.labels[:, None], -1).mean()
 
 
 def metrics(output: Output, puzzle: "Puzzles", unedited: Output) -> dict[str, Array | Labelled]:

@@ -12,7 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from hrm_jax.config import Config, Settings
+from hrm_jax.config import Config
+from interventions.settings import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

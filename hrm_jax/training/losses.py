@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from hrm_jax.model import Carry, Output, Reasoner
+from hrm_jax.model import Carry, Output, Reasoner, log_stablemax
 from hrm_jax.training.config import Objective
 from interventions import Tap
 
@@ -19,13 +19,6 @@ class Batch(NamedTuple):
     tokens: Int[np.ndarray, "*example cell"]
     labels: Int[np.ndarray, "*example cell"]
     identifier: Int[np.ndarray, "*example"]
-
-
-def log_stablemax(logits: Float[Array, "*batch token"]) -> Float[Array, "*batch token"]:
-    """Returns log(s / sum(s)), where s(v) is 1 + v for v >= 0 and 1 / (1 - v) below."""
-    # Written without 1 / (1 - v), whose pole at v = 1 would give NaN gradients through `where`.
-    sign = jnp.where(logits >= 0, 1.0, -1.0)
-    return jax.nn.log_softmax(sign * jnp.log1p(sign * logits))
 
 
 def truncated_step(model: Reasoner, carry: Carry, example: Batch, gradient: str) -> Carry:

@@ -1,0 +1,111 @@
+"""Hugging Face's names for a decoder's tensors, and streaming them onto the device."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from convert import weights
+from interventions import InputError
+from llm_jax import Config, Decoder
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OUTSIDE = {"embedding": _EMBEDDING, "head": _HEAD, "final_norm": "model.norm.weight"}
+_IGNORED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq")
+_TEXT_TOWER = {"language_model.": "", "model.language_model.": "model."}
+
+
+class Stored(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+
+def names(config: Config) -> dict[str, list[str]]:
+    """Returns, for each of our weights, its tensor's name, or that of each layer's."""
+    parts = {name: f"self_attn.{name}_proj" for name in "qkvo"}
+    parts |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
+    parts |= {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+    parts |= {"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+    if config.norms_outputs:
+        # Here that name belongs to the norm of attention's output.
+        parts |= {"attn_out_norm": parts["mlp_norm"], "mlp_norm": "pre_feedforward_layernorm"}
+        parts |= {"mlp_out_norm": "post_feedforward_layernorm"}
+
+    def in_layers(name: str) -> list[str]:
+        tensor = f"{parts[name.removesuffix('_bias')]}.{'bias' if '_bias' in name else 'weight'}"
+        return [f"model.layers.{layer}.{tensor}" for layer in range(config.layers)]
+
+    return {
+        name: [_OUTSIDE[name]] if name in _OUTSIDE else in_layers(name) for name in config.shapes()
+    }
+
+
+def tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields a model's weights under Hugging Face's names. On a CPU they are not copied."""
+    for name, theirs in names(model.config).items():
+        weight = np.asarray(model.weights[name][...])
+        yield from zip(theirs, weight[None] if name in _OUTSIDE else weight, strict=True)
+
+
+def assemble(config: Config, stored: Mapping[str, Stored]) -> tuple[Config, dict[str, Array]]:
+    """Checks every tensor, then reads one at a time into its place on the device.
+
+    A weight keeps its stored type, unless the type to compute in is narrower.
+    """
+    config, stored = _settle_head(config, _text_tower(stored))
+    table, shapes = names(config), config.shapes() | config.layer_shapes()
+    weights.check_shapes({each: shapes[name] for name in table for each in table[name]}, stored)
+    found = {}
+    for name, theirs in table.items():
+        dtype = functools.reduce(jnp.promote_types, (stored[each].dtype for each in theirs))
+        dtype = min(dtype, jnp.dtype(config.dtype), key=lambda kind: kind.itemsize)
+        stack = jnp.zeros(config.shapes()[name], dtype) if name not in _OUTSIDE else None
+        for layer, each in enumerate(theirs):
+            tensor = jax.device_put(stored[each].read().astype(dtype, copy=False))
+            if not _is_finite(tensor):
+                raise InputError(f"The tensor {each} is not finite in {dtype}.")
+            stack = tensor if name in _OUTSIDE else _put(stack, tensor, layer).block_until_ready()
+        found[name] = stack
+    return config, found  # type: ignore[return-value]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put(stack: Array, tensor: Array, layer: int) -> Array:
+    # As integers, since a CPU would widen the whole stack to update one of 16-bit floats.
+    bits = f"uint{8 * stack.dtype.itemsize}"
+    return stack.view(bits).at[layer].set(tensor.view(bits)).view(stack.dtype)
+
+
+@jax.jit
+def _is_finite(tensor: Array) -> Array:
+    return jax.lax.map(lambda row: jnp.isfinite(row).all(), tensor, batch_size=256).all()
+
+
+def _text_tower(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    kept: dict[str, Stored] = {}
+    for name, tensor in stored.items():
+        prefix = next((prefix for prefix in _TEXT_TOWER if name.startswith(prefix)), "")
+        plain = _TEXT_TOWER.get(prefix, "") + name.removeprefix(prefix)
+        if not _IGNORED.fullmatch(name):
+            # A second tensor for the same place keeps its name, and is reported as unused.
+            kept[name if plain in kept or (prefix and plain in stored) else plain] = tensor
+    return kept
+
+
+def _settle_head(config: Config, stored: dict[str, Stored]) -> tuple[Config, dict[str, Stored]]:
+    """Follows transformers where a tied head is stored: it unties one that differs."""
+    if config.tied and _HEAD in stored:
+        stored.setdefault(_EMBEDDING, stored[_HEAD])
+        head, embedding = stored[_HEAD], stored[_EMBEDDING]
+        if head is not embedding and not np.array_equal(head.read(), embedding.read()):
+            return config.model_copy(update={"tied": False}), stored
+        del stored[_HEAD]
+    return config, stored

@@ -1,0 +1,86 @@
+"""Compares the Flax port of a reasoner with PyTorch, one step at a time."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Int
+
+from convert import upstream
+from convert.torch_reasoner import TorchReasoner
+from hrm_jax import Carry, Output, Reasoner, sudoku
+from hrm_jax.model import Example
+from interventions import InputError, Tap
+
+TOLERANCE = 1e-4
+_EXAMPLES = 4
+
+
+class Tokens(NamedTuple):
+    """Examples for a model of any task."""
+
+    tokens: Int[np.ndarray, "example cell"]
+    identifier: Int[np.ndarray, "example"]
+
+
+def compare(
+    model: Reasoner, path: Path, data: Example | None, steps: int | None, seed: int
+) -> pd.DataFrame:
+    """Returns, for each step, the largest difference in z_H, z_L, logits and q_logits."""
+    if steps is not None and steps < 1:
+        raise InputError(f"steps must be at least 1, not {steps}.")
+    data = _default_data(model, seed) if data is None else data
+    model.check(data)
+    examples = Tokens(np.asarray(data.tokens), np.asarray(data.identifier))
+    if path.is_dir():
+        tensors = upstream.state_dict(model)
+    else:
+        stored = torch.load(path, weights_only=True, map_location="cpu")
+        tensors = {upstream.unprefixed(k): v.detach().float().numpy() for k, v in stored.items()}
+    single = TorchReasoner(model.config, tensors)
+    double = TorchReasoner(model.config, tensors, torch.float64)
+
+    rows = []
+    with torch.inference_mode(), jax.default_matmul_precision("highest"):
+        x = single.embed(*(torch.tensor(array).long() for array in examples))
+        states = single.init(x)
+        carry = jax.vmap(model.init)(examples)
+        for _ in range(steps or model.num_steps):
+            carry, output = _step(model, carry, examples)
+            wide = double.step(states[0].double(), states[1].double(), x.double())
+            states = single.step(*states, x)
+            theirs = (*states, *single.readout(states[0]))
+            ours = carry._asdict() | output._asdict()
+            gaps = dict(zip(ours, map(_gap, ours.values(), theirs), strict=True))
+            rounding = list(map(_gap, theirs, (*wide, *double.readout(wide[0]))))
+            state, logit = (max(TOLERANCE, 10 * max(r)) for r in (rounding[:2], rounding[2:]))
+            ok = all(gap <= (state if n in Carry._fields else logit) for n, gap in gaps.items())
+            rows.append({**gaps, "state_limit": state, "logit_limit": logit, "ok": ok})
+            carry = Carry(*(jnp.asarray(state.numpy()) for state in states))
+    return pd.DataFrame(rows).rename_axis("step")
+
+
+@jax.jit
+def _step(model: Reasoner, carry: Carry, examples: Tokens) -> tuple[Carry, Output]:
+    def one(carry: Carry, example: Tokens) -> tuple[Carry, Output]:
+        carry = model.step(carry, example, jnp.int32(0), Tap())
+        return carry, model.readout(carry, example, Tap())
+
+    return jax.vmap(one)(carry, examples)
+
+
+def _gap(first: Any, second: Any) -> float:
+    return float(np.abs(np.asarray(first) - np.asarray(second)).max())
+
+
+def _default_data(model: Reasoner, seed: int) -> Example:
+    config = model.config
+    if config.vocab == sudoku.Puzzles.vocab and config.cells in (None, 81):
+        return sudoku.generate(_EXAMPLES, seed=seed)
+    rng = np.random.default_rng(seed)
+    tokens = rng.integers(config.vocab, size=(_EXAMPLES, config.cells or 81))
+    return Tokens(tokens, rng.integers(config.identifiers, size=_EXAMPLES))

@@ -1,0 +1,125 @@
+"""`scanlens patch`: from its flags to a grid and its files."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+import analysis
+import convert
+import interventions as iv
+import llm_jax
+from convert import weights
+from experiments import arguments, output, patching_report, terminal
+
+_MOST_INDICES = 1_000_000
+
+
+def run(command: arguments.Patch) -> None:
+    """Loads, checks the output folder, patches, writes the files and prints the summary."""
+    where, method = _selectors(command), _method(command)
+    pairs = llm_jax.read_pairs(command.data, command.limit)
+    with terminal.spinner("Loading"):
+        model = convert.load(command.model, dtype=command.dtype)
+    if not isinstance(model, llm_jax.Decoder):
+        raise iv.InputError(f"patch needs a Llama, Qwen or Gemma, and {command.model} is not one.")
+    site = command.site or ("z" if command.method == "path" else "resid_pre")
+    if "head" in where and site in ("k", "v"):
+        where["kv_head"] = where.pop("head")
+
+    flags = {k: v for k, v in dataclasses.asdict(command).items() if v not in (None, ())}
+    job = {
+        "command": "patch",
+        "architecture": model.config.model_dump(exclude={"dtype"}, exclude_defaults=True),
+        "weights_sha256": weights.digest(model),
+        "tokenizer_sha256": model.vocabulary.digest(),
+        "data_sha256": hashlib.sha256(json.dumps(pairs).encode()).hexdigest(),
+        "examples": len(pairs),
+        **{k: v for k, v in flags.items() if k not in ("model", "data", "limit", "out")},
+        "site": site,
+    }
+    manifest = output.describe(job, {"model": command.model, "data": str(command.data)})
+    folder = output.choose(command.out, "patch", manifest, output.SAME_RESULTS)
+    where |= {"direction": command.direction, "chat": command.chat, "mid_word": command.mid_word}
+    with terminal.progress_bar(f"Patching {len(pairs):,} pairs") as progress:
+        where |= method | {"progress": progress, "seed": command.seed}
+        if command.method == "path":
+            result = llm_jax.path_patch(model, pairs, **where)
+        elif command.method == "attribution":
+            result = llm_jax.attribution_patch(model, pairs, site, **where)
+        else:
+            result = llm_jax.patch(model, pairs, site, **where)
+    summary = analysis.summarise(result, seed=command.seed)
+    report = patching_report.report(result, summary, pairs)
+    output.publish(folder, manifest, result, _rows(result), summary, report)
+
+
+def _selectors(command: arguments.Patch) -> dict[str, Any]:
+    given = {"layer": command.layer, "position": command.position, "head": command.head}
+    where = {axis: _selector(axis, text) for axis, text in given.items() if text is not None}
+    if (command.position is not None) + (command.last is not None) + bool(command.holding) > 1:
+        raise iv.InputError("Give one of --position, --last and --holding.")
+    if command.occurrence is not None and not command.holding:
+        raise iv.InputError("--occurrence needs --holding.")
+    if command.last is not None:
+        if not 0 < command.last <= _MOST_INDICES:
+            raise iv.InputError(f"--last must be from 1 to {_MOST_INDICES:,}, not {command.last}.")
+        where["position"] = iv.each(range(-command.last, 0))
+    if command.holding:
+        where["position"] = iv.each(
+            [llm_jax.holding(t, command.occurrence) for t in command.holding]
+        )
+    if command.site in ("q", "k", "v", "z", "pattern") or command.method == "path":
+        # One position for a grid of heads is a choice, not a third dimension.
+        values = getattr(where.get("position"), "values", None) or ()
+        where |= {"position": values[0]} if len(values) == 1 else {}
+    return where
+
+
+def _selector(axis: str, text: str) -> Any:
+    if (word := text.strip().lower()) in ("each", "all"):
+        return iv.each if word == "each" else word
+    indices: list[int] = []
+    for part in word.split(","):
+        if not (match := re.fullmatch(r"\s*(?:(-?\d{1,6})|(\d{1,6})\s*-\s*(\d{1,6}))\s*", part)):
+            raise iv.InputError(
+                f"--{axis} takes each, all, or numbers like 0,5,10-15; not {text!r}."
+            )
+        low, high = int(match[1] or match[2]), int(match[1] or match[3])
+        if high < low:
+            raise iv.InputError(f"--{axis} has the range {part.strip()}, which runs backwards.")
+        indices += range(low, high + 1)
+    return iv.each(indices)
+
+
+def _method(command: arguments.Patch) -> dict[str, Any]:
+    """Returns the arguments that only one method takes."""
+    if command.integrate and command.method != "attribution":
+        raise iv.InputError("--integrate needs --method attribution.")
+    if command.method != "path":
+        if command.receiver or command.through_mlps:
+            raise iv.InputError("--receiver and --through-mlps need --method path.")
+        return {"integrate": command.integrate} if command.integrate else {}
+    if command.site not in (None, "z"):
+        raise iv.InputError("--method path patches the heads' outputs, which is --site z.")
+    receiver = (command.receiver or "logits").strip().lower()
+    if receiver == "logits":
+        return {"through_mlps": command.through_mlps}
+    if not (match := re.fullmatch(r"([qkv]):(\d{1,6})\.(\d{1,6})", receiver)):
+        raise iv.InputError(f"--receiver takes logits, or a form like q:12.3; not {receiver!r}.")
+    found = {"receiver": match[1], "receiver_layer": int(match[2]), "receiver_head": int(match[3])}
+    return found | {"through_mlps": command.through_mlps}
+
+
+def _rows(result: xr.Dataset) -> pd.DataFrame:
+    """Returns the table, with positions counted from 0 however they were selected."""
+    rows = iv.table(result)
+    index = rows.pop("token_index")
+    position = rows.position.where(index.isin([-1, ""]), index)
+    if not position.equals(rows.position):
+        rows.insert(rows.columns.get_loc("token") + 1, "selector", rows.position)
+    return rows.assign(position=position)

@@ -1,0 +1,23 @@
+"""One decoder for Llama, Qwen and Gemma, with its prompts, patching grids and generation."""
+
+from llm_jax.config import Config
+from llm_jax.generation import generate
+from llm_jax.model import Decoder, Output
+from llm_jax.pairs import Pair, read_pairs
+from llm_jax.patching import attribution_patch, patch, path_patch
+from llm_jax.prompts import Prompts, encode, holding
+
+__all__ = [
+    "Config",
+    "Decoder",
+    "Output",
+    "Pair",
+    "Prompts",
+    "attribution_patch",
+    "encode",
+    "generate",
+    "holding",
+    "patch",
+    "path_patch",
+    "read_pairs",
+]

@@ -1,0 +1,119 @@
+"""The architecture of a decoder. Every family is the same block with other settings."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from interventions.settings import Settings
+
+DType = Literal["float32", "bfloat16", "float16"]
+Family = Literal["llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3"]
+
+
+class Rope(Settings):
+    """A rotary embedding. The fields are named as in transformers' `rope_parameters`."""
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_theta: PositiveFloat = 10000.0
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt = 8192
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+
+class Config(Settings):
+    """Sizes and variants of a decoder.
+
+    Attributes:
+        windows: For each layer, how many tokens a query sees, itself included; 0 for all.
+        context: The most positions that the model was made for.
+        score_scale: What attention scores are multiplied by.
+        local_rope: For the layers with a window, if it is not `rope`.
+        biases: The projections that have a bias.
+        tied: Whether the embedding is also the output head.
+        dtype: The type of activations. Weights are cast to it at use.
+    """
+
+    family: Family
+    vocab: PositiveInt
+    width: PositiveInt
+    neurons: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_width: Annotated[int, Field(gt=0, multiple_of=2)]
+    windows: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, max_length=1024)]
+    context: PositiveInt
+    score_scale: PositiveFloat
+    score_cap: PositiveFloat | None = None
+    logit_cap: PositiveFloat | None = None
+    rope: Rope = Rope()
+    local_rope: Rope | None = None
+    activation: Literal["silu", "gelu_tanh", "gelu"] = "silu"
+    biases: tuple[Literal["q", "k", "v", "o", "gate", "up", "down"], ...] = ()
+    norm_eps: PositiveFloat = 1e-6
+    tied: bool = False
+    dtype: DType = "float32"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        if self.family == "gemma3" and self.dtype == "float16":
+            raise ValueError("Gemma 3's activations overflow float16. Use bfloat16 or float32")
+        return self
+
+    @property
+    def layers(self) -> int:
+        """How many blocks there are."""
+        return len(self.windows)
+
+    @property
+    def is_gemma(self) -> bool:
+        """Whether the embedding is scaled, and a norm's gain is 1 + w."""
+        return self.family.startswith("gemma")
+
+    @property
+    def norms_outputs(self) -> bool:
+        """Whether attention and the MLP are each followed by a norm."""
+        return self.family in ("gemma2", "gemma3")
+
+    @property
+    def norms_heads(self) -> bool:
+        """Whether queries and keys are normalised."""
+        return self.family in ("qwen3", "gemma3")
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each of a block's weights. A matrix is [out, in]."""
+        width, queries, keys = (
+            self.width,
+            *(self.head_width * heads for heads in (self.heads, self.kv_heads)),
+        )
+        shapes: dict[str, tuple[int, ...]] = {
+            "q": (queries, width),
+            "k": (keys, width),
+            "v": (keys, width),
+            "o": (width, queries),
+            "gate": (self.neurons, width),
+            "up": (self.neurons, width),
+            "down": (width, self.neurons),
+        }
+        shapes |= {f"{name}_bias": shapes[name][:1] for name in self.biases}
+        shapes |= dict.fromkeys(["attn_norm", "mlp_norm"], (width,))
+        if self.norms_outputs:
+            shapes |= dict.fromkeys(["attn_out_norm", "mlp_out_norm"], (width,))
+        if self.norms_heads:
+            shapes |= dict.fromkeys(["q_norm", "k_norm"], (self.head_width,))
+        return shapes
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of every weight. Those of the blocks are stacked."""
+        table = (self.vocab, self.width)
+        outside = {"embedding": table, **({} if self.tied else {"head": table})}
+        stacked = {name: (self.layers, *shape) for name, shape in self.layer_shapes().items()}
+        return outside | {"final_norm": (self.width,)} | stacked

@@ -1,0 +1,237 @@
+"""`generate`: continue prompts, unedited and under every condition of some edits."""
+
+import bisect
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from jaxtyping import Bool
+
+from interventions import Edit, InputError, Labelled
+from interventions.devices import sequences_per_device, size_in_bytes
+from interventions.job import Job, check_number, prepare
+from interventions.program import BY_LANE, UNEDITED, Rows, Scores
+from interventions.results import Results
+from interventions.runner import lanes_of, one_behind, shared_of
+from interventions.sweep import counter
+from llm_jax.batch import Text
+from llm_jax.decoding import Request, Written, decode, prefill
+from llm_jax.model import Decoder
+from llm_jax.prompts import Prompt, Prompts, encode
+from llm_jax.sampling import Sampler
+from llm_jax.vocabulary import Vocabulary
+
+
+def generate(
+    model: Decoder,
+    prompts: Prompts | str | Sequence[Prompt],
+    edits: Edit | Sequence[Edit] | None = None,
+    *,
+    max_tokens: int = 32,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    samples: int = 1,
+    stop: int | str | Sequence[int | str] = (),
+    stop_at_eos: bool = True,
+    seed: int = 0,
+    precision: str = "highest",
+    lanes: int | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> xr.Dataset:
+    """Continues each prompt. A checkpoint's own sampling settings are not used.
+
+    An edit acts at every position unless it selects some: `position="prompt"` edits the prefill
+    alone, and `position="continuation"` the decoding alone. Arguments not listed here are those
+    of `sweep`.
+
+    Args:
+        model: A decoder.
+        prompts: From `encode`, or anything that it takes.
+        edits: As for `sweep`. One that reads a donor must select positions in the prompt.
+        max_tokens: The most tokens to write.
+        temperature: 0 is greedy.
+        top_k: Draw from the k likeliest tokens.
+        top_p: Draw from the fewest likeliest tokens that hold this much probability.
+        samples: Draws for each prompt and condition. They share one prefill.
+        stop: More tokens, or pieces of text, that end a continuation.
+        stop_at_eos: Also stop at the checkpoint's end-of-text tokens.
+        seed: A draw depends on this, the example, the sample and the token's index, so all
+            conditions share their random numbers.
+
+    Returns:
+        Over `example`, the conditions and `draw`: `text`, without what stopped it; `tokens`,
+        with it, padded with -1; their `log_probs`; `length`; and `stopped`. Each is also
+        given for the unedited run, as `baseline_<name>`.
+    """
+    check_number("max_tokens", max_tokens, 1, model.config.context)
+    check_number("samples", samples, 1, 1_000_000)
+    sampler = _sampler(temperature, top_k, top_p, samples)
+    stop = [stop] if isinstance(stop, int | str) else list(stop)
+    strings = [each for each in stop if isinstance(each, str)]
+    ids = [each for each in stop if not isinstance(each, str)]
+    for token in ids:
+        check_number("A stop token", token, 0, model.config.vocab - 1)
+    if strings and not (all(strings) and model.vocabulary.has_tokenizer):
+        raise InputError("Text to stop at must not be empty, and needs a model with a tokenizer.")
+    ids += model.vocabulary.stop_tokens if stop_at_eos else ()
+
+    prompts = prompts if isinstance(prompts, Prompts) else encode(model, prompts)
+    texts = tuple(Text(prompt, room=max_tokens) for prompt in prompts.ids)
+    prompts = dataclasses.replace(prompts, texts=texts)
+    job = prepare(
+        model, prompts, edits, seed=seed, precision=precision, lanes=lanes, devices=devices
+    )
+    _check_edits(job)
+    stops = np.isin(np.arange(model.config.vocab), ids)
+    for string in strings:
+        stops |= _holding(model.vocabulary, model.config.vocab, string)
+
+    runner = _Runner(job, max_tokens, samples)
+    blank = np.zeros((1, samples, max_tokens), np.float32)
+    results = Results(job, _scores(Written(blank.astype(np.int32), blank)))  # type: ignore[arg-type]
+    advance = counter(progress, runner.rows)
+    for examples, conditions, parts in one_behind(runner.launch(sampler, stops)):
+        written = jax.tree.map(lambda *x: np.concatenate(x, 1)[:, :samples], *parts)
+        results.add(Rows(examples, conditions, _scores(written)))
+        advance(len(examples))
+    result = results.dataset(job.describe(runner.lanes)).rename(at_draw="draw")
+    for prefix in ("", "baseline_"):
+        _add_text(result, prefix, prompts, set(ids), strings)
+    return result
+
+
+def _sampler(temperature: float, top_k: int | None, top_p: float | None, samples: int) -> Sampler:
+    if not 0 <= temperature < np.inf or not (top_p is None or 0 < top_p <= 1):
+        raise InputError("temperature must be 0 or more, and top_p above 0 and at most 1.")
+    check_number("top_k", 1 if top_k is None else top_k, 1, 2**24)
+    if not temperature and (top_k or top_p or samples > 1):
+        raise InputError("top_k, top_p and samples need a temperature above 0; 0 is greedy.")
+    return Sampler(float(temperature) or None, top_k, None if top_p == 1 else top_p)
+
+
+def _check_edits(job: Job) -> None:
+    """Refuses edits that need a run of tokens that have not been written yet."""
+    positions: Any = job.examples.positions
+    beyond = np.arange(positions.size) >= positions.lengths[:, None]
+    if any(slot.run in ("own", "edited") for slot in job.program.slots):
+        raise InputError("generate cannot freeze, or patch under another edit. Use sweep.")
+    for condition, terms in zip(job.grid.conditions, job.plan.terms, strict=True):
+        for term, bound in zip(condition.terms, terms, strict=True):
+            if bound.donors is None:
+                continue
+            writes = bound.masks.get("position", beyond)[: positions.count]
+            reads = np.arange(positions.size) if bound.reads is None else bound.reads
+            late = beyond[: positions.count] | (reads >= positions.lengths[bound.donors, None])
+            if (writes & late).any():
+                raise InputError(
+                    f"{term!r} needs a donor's value for tokens that are yet to be generated. "
+                    "Select positions in the prompt, such as position='prompt' or -1."
+                )
+
+
+@functools.lru_cache(16)
+def _holding(vocabulary: Vocabulary, vocab: int, string: str) -> Bool[np.ndarray, "token"]:
+    """Marks the tokens that hold all of some text, so that the device can stop early on them."""
+    return np.array([string in vocabulary.decode([token]) for token in range(vocab)])
+
+
+class _Runner:
+    """Deals out examples and conditions to lanes, and each lane's samples to turns."""
+
+    def __init__(self, job: Job, most: int, samples: int) -> None:
+        self._job, self._most, self._samples = job, most, samples
+        edited = [number for number, terms in enumerate(job.plan.terms) if terms]
+        # With no edits, the baseline is the only condition.
+        self._conditions = np.array([UNEDITED, *edited])
+        self._unedited = np.setdiff1d(np.arange(len(job.plan.terms)), edited)
+        self.rows = job.examples.count * (len(job.plan.terms) + 1)
+        activations = {name: size_in_bytes(x) for name, x in job.layout.activations.items()}
+        stacked = 3 * activations["k"] + sum(
+            2 * activations[s.site] for s in job.program.slots if s.run
+        )
+        at_once = sequences_per_device(
+            job.devices,
+            per_sequence=2 * job.program.steps * stacked + sum(activations.values()),
+            shared=size_in_bytes(job.shared),
+        )
+        self._turn = -(-samples // -(-samples // at_once))
+        needed = -(-job.examples.count * len(self._conditions) // len(job.devices))
+        self.lanes = job.lanes or min(at_once // self._turn, 1 << (needed - 1).bit_length())
+
+    def launch(self, sampler: Sampler, stops: Any) -> Iterator[tuple[Any, Any, list[Written]]]:
+        """Yields examples, their conditions, and what each turn wrote for them."""
+        job, program, shared = self._job, self._job.program, shared_of(self._job)
+        positions: Any = job.examples.positions
+        size = min(-(-int(positions.lengths.max()) // 8) * 8, positions.size)
+        lanes, rows = self.lanes * len(job.devices), job.examples.count * len(self._conditions)
+        read = functools.partial(prefill, program, size, shared)
+
+        def placed(examples: np.ndarray, conditions: np.ndarray) -> Any:
+            return program.place(lanes_of(job, examples, conditions), BY_LANE)
+
+        nothing, unedited = [None] * len(program.slots), np.full(lanes, UNEDITED)
+        for first in range(0, rows, lanes):
+            examples, index = np.divmod(
+                np.arange(first, first + lanes).clip(max=rows - 1), len(self._conditions)
+            )
+            conditions = self._conditions[index]
+            donors = [
+                read(placed(usage.donors(conditions, examples), unedited), nothing).kept[number]
+                if usage.slot.run == "donor"
+                else None
+                for number, usage in enumerate(job.plan.usages)
+            ]
+            own = placed(examples, conditions)
+            prefilled = read(own, donors)._replace(kept={})
+            turns = np.arange(-(-self._samples // self._turn) * self._turn).reshape(-1, self._turn)
+            requests = (Request(sampler, stops, turn) for turn in turns)
+            parts = [decode(program, self._most, shared, each, own, prefilled) for each in requests]
+            used = min(lanes, rows - first)
+            yield examples[:used], conditions[:used], parts
+            for condition in self._unedited:
+                yield examples[:used], np.where(index == 0, condition, conditions)[:used], parts
+
+
+def _scores(written: Written) -> Scores:
+    metrics = {name: Labelled(x, ("draw", "token")) for name, x in written._asdict().items()}
+    return Scores(metrics, {}, ~np.isnan(written.log_probs).any((1, 2)))
+
+
+def _add_text(
+    result: xr.Dataset, prefix: str, prompts: Prompts, ids: set[int], strings: list[str]
+) -> None:
+    """Decodes the tokens, and cuts them at any text to stop at."""
+    axes, ours = result[f"{prefix}tokens"].dims, prompts.ids
+    tokens = np.nan_to_num(result[f"{prefix}tokens"].values, nan=-1).astype(np.int32)
+    texts, stopped = np.full(tokens.shape[:-1], "", object), np.zeros(tokens.shape[:-1], bool)
+    for cell in np.ndindex(texts.shape):
+        row = tokens[cell][tokens[cell] >= 0].tolist()
+        # Some of the prompt goes along, since a tokenizer may drop a first token's space.
+        text_of = functools.partial(_after, prompts.vocabulary, ours[cell[0]][-8:])
+
+        def has_stop(count: int, row: list[int] = row, text_of: Any = text_of) -> bool:
+            return any(string in text_of(row[:count]) for string in strings)
+
+        row = row[: bisect.bisect_left(range(len(row) + 1), True, key=has_stop)]
+        at_token = bool(row) and row[-1] in ids
+        text = text_of(row[:-1] if at_token else row)
+        texts[cell] = text[: min((text.find(s) for s in strings if s in text), default=None)]
+        stopped[cell], tokens[cell][len(row) :] = at_token or texts[cell] != text, -1
+    result[f"{prefix}tokens"] = axes, tokens
+    result[f"{prefix}log_probs"] = result[f"{prefix}log_probs"].where(tokens >= 0)
+    for name, values in {
+        "text": texts,
+        "length": (tokens >= 0).sum(-1),
+        "stopped": stopped,
+    }.items():
+        result[prefix + name] = axes[:-1], values
+
+
+def _after(vocabulary: Vocabulary, before: Sequence[int], tokens: Sequence[int]) -> str:
+    return vocabulary.decode([*before, *tokens]).removeprefix(vocabulary.decode(before))

@@ -1,0 +1,205 @@
+"""One decoder for Llama, Qwen and Gemma, for one sequence. A step is a layer."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from interventions import InputError, Site, Tap
+from llm_jax import rope
+from llm_jax.batch import Batch
+from llm_jax.config import Config
+from llm_jax.sites import site_table
+from llm_jax.vocabulary import Vocabulary
+
+Hidden = Float[Array, "position width"]
+
+_ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+_TOKENS_CAST_AT_ONCE = 2048
+
+
+class Output(NamedTuple):
+    """The logits of the next token, at the scored positions. The first is the prompt's last."""
+
+    logits: Float[Array, "scored token"]
+
+    @property
+    def log_probs(self) -> Float[Array, "scored token"]:
+        """In float32."""
+        return jax.nn.log_softmax(self.logits.astype(jnp.float32))
+
+
+class Decoder(nnx.Module):
+    """A Llama, Qwen or Gemma. `weights` has the names and shapes of `config.shapes()`."""
+
+    def __init__(
+        self, config: Config, weights: Mapping[str, Any], vocabulary: Vocabulary | None = None
+    ) -> None:
+        self.config, self.vocabulary = config, vocabulary or Vocabulary(None)
+        self.weights = nnx.Dict({name: nnx.Param(weight) for name, weight in weights.items()})
+
+    @property
+    def num_steps(self) -> int:
+        """A step is a layer."""
+        return self.config.layers
+
+    most_steps = num_steps
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        """Every place that can be edited or recorded."""
+        return site_table(self.config)
+
+    def init(self, example: Batch) -> Hidden:
+        """Returns the embedded tokens."""
+        config = self.config
+        x = self.weights["embedding"][example.tokens].astype(config.dtype)
+        return x * jnp.asarray(config.width**0.5, config.dtype) if config.is_gemma else x
+
+    def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: Tap) -> Hidden:
+        """Runs one block."""
+        block = _Block(self.config, self._of_layer(layer), layer)
+        x = tap("resid_pre", x)
+        x = tap("resid_mid", x + tap("attn_out", block.attention(x, example, tap)))
+        return tap("resid_post", x + tap("mlp_out", block.mlp(x, tap)))
+
+    def focus(self, layer: Int[Array, ""]) -> "Decoder":
+        """Returns a decoder whose stacks hold only this layer, ready to use."""
+        ready = {name: weight[None] for name, weight in self._of_layer(layer).items()}
+        return Decoder(self.config, ready)
+
+    def scored(self, example: Batch) -> Int[Array, "*example scored"]:
+        """Returns the positions whose next token is scored."""
+        return example.scored
+
+    def readout(self, x: Hidden, example: Batch, tap: Tap) -> Output:
+        """Returns logits for the scored positions alone."""
+        return self.read(x[example.scored], tap)
+
+    def read(self, x: Float[Array, "scored width"], tap: Tap) -> Output:
+        """Applies the final norm and the output head."""
+        config = self.config
+        x = _norm(tap("readout", x), self.weights["final_norm"][...], config)
+        head = self.weights["embedding" if config.tied else "head"][...]
+        return Output(tap("logits", _capped(_unembed(x, head), config.logit_cap)))
+
+    def lens(self, x: Float[Array, "*place width"]) -> Float[Array, "*place token"]:
+        """Returns the log-probabilities that the readout gives a residual from any layer."""
+        rows = x.reshape(-1, x.shape[-1]).astype(self.config.dtype)
+        return self.read(rows, Tap()).log_probs.reshape(*x.shape[:-1], -1)
+
+    def check(self, examples: Batch) -> None:
+        """Refuses tokens that this model cannot read; JAX would clamp them silently."""
+        config = self.config
+        for tokens in (examples.tokens, examples.answer.tokens, examples.foil.tokens):
+            if len(bad := np.argwhere((tokens < 0) | (tokens >= config.vocab))):
+                raise InputError(
+                    f"Example {bad[0, 0]} has token {tokens[tuple(bad[0])]}; "
+                    f"this model's run from 0 to {config.vocab - 1}."
+                )
+        if (lengths := examples.places.max(-1) + 1).max() > config.context:
+            raise InputError(
+                f"Example {lengths.argmax()} needs {lengths.max():,} positions, and this model "
+                f"has {config.context:,}. Shorten the prompt, or what follows it."
+            )
+
+    def _of_layer(self, layer: Int[Array, ""]) -> dict[str, Array]:
+        # The index is clamped, so a stack of one serves every layer.
+        pick = functools.partial(jax.lax.dynamic_index_in_dim, index=layer, keepdims=False)
+        names, dtype = self.config.layer_shapes(), self.config.dtype
+        return {name: pick(self.weights[name][...]).astype(dtype) for name in names}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    config: Config
+    weights: Mapping[str, Array]
+    layer: Int[Array, ""]
+
+    def attention(self, x: Hidden, example: Batch, tap: Tap) -> Hidden:
+        config, count = self.config, len(x)
+        x = self._norm("attn_norm", x)
+        q, k, v = (self._linear(name, x).reshape(count, -1, config.head_width) for name in "qkv")
+        if config.norms_heads:
+            q, k = self._norm("q_norm", q), self._norm("k_norm", k)
+        places = tap.here(example.places)
+        q, k = self._rotate(tap("q", q), places), self._rotate(tap("k", k), places)
+        k, v = tap.recall("k", k), tap.recall("v", tap("v", v))
+
+        # Consecutive query heads share a KV head.
+        q = q.reshape(count, config.kv_heads, -1, config.head_width)
+        scores = jnp.einsum("qkgc,tkc->kgqt", q, k).reshape(config.heads, count, -1)
+        scores = _capped(scores * config.score_scale, config.score_cap).astype(jnp.float32)
+        visible = example.visible(tap, jnp.asarray(config.windows)[self.layer])
+        pattern = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+        # Masked again, so that no edit lets a token see padding or the future.
+        pattern = jnp.where(visible, tap("pattern", pattern.astype(x.dtype)), 0)
+        z = jnp.einsum("kgqt,tkc->qkgc", pattern.reshape(config.kv_heads, -1, count, len(v)), v)
+        z = tap("z", z.reshape(count, config.heads, -1))
+        return self._output("attn", self._linear("o", z.reshape(count, -1)), tap)
+
+    def mlp(self, x: Hidden, tap: Tap) -> Hidden:
+        x = self._norm("mlp_norm", x)
+        gate = _ACTIVATIONS[self.config.activation](self._linear("gate", x))  # type: ignore[operator]
+        neurons = tap("mlp_post", gate * self._linear("up", x))
+        return self._output("mlp", self._linear("down", neurons), tap)
+
+    def _output(self, part: str, x: Hidden, tap: Tap) -> Hidden:
+        if not self.config.norms_outputs:
+            return x
+        return self._norm(f"{part}_out_norm", tap(f"{part}_raw", x))
+
+    def _rotate(self, x: Array, places: Int[Array, "position"]) -> Array:
+        config = self.config
+        ropes = [config.rope, config.local_rope or config.rope]
+        kind = jnp.asarray(np.minimum(config.windows, 1))[self.layer]
+        frequencies = jnp.stack([rope.frequencies(each, config.head_width) for each in ropes])
+        gains = jnp.array([rope.amplitude(each) for each in ropes])
+        return rope.rotate(x, places, frequencies[kind], gains[kind])
+
+    def _linear(self, name: str, x: Array) -> Array:
+        y = jnp.einsum("pi,oi->po", x, self.weights[name])
+        return y + self.weights[f"{name}_bias"] if name in self.config.biases else y
+
+    def _norm(self, name: str, x: Array) -> Array:
+        return _norm(x, self.weights[name], self.config)
+
+
+def _norm(x: Array, weight: Array, config: Config) -> Array:
+    """RMSNorm, in float32. Gemma rounds after its gain, and the others before."""
+    wide, weight = x.astype(jnp.float32), weight.astype(x.dtype)
+    unit = wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.norm_eps)
+    if config.is_gemma:
+        return (unit * (1 + weight.astype(jnp.float32))).astype(x.dtype)
+    return weight * unit.astype(x.dtype)
+
+
+def _capped(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def _unembed(
+    x: Float[Array, "scored width"], head: Float[Array, "token width"]
+) -> Float[Array, "scored token"]:
+    """Returns x headᵀ. A head of another type is cast a part at a time, never copied whole."""
+    size = len(head) if head.dtype == x.dtype else min(len(head), _TOKENS_CAST_AT_ONCE)
+
+    def part(number: Array, logits: Array) -> Array:
+        # Both slices clamp alike, so a last part that is short overlaps the one before.
+        rows = jax.lax.dynamic_slice_in_dim(head, number * size, size).astype(x.dtype)
+        product = jnp.einsum("pi,oi->po", x, rows)
+        return jax.lax.dynamic_update_slice_in_dim(logits, product, number * size, 1)
+
+    return jax.lax.fori_loop(
+        0, -(-len(head) // size), part, jnp.zeros((len(x), len(head)), x.dtype)
+    )

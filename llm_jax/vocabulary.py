@@ -1,0 +1,91 @@
+"""A checkpoint's tokenizer and stop tokens, read from its folder when first needed."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from interventions import InputError
+
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """The files that come with a model. Without a folder, prompts must be token ids."""
+
+    folder: Path | None
+
+    @functools.cached_property
+    def files(self) -> dict[str, Path]:
+        """Those of `VOCABULARY_FILES` and config.json that the folder holds."""
+        paths = [self.folder / n for n in (*VOCABULARY_FILES, "config.json")] if self.folder else []
+        return {path.name: path for path in paths if path.is_file()}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether text can be encoded."""
+        return bool(self.files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"})
+
+    def digest(self) -> str:
+        """Returns the SHA-256 of the tokenizer's files."""
+        names = (name for name in VOCABULARY_FILES if name in self.files)
+        return hashlib.sha256(b"".join(self.files[name].read_bytes() for name in names)).hexdigest()
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, from transformers. It runs none of the checkpoint's code."""
+        # Imported here because it is slow to import.
+        from transformers import AutoTokenizer
+
+        if not self.has_tokenizer:
+            raise InputError(
+                f"This model has no tokenizer{f' in {self.folder}' if self.folder else ''}. "
+                "Put its tokenizer.json beside the weights, or give prompts as token ids."
+            )
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        # The tokenizers library raises plain Exception.
+        except Exception as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"Cannot read the tokenizer in {self.folder}: {cause}") from error
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The end-of-text ids in generation_config.json, or else in config.json."""
+        for name in ("generation_config.json", "config.json"):
+            if path := self.files.get(name):
+                try:
+                    ids = json.loads(path.read_bytes()).get("eos_token_id")
+                except ValueError:
+                    raise InputError(f"{path} is cut short or damaged.") from None
+                if ids is not None:
+                    return tuple(ids) if isinstance(ids, list) else (ids,)
+        return ()
+
+    def decode(self, ids: Any) -> str:
+        """Returns the text of some tokens, or their numbers if there is no tokenizer."""
+        if not self.has_tokenizer:
+            return "".join(f"<{token}>" for token in ids)
+        return self.tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
+
+    def piece(self, token: int) -> str:
+        """Returns one token as text, with any leading space."""
+        text = self.decode([token])
+        if not self.has_tokenizer:
+            return text
+        # SentencePiece drops the space of a first token.
+        raw = self.tokenizer.convert_ids_to_tokens(int(token)) or f"<{token}>"
+        return f" {text}" if raw.startswith("▁") and not text.startswith(" ") else text or raw
