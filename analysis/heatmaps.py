@@ -1,6 +1,7 @@
 """Heatmaps of a grid of edits, with token labels."""
 
 import json
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -43,12 +44,12 @@ def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Figure:
     y, x = np.nonzero((low > 0) | (high < 0))
     panel.scatter(x, y, s=5, c=np.where(np.abs(mean[y, x]) > 0.6 * reach, "white", "black"))
     labels, every = _labels(result, grid[-1]), -(-columns // _MOST_LABELS)
-    slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
+    slant: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
     slant = slant if max(map(len, labels)) > 3 else {}
     panel.set_xticks(range(0, columns, every), labels[::every], parse_math=False, **slant)
     panel.set(xlabel=grid[-1], yticks=[])
     if len(grid) == 2:
-        ticks = MaxNLocator(integer=True).tick_values(0, rows - 1).astype(int)
+        ticks = np.array(MaxNLocator(integer=True).tick_values(0, rows - 1), int)
         ticks = np.unique(ticks[(ticks >= 0) & (ticks < rows)])
         panel.set_yticks(ticks, np.array(_labels(result, grid[0]))[ticks], parse_math=False)
         panel.set_ylabel(grid[0])

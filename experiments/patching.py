@@ -75,7 +75,7 @@ def _selectors(command: arguments.Patch) -> dict[str, Any]:
         )
     if command.site in ("q", "k", "v", "z", "pattern") or command.method == "path":
         # One position for a grid of heads is a choice, not a third dimension.
-        values = getattr(where.get("position"), "values", None) or ()
+        values: Any = getattr(where.get("position"), "values", None) or []
         where |= {"position": values[0]} if len(values) == 1 else {}
     return where
 

@@ -43,7 +43,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             head = f"{result.receiver_layer.item()}.{result.receiver_head.item()}"
             into = f"{result.receiver.item()} of head {head}"
         findings.append(f"Each head acts only along its path to {into}.")
-    scores = {run: result.get("baseline_logit_diff", result.get("baseline_estimate"))}
+    scores = {run: result["baseline_logit_diff" if "logit_diff" in result else "baseline_estimate"]}
     scores |= {donor: result.reference_logit_diff} if "logit_diff" in result else {}
     means = " and ".join(f"{float(x.mean()):+.2f} on the {name}" for name, x in scores.items())
     findings.append(f"Unedited, the logit difference averages {means} prompts.")
@@ -60,7 +60,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             " Labels show the first pair's token, with ← before its donor's, and … where other "
             "pairs have other tokens."
         )
-    sections = []
+    sections: list[Section] = []
     # A third dimension gets a heatmap for each of its first values, of the main metric.
     slices = [{grid[1]: v} for v in result[grid[1]].values[:_MOST_SLICES]] if grid[2:] else [{}]
     for metric in metrics[: 1 if grid[2:] else None] if grid else ():

@@ -192,5 +192,5 @@ class _Slot:
             donors = job.examples.take(self._usage.donors(conditions, examples))
             gated = job.program.place(
                 Gated(lanes_of(job, examples, conditions), donors, gates), BY_LANE
-            )  # type: ignore[arg-type]
+            )
             yield rows, gate_gradients(job.program, self._number, self._objective, shared, gated)

@@ -1,7 +1,7 @@
 """Applies one slot to one activation. Every kind of compiled run edits through this."""
 
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,8 @@ class Editor(NamedTuple):
         """Returns the op's result for all of x."""
         key = jax.random.key(self.shared.seed)
         name = zlib.crc32(self.slot.site.encode()) >> 1
-        for data in (self.example, name, *(at[loop] for loop in self.site.loops)):
+        path: list[Any] = [self.example, name, *(at[loop] for loop in self.site.loops)]
+        for data in path:
             key = jax.random.fold_in(key, data)
         leaves = zip(self.setting.varying, self.shared.leaves[self.number], strict=True)
         op = self.slot.structure.unflatten([own if same is None else same for own, same in leaves])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from interventions.editing import Editor
 from interventions.errors import InputError
@@ -27,7 +27,7 @@ class Gated(NamedTuple):
 
     lane: Lane
     donor: PyTree
-    gates: Float[Array, "*site"]
+    gates: Float[ArrayLike, "*site"]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

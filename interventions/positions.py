@@ -111,7 +111,7 @@ class Positions:
     ) -> Int[np.ndarray, "example position"] | None:
         identity = np.arange(self.size, dtype=np.int32)
         sources = np.tile(identity, (self.count, 1))
-        for example in np.flatnonzero(ours.found[: self.count]):
+        for example in np.flatnonzero(ours.found[: self.count]).tolist():
             if not theirs.found[donor := donors[example]]:
                 self._refuse(theirs, donor, "source_position" if explicit else "position")
             write, read = (i[i >= 0] for i in (ours.indices[example], theirs.indices[donor]))
@@ -133,7 +133,10 @@ class Positions:
             for number, row in enumerate(rows):
                 indices[number, : len(row)], mask[number, row] = row, True
             # Holding on to the selector keeps its id from being reused.
-            self._cache[key] = selector, Selection(indices, mask.any(1), mask, label, anchored)
+            self._cache[key] = (
+                selector,
+                Selection(indices, indices[:, 0] >= 0, mask, label, anchored),
+            )
         return self._cache[key][1]
 
     def _resolve(self, selector: Any, argument: str) -> tuple[list[list[int]], Label, bool]:

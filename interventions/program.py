@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from interventions.binding import Source
 from interventions.records import Keep, Labelled, Metrics, Recording
@@ -127,7 +127,7 @@ class Scores(NamedTuple):
 
     metrics: dict[str, Labelled]
     records: dict[str, Array]
-    sound: Bool[Array, ""]
+    sound: Any
 
 
 class Rows(NamedTuple):

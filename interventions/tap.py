@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from interventions.errors import InputError
 
@@ -47,9 +47,9 @@ class Tap:
         self._keep(kept)
         return x
 
-    def here(self, x: Array) -> Array:
+    def here(self, x: ArrayLike) -> Array:
         """Returns the rows of a whole sequence's array that belong to this step's positions."""
-        return x if self.window is None else jnp.asarray(x)[self.window.positions]
+        return jnp.asarray(x)[... if self.window is None else self.window.positions]
 
     def recall(self, name: str, x: Array) -> Array:
         """Given a value at this step's positions, returns it for the whole sequence.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from interventions.editing import Editor, settled
 from interventions.program import BY_LANE, WHOLE, Lane, Program, Shared
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
     sampler: Sampler
     stops: Bool[Array, "token"]
-    samples: Int[Array, "sample"]
+    samples: Int[ArrayLike, "sample"]
 
 
 class Written(NamedTuple):
@@ -97,15 +97,15 @@ class _Pass:
         """Returns the last residual, and each layer's new keys, values and kept activations."""
         model = self.shared.model
 
-        def layer(x: Array, index: Array) -> tuple[Array, tuple[Cache, dict[int, Array]]]:
+        def layer(x: Array, index: Array) -> tuple[Array, Any]:
             new: Cache = {}
             window = Window(self.positions, lambda n, x: recall(n, index, new.setdefault(n, x)))
             tap = Tap(self.visit, {"layer": index}, window=window)
             return model.step(x, example, index, tap), (new, tap.kept)
 
         x = model.init(example)[self.positions]
-        x, (new, kept) = jax.lax.scan(layer, x, jnp.arange(self.program.steps))
-        return x, new, kept
+        x, stacked = jax.lax.scan(layer, x, jnp.arange(self.program.steps))
+        return x, *stacked
 
     def visit(self, site: str, x: Array, at: Coordinates) -> tuple[Array, dict[int, Array]]:
         lane, slots = self.lane, dict(enumerate(self.program.slots))
@@ -133,7 +133,7 @@ class _Writer:
     lane: Lane
     read: Prefill
 
-    def write(self, sample: Int[Array, ""]) -> Written:
+    def write(self, sample: Any) -> Written:
         def going(state: Any) -> Bool[Array, ""]:
             count, _, _, done = state
             # One scalar for the whole device, so that the loop needs no select on the cache.

@@ -169,7 +169,8 @@ class Packer:
             place_of = {key[0]: place for key, place in places.items()}
             indices = [np.array([place_of[row] for row in other]) for other in others]
             reading = Reading(_rows(rows.lane.example, own), addresses[own], indices)
-            return Batch(reading, *np.array(list(scored)).T, np.array(list(scored.values())))
+            examples, conditions = np.array(list(scored)).T
+            return Batch(reading, examples, conditions, np.array(list(scored.values())))
 
         columns = np.column_stack([work.examples, work.conditions, row_of, *compared])
         for example, condition, row, *others in columns.tolist():

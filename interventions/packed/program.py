@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from interventions.editing import Editor, settled
 from interventions.program import BY_LANE, WHOLE, Lane, Program, Scores, Shared
@@ -72,8 +72,8 @@ class Reading(NamedTuple):
     """Rows to score. `others` are the places, among these rows, of those to compare with."""
 
     example: PyTree
-    addresses: Int[Array, "row scored"]
-    others: Sequence[Int[Array, "row"]]
+    addresses: Int[ArrayLike, "row scored"]
+    others: Sequence[Int[ArrayLike, "row"]]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -216,5 +216,5 @@ class _Run:
         return jax.tree.map(write, banks, tiles)
 
 
-def _take(tree: PyTree, indices: Array) -> PyTree:
+def _take(tree: PyTree, indices: ArrayLike) -> PyTree:
     return jax.tree.map(lambda x: jnp.take(x, indices, 0, mode="clip"), tree)
