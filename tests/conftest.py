@@ -3,6 +3,7 @@ import pytest
 
 import convert
 from hrm_jax import sudoku
+from tests import decoders
 from tests.support import DATA
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -34,3 +35,30 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return decoders.write_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama(llama_folder):
+    return convert.load(llama_folder)
+
+
+@pytest.fixture(scope="session")
+def gemma_folder(tmp_path_factory):
+    return decoders.write_checkpoint(tmp_path_factory.mktemp("gemma"), "gemma2")
+
+
+@pytest.fixture(scope="session")
+def gemma(gemma_folder):
+    return convert.load(gemma_folder)
+
+
+@pytest.fixture(scope="session")
+def hooked(gemma_folder):
+    """The same weights as `gemma`, in transformers."""
+    pytest.importorskip("torch")
+    return decoders.Hooked(gemma_folder)

@@ -1,0 +1,146 @@
+"""Tiny decoder checkpoints and tokenizers, and plain PyTorch hooks to compare with."""
+
+import contextlib
+import json
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from convert import decoder_config, decoder_tensors
+
+# Heads times their width is not the model's width, and 1 < KV heads < heads.
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 128,
+    "rms_norm_eps": 1e-3,
+    "eos_token_id": 1,
+}
+GEMMA = {"query_pre_attn_scalar": 5, "sliding_window": 4}
+# Small enough that every band of frequencies is in use.
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCH}
+GEMMA3 = {**GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+FAMILIES = {
+    "llama2": {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}}
+    | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+    "llama3": {"model_type": "llama", "rope_theta": 50.0, "rope_scaling": LLAMA3}
+    | {"tie_word_embeddings": True},
+    "qwen2": {"model_type": "qwen2", "rope_theta": 70.0}
+    | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2},
+    "qwen3": {"model_type": "qwen3", "sliding_window": 3, "max_window_layers": 1}
+    | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 30.0, "beta_fast": 2.0, **STRETCH}},
+    "gemma": {"model_type": "gemma", "hidden_act": "gelu"},
+    "gemma2": {"model_type": "gemma2", **GEMMA}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    "gemma3": {"model_type": "gemma3_text", **GEMMA3, "sliding_window_pattern": 3}
+    | {"rope_theta": 90.0, "rope_local_base_freq": 20.0}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+}
+CORPUS = ["When John and Mary went to the store, John gave a drink to Mary.\n\n= one two"] * 4
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}U:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}A:{% endif %}"
+)
+
+
+def write_tokenizer(folder, *, bos=True):
+    """Writes a byte-level tokenizer in which each word of the corpus is about one token."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bytes_ = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer.pre_tokenizer = bytes_(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<s>", "</s>"], initial_alphabet=bytes_.alphabet()
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    if bos:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 0)]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    settings |= {"bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_checkpoint(folder, family="llama3", dtype="float32", **changes):
+    """Writes random weights and a tokenizer without torch. No weight is 0 or 1."""
+    folder.mkdir(exist_ok=True)
+    values = SIZES | FAMILIES[family] | changes
+    (folder / "config.json").write_text(json.dumps(values))
+    config, rng = decoder_config.parse(values, family), np.random.default_rng(0)
+    shapes = config.shapes() | config.layer_shapes()
+    tensors = {
+        each: (0.2 * rng.normal(size=shapes[name]) + ("norm" in name)).astype(dtype)
+        for name, theirs in decoder_tensors.names(config).items()
+        for each in theirs
+    }
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    write_tokenizer(folder)
+    return folder
+
+
+def random_ids(*lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(2, 300, length).tolist() for length in lengths]
+
+
+class Hooked:
+    """A transformers model with forward hooks at our sites, run on one sequence at a time."""
+
+    def __init__(self, folder):
+        import transformers
+
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, attn_implementation="eager", dtype="float32"
+        ).requires_grad_(False)
+
+    def __call__(self, ids, hook=None):
+        """Returns log-probabilities at every position, and every activation by (site, layer).
+
+        `hook(site, layer, x)` may change x in place, or return a new one.
+        """
+        import torch
+
+        seen = {}
+
+        def visit(site, layer, x):
+            y = x[0].clone()
+            y = y.reshape(len(y), -1, SIZES["head_dim"]) if site in "qkvz" else y
+            changed = hook(site, layer, y) if hook else None
+            seen[site, layer] = y if changed is None else changed
+            return seen[site, layer].reshape(x.shape)
+
+        with contextlib.ExitStack() as hooks:
+            for n, block in enumerate(self.model.model.layers):
+                attention, normed = block.self_attn, hasattr(block, "post_feedforward_layernorm")
+                before = {
+                    "resid_pre": block,
+                    "z": attention.o_proj,
+                    "mlp_post": block.mlp.down_proj,
+                }
+                after = {name: getattr(attention, f"{name}_proj") for name in "qkv"}
+                after["attn_out"] = block.post_attention_layernorm if normed else attention.o_proj
+                after["mlp_out"] = block.post_feedforward_layernorm if normed else block.mlp
+                after["resid_post"] = block
+                for site, module in before.items():
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(
+                            lambda _, given, site=site, n=n: (visit(site, n, given[0]), *given[1:])
+                        )
+                    )
+                for site, module in after.items():
+                    hooks.enter_context(
+                        module.register_forward_hook(
+                            lambda _, __, y, site=site, n=n: visit(site, n, y)
+                        )
+                    )
+            logits = self.model(torch.tensor([ids]), use_cache=False).logits[0]
+        return logits.log_softmax(-1), seen

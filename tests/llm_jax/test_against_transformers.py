@@ -1,0 +1,136 @@
+"""Every family, from checkpoints that transformers itself builds and saves."""
+
+import json
+
+import numpy as np
+import pytest
+
+import convert
+import interventions as iv
+import llm_jax
+from tests.decoders import FAMILIES, GEMMA3, SIZES, Hooked, random_ids
+from tests.support import DATA
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def saved(folder, values, kind=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(values)))
+    model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.copy_(0.2 * torch.randn_like(weight) + ("norm" in name))
+    model.save_pretrained(folder, max_shard_size="40KB")
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_layer_matches_in_both_dialects(family, tmp_path):
+    theirs = saved(tmp_path, SIZES | FAMILIES[family])
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    model = convert.load(tmp_path)
+    # transformers saved its own dialect; the values that it was built from are in the old one.
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | FAMILIES[family]))
+    assert convert.load(tmp_path).config == model.config
+
+    ids, hooked = random_ids(40, 7, 1), Hooked(tmp_path)
+    sites = ["resid_pre", "v", "z", "attn_out", "mlp_post", "mlp_out", "resid_post"]
+    sites += [] if model.config.norms_heads else ["q", "k"]
+    result = iv.sweep(model, llm_jax.encode(model, ids), record=[*sites, "pattern", "logits"])
+    for example, prompt in enumerate(ids):
+        ours, n = result.isel(example=example), len(prompt)
+        output = theirs(torch.tensor([prompt]), output_attentions=True)
+        np.testing.assert_allclose(ours.logits[0], output.logits[0, -1], atol=1e-4, rtol=0)
+        patterns = torch.cat(output.attentions)
+        np.testing.assert_allclose(ours.pattern[..., :n, :n], patterns, atol=1e-4, rtol=0)
+        for (site, layer), x in hooked(prompt)[1].items():
+            if site in sites:
+                np.testing.assert_allclose(
+                    ours[site][layer, :n], x, atol=1e-4, rtol=0, err_msg=site
+                )
+        assert np.isnan(ours.resid_pre[:, n:]).all()
+
+
+def test_the_text_tower_of_multimodal_gemma_3(tmp_path):
+    text = {**SIZES, **GEMMA3, "num_hidden_layers": 7, "final_logit_softcapping": 1.0}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    values = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
+    values |= {"mm_tokens_per_image": 4, "eos_token_id": [1, 106]}
+    folder = tmp_path / "theirs"
+    theirs = saved(folder, values, transformers.AutoModelForImageTextToText)
+    (folder / "config.json").write_text(json.dumps(values))
+    (folder / "generation_config.json").unlink()
+    model, (ids,) = convert.load(folder), random_ids(20)
+    expected = theirs(torch.tensor([ids])).logits[0, -1]
+    ours = iv.sweep(model, llm_jax.encode(model, [ids]), record="logits").logits[0, 0]
+    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+    assert convert.verify(folder).ok.all()
+
+    convert.save(model, tmp_path / "text", to="torch")
+    np.testing.assert_allclose(
+        Hooked(tmp_path / "text")(ids)[0][-1], expected.log_softmax(-1), atol=1e-5
+    )
+    assert convert.load(tmp_path / "text").vocabulary.stop_tokens == (1, 106)
+
+
+def test_bfloat16_is_as_near_to_float32_as_it_is_in_transformers(gemma_folder):
+    model, ids = convert.load(gemma_folder, dtype="bfloat16"), random_ids(*[12] * 8)
+    ours = iv.sweep(model, llm_jax.encode(model, ids), record="logits").logits[:, 0].values
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    with torch.inference_mode():
+        exact, rounded = (
+            load(gemma_folder, dtype=dtype, attn_implementation="eager")(torch.tensor(ids))
+            .logits[:, -1]
+            .float()
+            .numpy()
+            for dtype in ("float32", "bfloat16")
+        )
+    assert 0 < np.abs(ours - exact).mean() < 1.5 * np.abs(rounded - exact).mean()
+
+
+def test_verify_names_the_first_layer_that_differs(gemma_folder, tmp_path, monkeypatch):
+    convert.save(convert.load(gemma_folder), tmp_path / "ours")
+    assert convert.verify(tmp_path / "ours").ok.all()
+    model = convert.load(gemma_folder)
+    model.config = model.config.model_copy(update={"windows": (4, 0, 5, 0)})
+    monkeypatch.setattr("convert.parity.load", lambda *_, **__: model)
+    assert list(convert.verify(gemma_folder).query("not ok").index) == ["2"]
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        return convert.load(SMOL)
+    except iv.InputError as error:
+        if "Could not get" not in str(error):
+            raise
+        pytest.skip("The hub cannot be reached.")
+
+
+def test_smollm2_matches_in_logits_and_greedy_text(smol):
+    folder = smol.vocabulary.folder
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    texts = ["Name a colour.", "What is the capital of France, and why is it famous?"]
+    prompts = llm_jax.encode(smol, texts, chat=True)
+    logits = iv.sweep(smol, prompts, record="logits", lanes=1).logits
+    written = llm_jax.generate(smol, prompts, max_tokens=12)
+    for example, text in enumerate(texts):
+        turn = [{"role": "user", "content": text}]
+        given = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+        with torch.inference_mode():
+            expected = theirs(**given).logits[0, -1]
+            tokens = theirs.generate(**given, max_new_tokens=12, do_sample=False)
+        np.testing.assert_allclose(logits[example, 0], expected, atol=1e-3, rtol=0)
+        new = tokens[0, given["input_ids"].shape[1] :]
+        assert written.text[example, 0] == tokenizer.decode(new, skip_special_tokens=True)
+
+
+def test_smollm2_reproduces_the_reference_grid(smol):
+    grid = json.loads((DATA / "ioi-grid.json").read_text())
+    result = llm_jax.patch(smol, [llm_jax.Pair(*(grid[name] for name in llm_jax.Pair._fields))])
+    np.testing.assert_allclose(result.logit_diff[0], grid["logit_diff"], atol=1e-3, rtol=0)

@@ -1,0 +1,120 @@
+"""Laws of sweeps over prompts. A record makes a sweep run whole rows, which is the reference."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import convert
+import interventions as iv
+import llm_jax
+from interventions.packed.program import read_pack
+from tests.decoders import random_ids
+
+WHOLE = iv.record("readout", mean="width")
+DIRECTION = np.linspace(-1, 1, 24)
+
+
+def prompts(model, *lengths, seed=0):
+    sizes = np.random.default_rng(len(lengths)).integers(1, 4, (2, len(lengths)))
+    answer, foil = random_ids(*sizes[0], seed=8), random_ids(*sizes[1], seed=9)
+    return llm_jax.encode(model, random_ids(*lengths, seed=seed), answer=answer, foil=foil)
+
+
+def every_kind(donor):
+    return [
+        iv.zero("z", layer=iv.each, head=iv.each([0, 4]), position=-1),
+        iv.mean("mlp_out", layer=iv.each([0, 2]), position=iv.each),
+        iv.resample("k", layer=1, kv_head=1, position=slice(-2, None)),
+        iv.patch("resid_pre", donor=donor, layer=iv.each, position=iv.each),
+        iv.patch("resid_pre", donor=donor, layer=2, position=[0, 1], source_position=-1),
+        iv.add("resid_mid", DIRECTION, strength=iv.each([1, -2]), layer=0),
+        iv.project_out("resid_post", DIRECTION, layer=[1, 2]),
+        iv.noise("v", sample=iv.each([0, 1]), position=1),
+        iv.compose(iv.apply("q", jnp.sin, layer=1), iv.restore("resid_pre", layer=3, position=0)),
+    ]
+
+
+def assert_same(ours, theirs, atol=2e-5):
+    for name in ("logit_diff", "log_prob", "kl", "baseline_logit_diff"):
+        np.testing.assert_allclose(ours[name], theirs[name], atol=atol, rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "devices", "lanes"), [((3, 9, 2, 6, 5), 4, 5), ((70, 33, 2, 4, 5), 1, None)]
+)
+def test_packed_rows_equal_whole_rows(gemma, lengths, devices, lanes):
+    data, donor = prompts(gemma, *lengths), prompts(gemma, *lengths, seed=1)
+    edits = every_kind(donor)
+    packed = iv.sweep(gemma, data, edits, devices=jax.devices()[:devices], lanes=lanes)
+    whole = iv.sweep(gemma, data, edits, record=WHOLE)
+    assert (packed.packed, whole.packed) == (1, 0)
+    assert_same(packed, whole)
+    assert (packed.kl.fillna(1) > 0).mean() > 0.8
+
+
+def test_a_batch_equals_each_prompt_alone(gemma):
+    data = prompts(gemma, 3, 21, 1, 8)
+    edit = iv.zero("z", layer=iv.each, head=2, position=[0, -1])
+    together = iv.sweep(gemma, data, edit)
+    assert_same(together, xr.concat([iv.sweep(gemma, data[i], edit) for i in range(4)], "example"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("record", [(), WHOLE])
+def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, record):
+    model = convert.load(gemma_folder, dtype=dtype)
+    data = prompts(model, 3, 9, 6)
+    edits = [
+        iv.add("resid_mid", DIRECTION, strength=0, layer=iv.each, position=iv.each),
+        iv.patch("z", donor=data[:], layer=iv.each, head=iv.each),
+        iv.compose(iv.add("q", np.zeros(8), layer=0), iv.restore("mlp_out", layer=iv.each)),
+    ]
+    result = iv.sweep(model, data, edits, record=record, lanes=7)
+    for name in ("logit_diff", "kl"):
+        assert ((result[name] == result[f"baseline_{name}"]) == result.present).all()
+
+
+def test_a_mean_counts_each_real_token_once(gemma):
+    data = prompts(gemma, 2, 9, 5)
+    kept = iv.sweep(gemma, data, record=iv.record("mlp_out", layer=1, position="prompt")).mlp_out
+    mean = kept.mean(["example", "at_position"]).values
+    where = {"layer": 1, "position": -1}
+    edits = [iv.mean("mlp_out", **where), iv.apply("mlp_out", lambda x, p: p, mean, **where)]
+    result = iv.sweep(gemma, data, edits).logit_diff
+    np.testing.assert_allclose(result[:, 0], result[:, 1], atol=1e-5)
+
+
+def test_no_edit_of_a_pattern_lets_a_token_see_padding_or_the_future(gemma):
+    data, edit = prompts(gemma, 3, 20), iv.apply("pattern", lambda x: x + 0.1, layer=1)
+    assert_same(iv.sweep(gemma, data, edit).isel(example=[0]), iv.sweep(gemma, data[0], edit))
+
+
+def test_compilations_do_not_grow_with_pairs_or_cells(llama, compilations):
+    def grid(count, layers):
+        ids = random_ids(*[5, 5, 8, 8] * count)
+        pairs = [llm_jax.Pair(*ids[i : i + 2], [5], [6]) for i in range(0, len(ids), 2)]
+        llm_jax.patch(llama, pairs, "resid_mid", layer=iv.each(layers))
+
+    grid(1, [2])
+    assert len(compilations) == 2
+    grid(150, range(4))
+    assert len(compilations) == 2
+
+
+def test_logits_are_built_only_where_they_are_scored(llama, monkeypatch):
+    texts = []
+
+    def spy(*arguments):
+        texts.append(read_pack.lower(*arguments).as_text())
+        return read_pack(*arguments)
+
+    spy.eval_shape = read_pack.eval_shape
+    monkeypatch.setattr("interventions.packed.runner.read_pack", spy)
+    llm_jax.patch(llama, [llm_jax.Pair(*random_ids(17, 17), [5], [6])], layer=0)
+    shapes = {shape for shape in re.findall(r"tensor<([\dx]+)x300xf32>", texts[0])}
+    assert shapes
+    assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) == 64
