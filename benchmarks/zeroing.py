@@ -7,9 +7,7 @@ Run it on an idle machine with `make benchmark`.
 import dataclasses
 import functools
 import os
-import time
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ import numpy as np
 import torch
 import tyro
 from flax import nnx
+from timing import timed
 
 import convert
 import interventions as iv
@@ -36,22 +35,6 @@ class Options:
     """Rounds. Every contender runs once in each, and its best time counts."""
     one_device: bool = False
     """Leave JAX with one CPU device, as a script that does not call use_cpu_cores has."""
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
-    """Returns what a call returns, the seconds that it ran, and those that it spent compiling."""
-    compiling = []
-
-    def listen(event: str, duration: float, **_: Any) -> None:
-        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
-            compiling.append(duration)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    start = time.perf_counter()
-    value = jax.block_until_ready(work())
-    elapsed = time.perf_counter() - start
-    jax.monitoring.unregister_event_duration_listener(listen)
-    return value, elapsed - sum(compiling), sum(compiling)
 
 
 def matmul_rate() -> float:

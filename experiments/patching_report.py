@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.heatmaps import heatmap
+from analysis import heatmap
 from experiments.report import Report, Section
 from llm_jax import Pair
 

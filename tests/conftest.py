@@ -3,6 +3,7 @@ import pytest
 
 import convert
 from hrm_jax import sudoku
+from interventions import InputError
 from tests import decoders
 from tests.support import DATA
 
@@ -62,3 +63,13 @@ def hooked(gemma_folder):
     """The same weights as `gemma`, in transformers."""
     pytest.importorskip("torch")
     return decoders.Hooked(gemma_folder)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        return convert.load(decoders.SMOL)
+    except InputError as error:
+        if "Could not get" not in str(error):
+            raise
+        pytest.skip("The hub cannot be reached.")

@@ -9,6 +9,7 @@ import tokenizers
 
 from convert import decoder_config, decoder_tensors
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Heads times their width is not the model's width, and 1 < KV heads < heads.
 SIZES = {
     "vocab_size": 300,

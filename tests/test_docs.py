@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.decoders import SMOL
+
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 CODE = {
@@ -15,10 +17,12 @@ CODE = {
 
 
 @pytest.mark.parametrize("name", CODE)
-def test_the_code_runs(name, tmp_path, monkeypatch):
+def test_the_code_runs(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     namespace = {"__name__": "page"}
+    if any(SMOL in block for block in CODE[name]):
+        request.getfixturevalue("smol")
     for block in CODE[name]:
         exec(block, namespace)
 

@@ -44,3 +44,18 @@ def test_changes_are_paired():
     changes = summary[["change", "change_low", "change_high"]].to_numpy()
     np.testing.assert_array_equal(changes[:2], 0)
     np.testing.assert_allclose(changes[2], 12, rtol=1e-5)
+
+
+def test_corrected_intervals_are_students_with_bonferronis_correction():
+    values = np.random.default_rng(0).normal(size=(5, 12))
+    values[0, :7], values[4, 1:] = np.nan, np.nan
+    found = analysis.corrected_interval(values)
+    theirs = scipy.stats.ttest_1samp(values[:4], 0, axis=1, nan_policy="omit")
+    ends = np.array([found.low, found.high])
+    np.testing.assert_allclose(ends[:, :4], theirs.confidence_interval(1 - 0.05 / 4))
+    assert np.isnan(ends[:, 4]).all()
+
+
+def test_a_grid_of_noise_has_a_marked_cell_about_5_times_in_100():
+    grids = map(analysis.corrected_interval, np.random.default_rng(0).normal(size=(400, 100, 10)))
+    assert 0.02 < np.mean([((g.low > 0) | (g.high < 0)).any() for g in grids]) < 0.08

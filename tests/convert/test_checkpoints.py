@@ -187,18 +187,22 @@ def test_saving_never_overwrites(folder):
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves hrm-rope as lab/hrm, in the hub's protocol."""
+    """Serves the folders in its server's `repos`, in the hub's protocol. lab/gated is gated."""
 
     def do_GET(self):
-        files = {path.name: path.read_bytes() for path in (DATA / "hrm-rope").iterdir()}
+        repo = re.search(r"lab/\w+|$", self.path)[0]
+        folder = self.server.repos.get(repo)
+        files = {path.name: path.read_bytes() for path in folder.iterdir()} if folder else {}
         name, commit = self.path.partition("?")[0].rpartition("/")[2], "a" * 40
-        if "lab/hrm" not in self.path:
+        if not folder:
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif repo == "lab/gated" and "/resolve/" in self.path:
+            self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
         elif "/tree/" in self.path:
             tree = [{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()]
             self.reply(200, json.dumps(tree).encode(), {})
         elif self.path.startswith("/api/"):
-            info = {"id": "lab/hrm", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             self.reply(200, json.dumps(info).encode(), {})
         else:
             self.reply(
@@ -217,7 +221,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body * (self.command == "GET"))
 
 
-def test_a_hub_id_loads_without_torch_and_then_from_the_cache(tmp_path):
+def test_a_hub_id_loads_without_torch_and_then_from_the_cache(tmp_path, llama_folder, llama):
     script = """
 import sys
 sys.modules["torch"] = None
@@ -243,14 +247,19 @@ for source in sys.argv[1:]:
 
     expected = weights.digest(convert.load(DATA / "hrm-rope"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repos = {"lab/hrm": DATA / "hrm-rope", "lab/llama": llama_folder}
+        server.repos["lab/gated"] = llama_folder
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        named, whole, no_file, no_repo = load(
-            "lab/hrm:checkpoint", "lab/hrm", "lab/hrm:step_1", "lab/typo"
+        named, whole, no_file, no_repo, decoder, gated = load(
+            "lab/hrm:checkpoint", "lab/hrm", "lab/hrm:step_1", "lab/typo", "lab/llama", "lab/gated"
         )
         server.shutdown()
     assert named == whole == expected
     assert "has no file named step_1" in no_file
     assert "neither a path here nor a repository" in no_repo
-    cached, unreachable = load("lab/hrm", "lab/other")
+    assert "is gated" in gated
+    assert "hf auth login" in gated
+    cached, cached_decoder, unreachable = load("lab/hrm", "lab/llama", "lab/other")
     assert cached == expected
+    assert decoder == cached_decoder == weights.digest(llama)
     assert "Could not get lab/other from the Hugging Face hub" in unreachable

@@ -80,7 +80,8 @@ def test_a_round_trip_keeps_every_bit_and_the_tokenizer(to, tmp_path, monkeypatc
 
 def test_a_format_1_decoder_opens():
     model = convert.load(DATA / "format-1" / "decoder")
-    assert weights.digest(model) == "DIGEST"
+    digest = "ebf0f1833a4d3c531abf2399481c6e40476669c66ba991d78101e5e454fc7b92"
+    assert weights.digest(model) == digest
     assert llm_jax.encode(model, "When John").tokens(0) == ["<s>", "When", " John"]
 
 

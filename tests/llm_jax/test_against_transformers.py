@@ -14,8 +14,6 @@ from tests.support import DATA
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def saved(folder, values, kind=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
@@ -99,16 +97,6 @@ def test_verify_names_the_first_layer_that_differs(gemma_folder, tmp_path, monke
     model.config = model.config.model_copy(update={"windows": (4, 0, 5, 0)})
     monkeypatch.setattr("convert.parity.load", lambda *_, **__: model)
     assert list(convert.verify(gemma_folder).query("not ok").index) == ["2"]
-
-
-@pytest.fixture(scope="module")
-def smol():
-    try:
-        return convert.load(SMOL)
-    except iv.InputError as error:
-        if "Could not get" not in str(error):
-            raise
-        pytest.skip("The hub cannot be reached.")
 
 
 def test_smollm2_matches_in_logits_and_greedy_text(smol):

@@ -1,0 +1,146 @@
+"""`scanlens patch`, as a user runs it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import llm_jax
+from experiments.cli import main
+from tests.support import DATA
+
+ANSWERS = {"answer": " Mary", "foil": " John"}
+PAIRS = [
+    {"clean": "When John gave a drink to", "corrupt": "When Mary gave a drink to", **ANSWERS},
+    {"clean": "=<b> John went to", "corrupt": "=<b> Mary went to", **ANSWERS},
+    {"clean": "When John and", "corrupt": "When Mary and", "answer": " Mary went", "foil": " to"},
+]
+
+
+@pytest.fixture
+def patch(gemma_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, pairs=PAIRS, model=gemma_folder):
+        (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+        return main(["patch", "--model", str(model), "--data", "pairs.jsonl", "--out", "o", *flags])
+
+    return run
+
+
+def rows(name="results"):
+    return pd.read_csv(f"o/{name}.csv", keep_default_na=False, dtype={"token": str})
+
+
+def test_every_file_holds_the_grid(patch, gemma, tmp_path):
+    assert patch() == 0
+    expected = llm_jax.patch(gemma, llm_jax.read_pairs("pairs.jsonl"))
+    assert list(rows())[:6] == ["example", "edit", "site", "layer", "position", "token"]
+    cells = rows().query("edit == 'patch'").astype({"layer": int, "position": int})
+    found = cells.set_index(["example", "layer", "position"]).logit_diff.to_xarray()
+    np.testing.assert_allclose(found, expected.logit_diff, atol=1e-6)
+    np.testing.assert_array_equal(xr.load_dataset("o/results.nc").logit_diff, expected.logit_diff)
+    np.testing.assert_allclose(
+        rows().query("edit == 'none'").logit_diff, expected.baseline_logit_diff, atol=1e-6
+    )
+    first = cells.query("example == 0 and layer == 0")
+    assert "".join(first.token) == "<s>" + PAIRS[0]["corrupt"]
+    # Only the name differs, so patching its embedding gives the clean run.
+    np.testing.assert_allclose(first.normalised_logit_diff.astype(float), first.token == " Mary", atol=1e-5)
+
+    summary = rows("summary").query("metric == 'logit_diff' and edit == 'patch'")
+    assert summary.examples.tolist() == expected.present.sum("example").values.ravel().tolist()
+    assert "'=" in set(cells.token)
+    assert not cells.token.str.startswith("=").any()
+    page = (tmp_path / "o" / "report.html").read_text()
+    assert "=&lt;b&gt; John" in page
+    assert not re.search(r'(src|href)="(?!data:)', page)
+
+
+def test_last_aligns_prompts_of_unequal_length(patch, capsys):
+    unequal = [PAIRS[0] | {"corrupt": "When John and Mary gave a drink to"}]
+    assert patch(pairs=unequal) == 2
+    message = capsys.readouterr().err
+    assert all(part in message for part in ("2:' John'", "4:' Mary'", "from the end"))
+    assert patch("--last", "2", "--layer", "1-2", pairs=unequal) == 0
+    cells = rows().query("edit == 'patch'")
+    assert cells.position.astype(int).tolist() == [7, 8] * 2
+    assert cells.selector.astype(int).tolist() == [-2, -1] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "function", "arguments"),
+    [
+        ("--site z --direction noise", llm_jax.patch, {"site": "z", "direction": "noise"}),
+        ("--site k --last 1", llm_jax.patch, {"site": "k", "position": -1}),
+        ("--method attribution --integrate 2", llm_jax.attribution_patch, {"integrate": 2}),
+        (
+            "--method path --receiver v:2.4",
+            llm_jax.path_patch,
+            {"receiver": "v", "receiver_layer": 2, "receiver_head": 4},
+        ),
+    ],
+)
+def test_flags_mean_what_the_arguments_do(patch, gemma, flags, function, arguments):
+    assert patch(*flags.split()) == 0
+    expected = function(gemma, llm_jax.read_pairs("pairs.jsonl"), **arguments)
+    stored, metric = xr.load_dataset("o/results.nc"), next(iter(expected.data_vars))
+    assert stored[metric].dims == expected[metric].dims
+    np.testing.assert_array_equal(stored[metric], expected[metric])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--site resid_pr", "resid_pre"),
+        ("--layer 99", "0 to 3"),
+        ("--layer 3-1", "runs backwards"),
+        ("--position 99", "is not in example 0"),
+        ("--head 1", "head"),
+        ("--last 1 --position 0", "Give one of"),
+        ("--holding drink", "is not in example 1"),
+        ("--receiver q:1.1", "need --method path"),
+        ("--method path --receiver 1.1", "a form like q:12.3"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(patch, flags, message, capsys, tmp_path):
+    assert patch(*flags.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "o").exists()
+
+
+def test_each_kind_of_model_is_sent_to_its_own_command(patch, gemma_folder, capsys):
+    assert patch(model=DATA / "hrm-rope") == 2
+    assert "patch needs a Llama" in capsys.readouterr().err
+    assert main(["solve", "bundled", "--model", str(gemma_folder)]) == 2
+    assert "is a decoder" in capsys.readouterr().err
+
+
+def test_a_converted_decoder_verifies(gemma_folder, tmp_path, capsys):
+    pytest.importorskip("torch")
+    assert main(["convert", str(gemma_folder), str(tmp_path / "ours")]) == 0
+    assert main(["verify", str(tmp_path / "ours")]) == 0
+    assert "matches PyTorch at every layer" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The cache is moved by XDG_CACHE_HOME.")
+def test_a_second_run_finds_its_programs_in_the_cache(llama_folder, tmp_path):
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(PAIRS[0]))
+    script = f"""
+import sys, jax
+sys.modules["torch"] = None
+from experiments.cli import main
+main(["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl"])
+"""
+    own = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
+    own |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_LOG_COMPILES": "1"}
+    options = {"env": own, "cwd": tmp_path, "capture_output": True, "text": True, "check": True}
+    logs = [subprocess.run([sys.executable, "-c", script], **options).stderr for _ in range(2)]
+    assert ["cache hit for 'jit_run_pack'" in log for log in logs] == [False, True]
+    assert (tmp_path / "cache" / "scanlens").stat().st_mode & 0o077 == 0
