@@ -195,7 +195,7 @@ class Positions:
             f"Example {example} has {len(ours)} tokens and its donor has {len(theirs)}, so the "
             f"same position is not the same place in both.\n{self._both(example, donors[example])}"
             "\nTo align them, reword one until the lengths match; or count positions from the "
-            f"end, such as {-max(tail, 1)} to -1; or choose them by text."
+            f"end, such as the last {max(tail, 1)} (--last); or choose them by text."
         )
 
     def _both(self, example: int, donor: int) -> str:

@@ -104,8 +104,8 @@ class _Pass:
             return model.step(x, example, index, tap), (new, tap.kept)
 
         x = model.init(example)[self.positions]
-        x, stacked = jax.lax.scan(layer, x, jnp.arange(self.program.steps))
-        return x, *stacked
+        x, (cache, kept) = jax.lax.scan(layer, x, jnp.arange(self.program.steps))
+        return x, cache, kept
 
     def visit(self, site: str, x: Array, at: Coordinates) -> tuple[Array, dict[int, Array]]:
         lane, slots = self.lane, dict(enumerate(self.program.slots))

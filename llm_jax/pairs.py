@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,8 +36,10 @@ def read_pairs(path: str | os.PathLike[str], limit: int | None = None) -> list[P
                 raise InputError(f"it is larger than {MOST_BYTES // 10**6} MB. Split it.")
         # A line break inside a prompt is the same whichever system saved the file.
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-        reader = _json if text.lstrip().startswith(("{", "[")) else _table
-        if not (pairs := list(itertools.islice(reader(text), limit))):
+        # A JSON string holds no line break, so these lines cannot be part of a prompt.
+        bare = re.sub(r"(?m)^[ \t]*(#|//|```).*", "", text)
+        found = _json(bare) if bare.lstrip().startswith(("{", "[")) else _table(text)
+        if not (pairs := list(itertools.islice(found, limit))):
             raise InputError("it holds no pairs.")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None

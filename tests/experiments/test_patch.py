@@ -52,7 +52,9 @@ def test_every_file_holds_the_grid(patch, gemma, tmp_path):
     first = cells.query("example == 0 and layer == 0")
     assert "".join(first.token) == "<s>" + PAIRS[0]["corrupt"]
     # Only the name differs, so patching its embedding gives the clean run.
-    np.testing.assert_allclose(first.normalised_logit_diff.astype(float), first.token == " Mary", atol=1e-5)
+    np.testing.assert_allclose(
+        first.normalised_logit_diff.astype(float), first.token == " Mary", atol=1e-5
+    )
 
     summary = rows("summary").query("metric == 'logit_diff' and edit == 'patch'")
     assert summary.examples.tolist() == expected.present.sum("example").values.ravel().tolist()

@@ -115,6 +115,6 @@ def test_logits_are_built_only_where_they_are_scored(llama, monkeypatch):
     spy.eval_shape = read_pack.eval_shape
     monkeypatch.setattr("interventions.packed.runner.read_pack", spy)
     llm_jax.patch(llama, [llm_jax.Pair(*random_ids(17, 17), [5], [6])], layer=0)
-    shapes = {shape for shape in re.findall(r"tensor<([\dx]+)x300xf32>", texts[0])}
+    shapes = set(re.findall(r"tensor<([\dx]+)x300xf32>", texts[0]))
     assert shapes
     assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) == 64

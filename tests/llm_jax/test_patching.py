@@ -21,7 +21,7 @@ ONE = PAIRS[0]
 
 
 def close(ours, theirs):
-    np.testing.assert_allclose(ours, np.array(theirs, float), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(ours, np.asarray(theirs, float), atol=1e-4, rtol=0)
 
 
 def score(hooked, run, donor, continuation, edit):
@@ -143,7 +143,7 @@ def test_attribution_equals_autograd(gemma, hooked):
 
 
 def test_integrated_gradients_add_up_to_the_effect_of_each_layer(gemma):
-    result = llm_jax.attribution_patch(gemma, PAIRS, "attn_out", integrate=48)
+    result = llm_jax.attribution_patch(gemma, PAIRS, "attn_out", integrate=192)
     exact = llm_jax.patch(gemma, PAIRS, "attn_out", position="prompt")
     effect = exact.logit_diff - exact.baseline_logit_diff
     # The midpoint rule's error falls with the square of the number of points.
@@ -175,11 +175,11 @@ def test_unequal_pairs_are_aligned_from_the_end_or_refused(gemma, hooked):
 
 @pytest.mark.parametrize("site", ["resid_pre", "z", "pattern"])
 def test_a_grid_over_unequal_lengths_shows_both_tokenisations(llama, site, compilations):
-    given = Pair("John and Mary gave", "John gave", " to", " a")
+    given = Pair("When John and Mary gave", "When John gave", " to", " a")
     with pytest.raises(iv.InputError, match="count positions from the end") as error:
         llm_jax.patch(llama, [given], site)
-    assert "2:' and'" in str(error.value)
-    assert "2:' gave'" in str(error.value)
+    assert "3:' and'" in str(error.value)
+    assert "3:' gave'" in str(error.value)
     assert not compilations
 
 

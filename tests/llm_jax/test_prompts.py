@@ -83,6 +83,7 @@ FILES = {
     "array": json.dumps(
         [{k.title(): v for k, v in o.items()} | {"id": 1} for o in OBJECTS], indent=1
     ),
+    "titled": "# Pairs, v2\n" + "\n".join(map(json.dumps, OBJECTS)),
     "csv": as_csv([Pair._fields, *PAIRS]),
     "excel": "\ufeff"
     + as_csv(
