@@ -23,6 +23,7 @@ lint: $(VENV)/.lint
 benchmark: $(VENV)/.torch
 	$(BIN)/python benchmarks/zeroing.py
 	$(BIN)/python benchmarks/patching.py
+	$(BIN)/python benchmarks/loading.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scanlens needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -20,7 +20,6 @@ import tyro
 from timing import timed
 
 import convert
-import interventions as iv
 import llm_jax
 from llm_jax import Pair
 
@@ -43,8 +42,6 @@ class Options:
     grids: tuple[Grid, ...] = get_args(Grid)
     repeats: int = 3
     """Rounds, of which the best counts. Other tools, and PyTorch on 32 pairs, run once."""
-    one_device: bool = False
-    """Leave JAX with one CPU device, as a script that does not call use_cpu_cores has."""
 
 
 def pairs_of(grid: Grid) -> list[Pair]:
@@ -96,8 +93,6 @@ def compare(model: llm_jax.Decoder, grid: Grid, repeats: int) -> None:
 if __name__ == "__main__":
     options = tyro.cli(Options)
     jax.config.update("jax_platforms", "cpu")
-    if not options.one_device:
-        iv.use_cpu_cores()
     versions = (f"{n} {importlib.metadata.version(n)}" for n in ("jax", "torch", "transformers"))
     print(f"{os.cpu_count()} cores, {', '.join(versions)}")
     decoder = convert.load(options.model)

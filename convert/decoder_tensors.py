@@ -1,6 +1,7 @@
 """Hugging Face's names for a decoder's tensors, and streaming them onto the device."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OUTSIDE = {"embedding": _EMBEDDING, "head": _HEAD, "final_norm": "model.norm.weight"}
 _IGNORED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq")
 _TEXT_TOWER = {"language_model.": "", "model.language_model.": "model."}
+_ALIGNMENT = 64
 
 
 class Stored(NamedTuple):
@@ -56,7 +58,7 @@ def tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def assemble(config: Config, stored: Mapping[str, Stored]) -> tuple[Config, dict[str, Array]]:
-    """Checks every tensor, then reads one at a time into its place on the device.
+    """Checks every tensor, then reads them one at a time and sends each full stack to the device.
 
     A weight keeps its stored type, unless the type to compute in is narrower.
     """
@@ -64,29 +66,25 @@ def assemble(config: Config, stored: Mapping[str, Stored]) -> tuple[Config, dict
     table, shapes = names(config), config.shapes() | config.layer_shapes()
     weights.check_shapes({each: shapes[name] for name in table for each in table[name]}, stored)
     found = {}
-    for name, theirs in table.items():
-        dtype = functools.reduce(jnp.promote_types, (stored[each].dtype for each in theirs))
+    # Reading a tensor takes room for a copy of it, so the largest go while there is most room.
+    for name in sorted(table, key=lambda name: -math.prod(shapes[name])):
+        dtype = functools.reduce(jnp.promote_types, (stored[each].dtype for each in table[name]))
         dtype = min(dtype, jnp.dtype(config.dtype), key=lambda kind: kind.itemsize)
-        stack = jnp.zeros(config.shapes()[name], dtype) if name not in _OUTSIDE else None
-        for layer, each in enumerate(theirs):
-            tensor = jax.device_put(stored[each].read().astype(dtype, copy=False))
-            if not _is_finite(tensor):
+        stack = _aligned(config.shapes()[name], dtype)
+        for each, place in zip(table[name], stack.reshape(-1, *shapes[name]), strict=True):
+            with np.errstate(over="ignore"):
+                place[...] = stored[each].read()
+            if not np.isfinite(place).all():
                 raise InputError(f"The tensor {each} is not finite in {dtype}.")
-            stack = tensor if name in _OUTSIDE else _put(stack, tensor, layer).block_until_ready()
-        found[name] = stack
-    return config, found  # type: ignore[return-value]
+        found[name] = jax.device_put(stack, may_alias=True).block_until_ready()
+    return config, {name: found[name] for name in table}
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _put(stack: Array, tensor: Array, layer: int) -> Array:
-    # As integers, since a CPU would widen the whole stack to update one of 16-bit floats.
-    bits = f"uint{8 * stack.dtype.itemsize}"
-    return stack.view(bits).at[layer].set(tensor.view(bits)).view(stack.dtype)
-
-
-@jax.jit
-def _is_finite(tensor: Array) -> Array:
-    return jax.lax.map(lambda row: jnp.isfinite(row).all(), tensor, batch_size=256).all()
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an empty array that a CPU device can take over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _text_tower(stored: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -23,7 +23,7 @@ _SHARD_BYTES = 4_000_000_000
 
 
 def read(folder: Path, dtype: str) -> Decoder:
-    """Loads a decoder, holding one tensor at a time on the host."""
+    """Loads a decoder, a tensor at a time."""
     config = decoder_config.parse(read_json(folder / CONFIG), folder / CONFIG, dtype)
     stored: dict[str, Stored] = {}
     for shard in _shards(folder):

@@ -1,7 +1,9 @@
 """Our own checkpoints: `scanlens.json` beside Orbax folders of named arrays."""
 
+import contextlib
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from llm_jax.vocabulary import Vocabulary
 
 DESCRIPTION = "scanlens.json"
 FORMAT_VERSION = 1
+_CHUNK_BYTES = 4 << 20
 
 
 def write(folder: Path, model: Reasoner | Decoder, training: PyTree = None) -> None:
@@ -28,9 +31,13 @@ def write(folder: Path, model: Reasoner | Decoder, training: PyTree = None) -> N
     if isinstance(model, Decoder):
         huggingface.write_description(folder, model)
         parts["weights"] = dict(decoder_tensors.tensors(model))
+    # A decoder is read a tensor at a time, so each has its own digest.
+    checked = parts["weights"] if isinstance(model, Decoder) else parts
+    digests = {name: weights.digest(tree) for name, tree in checked.items()}
     for part, tree in parts.items():
         arrays = {name: np.asarray(leaf) for name, leaf in weights.flatten(tree).items()}
-        ocp.PyTreeCheckpointer().save((folder / part).absolute(), arrays)
+        in_chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+        ocp.PyTreeCheckpointer().save((folder / part).absolute(), arrays, save_args=in_chunks)
         # Orbax leaves the writer's absolute path in its marker, and checkpoints get shared.
         for marker in (folder / part).glob("commit_success.txt"):
             marker.write_text("Complete.\n", encoding="utf-8")
@@ -38,7 +45,7 @@ def write(folder: Path, model: Reasoner | Decoder, training: PyTree = None) -> N
         "format_version": FORMAT_VERSION,
         "kind": "decoder" if isinstance(model, Decoder) else "reasoner",
         "config": model.config.model_dump(),
-        "sha256": {part: weights.digest(tree) for part, tree in parts.items()},
+        "sha256": digests,
     }
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
 
@@ -55,29 +62,46 @@ def read(folder: Path) -> tuple[Config, dict[str, np.ndarray]]:
 
 
 def read_decoder(folder: Path, dtype: str) -> Decoder:
-    """Returns a decoder. Each tensor leaves the host as it reaches the device."""
-    values = {**_description(folder).get("config", {}), "dtype": dtype}
-    config = llm_jax.Config.checked(values, folder / DESCRIPTION)
-    arrays = read_part(folder, "weights")
-    stored = {
-        name: decoder_tensors.Stored(x.shape, x.dtype, functools.partial(arrays.pop, name))
-        for name, x in arrays.items()
-    }
+    """Returns a decoder, read a tensor at a time."""
+    description, path = _description(folder), (folder / "weights").absolute()
+    values = {**description.get("config", {}), "dtype": dtype}
+    config, reader = llm_jax.Config.checked(values, folder / DESCRIPTION), ocp.PyTreeCheckpointer()
+
+    def read_tensor(name: str) -> np.ndarray:
+        with _reading(path):
+            one = ocp.args.PyTreeRestore({name: 0}, partial_restore=True)
+            return _checked(reader.restore(path, args=one)[name], description["sha256"][name], path)
+
+    with _reading(path):
+        stored = {
+            name: decoder_tensors.Stored(x.shape, x.dtype, functools.partial(read_tensor, name))
+            for name, x in reader.metadata(path).item_metadata.tree.items()
+        }
     return Decoder(*decoder_tensors.assemble(config, stored), Vocabulary(folder.absolute()))
 
 
 def read_part(folder: Path, part: str) -> dict[str, np.ndarray]:
-    """Returns the arrays of "weights" or "training", checked against their digest."""
-    description = _description(folder)
+    """Returns a reasoner's "weights" or "training" arrays, checked against their digest."""
+    description, path = _description(folder), (folder / part).absolute()
+    with _reading(path):
+        return _checked(ocp.PyTreeCheckpointer().restore(path), description["sha256"][part], path)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        expected = description["sha256"][part]
-        arrays = ocp.PyTreeCheckpointer().restore((folder / part).absolute())
+        yield
+    except (InputError, MemoryError):
+        raise
     # Orbax and TensorStore raise many kinds, plain Exception among them.
     except Exception as error:
-        raise InputError(f"{folder / part} is missing, cut short or damaged.") from error
-    if weights.digest(arrays) != expected:
-        raise InputError(f"{folder / part} is damaged: it does not match its checksum.")
-    return arrays
+        raise InputError(f"{path} is missing, cut short or damaged.") from error
+
+
+def _checked(tree: PyTree, digest: str, path: Path) -> Any:
+    if weights.digest(tree) != digest:
+        raise InputError(f"{path} is damaged: it does not match its checksum.")
+    return tree
 
 
 def _description(folder: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from interventions.errors import InputError
 _CPU_CACHE_BYTES, _FEWEST_ON_CPU, _MOST_ON_CPU = 2 << 20, 4, 16
 _LANES_ON_ACCELERATOR = 256
 # Tokens that a packed sweep runs at once, and that it holds, if the sequences are short.
-_TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (64, 4096), (1024, 65_536)
+_TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (128, 4096), (1024, 65_536)
 _SEQUENCES_IN_A_PACK = 32
 # Each device holds its own copy of the weights.
 _MOST_CPU_DEVICES = 16

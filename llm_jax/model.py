@@ -63,7 +63,8 @@ class Decoder(nnx.Module):
     def init(self, example: Batch) -> Hidden:
         """Returns the embedded tokens."""
         config = self.config
-        x = self.weights["embedding"][example.tokens].astype(config.dtype)
+        embedding, tokens = _in_place(self.weights["embedding"][...], example.tokens)
+        x = embedding[tokens].astype(config.dtype)
         return x * jnp.asarray(config.width**0.5, config.dtype) if config.is_gemma else x
 
     def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: Tap) -> Hidden:
@@ -114,10 +115,12 @@ class Decoder(nnx.Module):
             )
 
     def _of_layer(self, layer: Int[Array, ""]) -> dict[str, Array]:
-        # The index is clamped, so a stack of one serves every layer.
-        pick = functools.partial(jax.lax.dynamic_index_in_dim, index=layer, keepdims=False)
-        names, dtype = self.config.layer_shapes(), self.config.dtype
-        return {name: pick(self.weights[name][...]).astype(dtype) for name in names}
+        def pick(stack: Array) -> Array:
+            # The index is clamped, so a stack of one serves every layer.
+            one = jax.lax.dynamic_index_in_dim(*_in_place(stack, layer), keepdims=False)
+            return one.astype(self.config.dtype)
+
+        return {name: pick(self.weights[name][...]) for name in self.config.layer_shapes()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,6 +178,12 @@ class _Block:
         return _norm(x, self.weights[name], self.config)
 
 
+def _in_place(weight: Array, index: Any) -> tuple[Array, Array]:
+    """Ties a 16-bit weight to its index, or XLA widens all of it ahead of the loop on a CPU."""
+    narrow = weight.dtype.itemsize < 4
+    return jax.lax.optimization_barrier((weight, index)) if narrow else (weight, index)
+
+
 def _norm(x: Array, weight: Array, config: Config) -> Array:
     """RMSNorm, in float32. Gemma rounds after its gain, and the others before."""
     wide, weight = x.astype(jnp.float32), weight.astype(x.dtype)
@@ -196,7 +205,7 @@ def _unembed(
 
     def part(number: Array, logits: Array) -> Array:
         # Both slices clamp alike, so a last part that is short overlaps the one before.
-        rows = jax.lax.dynamic_slice_in_dim(head, number * size, size).astype(x.dtype)
+        rows = jax.lax.dynamic_slice_in_dim(*_in_place(head, number * size), size).astype(x.dtype)
         product = jnp.einsum("pi,oi->po", x, rows)
         return jax.lax.dynamic_update_slice_in_dim(logits, product, number * size, 1)
 

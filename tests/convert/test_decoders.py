@@ -85,6 +85,15 @@ def test_a_format_1_decoder_opens():
     assert llm_jax.encode(model, "When John").tokens(0) == ["<s>", "When", " John"]
 
 
+def test_a_tensor_that_does_not_match_its_checksum_is_refused(tmp_path):
+    shutil.copytree(DATA / "format-1" / "decoder", tmp_path, dirs_exist_ok=True)
+    description = json.loads((tmp_path / "scanlens.json").read_text())
+    description["sha256"]["model.layers.1.mlp.up_proj.weight"] = "0" * 64
+    (tmp_path / "scanlens.json").write_text(json.dumps(description))
+    with pytest.raises(InputError, match="does not match its checksum"):
+        convert.load(tmp_path)
+
+
 @pytest.fixture
 def folder(tmp_path):
     return decoders.write_checkpoint(tmp_path)

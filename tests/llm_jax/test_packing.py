@@ -11,8 +11,8 @@ import xarray as xr
 import convert
 import interventions as iv
 import llm_jax
-from interventions.packed.program import read_pack
-from tests.decoders import random_ids
+from interventions.packed.program import read_pack, run_pack
+from tests.decoders import random_ids, write_checkpoint
 
 WHOLE = iv.record("readout", mean="width")
 DIRECTION = np.linspace(-1, 1, 24)
@@ -118,3 +118,17 @@ def test_logits_are_built_only_where_they_are_scored(llama, monkeypatch):
     shapes = set(re.findall(r"tensor<([\dx]+)x300xf32>", texts[0]))
     assert shapes
     assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) == 64
+
+
+def test_bfloat16_weights_are_widened_a_layer_at_a_time(tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 64, "hidden_size": 132, "intermediate_size": 512}
+    model, scratch = convert.load(write_checkpoint(tmp_path, dtype="bfloat16", **sizes)), []
+
+    def spy(*arguments):
+        compiled = run_pack.lower(*arguments).compile()
+        scratch.append(compiled.memory_analysis().temp_size_in_bytes)
+        return compiled(*arguments[2:])
+
+    monkeypatch.setattr("interventions.packed.runner.run_pack", spy)
+    llm_jax.patch(model, [llm_jax.Pair(*random_ids(5, 5), [5], [6])], layer=63)
+    assert scratch[0] < sum(weight.nbytes for weight in jax.tree.leaves(model)) / 2
