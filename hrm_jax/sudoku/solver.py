@@ -16,7 +16,6 @@ Nodes = UInt16[np.ndarray, "81 node"]
 ANY_DIGIT = np.uint16(0b111111111)
 BIT_OF_DIGIT = np.array([ANY_DIGIT, *(1 << np.arange(9))], np.uint16)
 GAVE_UP = -1
-# The hardest known puzzles need a few thousand.
 MOST_GUESSES = 500_000
 _NODES_AT_ONCE = 2048
 

@@ -1,0 +1,20 @@
+import pytest
+
+import convert
+import interventions as iv
+from hrm_jax import sudoku
+
+
+@pytest.fixture(scope="module")
+def bundled():
+    return convert.load("bundled")
+
+
+@pytest.mark.parametrize(("givens", "least"), [((30, 35), 0.70), ((40, 45), 0.97)])
+def test_it_solves_unseen_puzzles(bundled, givens, least):
+    puzzles = sudoku.generate(100, givens, seed=101)
+    assert iv.sweep(bundled, puzzles).baseline_solved.mean() >= least
+
+
+def test_it_solves_some_of_its_puzzles_and_fails_some(bundled):
+    assert 0.2 < iv.sweep(bundled, sudoku.read("bundled")).baseline_solved.mean() < 0.9
