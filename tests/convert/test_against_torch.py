@@ -50,11 +50,13 @@ def test_verify_passes_a_sound_port(name):
 
 
 def test_verify_catches_a_small_slip_in_the_port(monkeypatch):
+    from convert import reasoner_parity
+
     rope = layers.rope
     monkeypatch.setattr(layers, "rope", lambda x, theta: rope(x, 1.01 * theta))
-    convert.parity._step.clear_cache()
+    reasoner_parity._step.clear_cache()
     assert not convert.verify(DATA / "hrm-rope", steps=2).ok.any()
-    convert.parity._step.clear_cache()
+    reasoner_parity._step.clear_cache()
 
 
 @pytest.mark.parametrize("name", RANDOM_MODELS)

@@ -122,7 +122,9 @@ def test_puzzles_and_convert_make_files_that_load(tmp_path, capsys):
 def test_verify_reports_each_step(capsys):
     pytest.importorskip("torch")
     assert scanlens("verify", "bundled", "--steps", 3) == 0
-    assert "matches PyTorch at all 3 steps" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "matches PyTorch at every step" in shown
+    assert shown.count("True") == 3
 
 
 def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):

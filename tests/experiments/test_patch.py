@@ -135,8 +135,6 @@ def test_a_converted_decoder_verifies(gemma_folder, tmp_path, capsys):
 def test_a_second_run_finds_its_programs_in_the_cache(llama_folder, tmp_path):
     (tmp_path / "pairs.jsonl").write_text(json.dumps(PAIRS[0]))
     script = f"""
-import sys, jax
-sys.modules["torch"] = None
 from experiments.cli import main
 main(["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl"])
 """

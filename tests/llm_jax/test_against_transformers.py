@@ -35,6 +35,8 @@ def test_every_layer_matches_in_both_dialects(family, tmp_path):
     assert convert.load(tmp_path).config == model.config
 
     ids, hooked = random_ids(40, 7, 1), Hooked(tmp_path)
+    # In float32, transformers' own rounding reaches 9e-5 by Gemma 3's last MLP.
+    hooked.model.double()
     sites = ["resid_pre", "v", "z", "attn_out", "mlp_post", "mlp_out", "resid_post"]
     sites += [] if model.config.norms_heads else ["q", "k"]
     result = iv.sweep(model, llm_jax.encode(model, ids), record=[*sites, "pattern", "logits"])
