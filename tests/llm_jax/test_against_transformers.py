@@ -19,8 +19,10 @@ def saved(folder, values, kind=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(values)))
     model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    # Every norm has a gain near 1. Gemma stores its gains less 1.
+    unit_gain = 0 if "gemma" in config.model_type else 1
     for name, weight in model.named_parameters():
-        weight.copy_(0.2 * torch.randn_like(weight) + ("norm" in name))
+        weight.copy_(0.2 * torch.randn_like(weight) + unit_gain * ("norm" in name))
     model.save_pretrained(folder, max_shard_size="40KB")
     return model
 
@@ -35,8 +37,6 @@ def test_every_layer_matches_in_both_dialects(family, tmp_path):
     assert convert.load(tmp_path).config == model.config
 
     ids, hooked = random_ids(40, 7, 1), Hooked(tmp_path)
-    # In float32, transformers' own rounding reaches 9e-5 by Gemma 3's last MLP.
-    hooked.model.double()
     sites = ["resid_pre", "v", "z", "attn_out", "mlp_post", "mlp_out", "resid_post"]
     sites += [] if model.config.norms_heads else ["q", "k"]
     result = iv.sweep(model, llm_jax.encode(model, ids), record=[*sites, "pattern", "logits"])
