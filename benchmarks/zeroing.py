@@ -118,6 +118,8 @@ def compare(size: str, count: int, repeats: int) -> None:
     for name, taken in times.items():
         equal = (found[name] == found["scanlens"][: len(found[name])]).mean()
         print(f"| {name} | {taken:.3f} | {taken / times['scanlens']:.2f}x | {equal:.1%} |")
+    if size == "released":
+        print("\nRandom weights amplify rounding at every step, so final answers differ.")
     steps = model.num_steps
     achieved = step_flops(model.config) * (steps + steps * (steps + 1) // 2) / times["scanlens"]
     print(f"\nMatrix rate: {rate / 1e9:.0f} GFLOP/s.")
