@@ -79,13 +79,17 @@ def torch_sweep(
 
 @torch.inference_mode()
 def fastest_batch(model: TorchReasoner, puzzles: sudoku.Puzzles) -> int:
-    """Returns the batch size at which PyTorch runs a step fastest for each puzzle."""
+    """Returns the batch size at which PyTorch runs all the puzzles through four steps fastest."""
+    x = model.embed(torch.tensor(puzzles.tokens).long(), torch.tensor(puzzles.identifier).long())
 
-    def cost(batch: int) -> float:
-        x = model.embed(torch.tensor(puzzles[:batch].tokens).long(), torch.zeros(batch).long())
-        return min(timed(lambda: model.step(x, x, x))[1] for _ in range(5)) / batch
+    def run(batch: int) -> None:
+        for part in x.split(batch):
+            states = model.init(part)
+            for _ in range(4):
+                states = model.step(*states, part)
 
-    return min((n for n in (1, 2, 4, 8, 16, 32, 64) if n <= len(puzzles)), key=cost)
+    sizes = [n for n in (2, 4, 8, 16, 32, 64) if n <= len(puzzles)] or [1]
+    return min((timed(functools.partial(run, n))[1], n) for n in sizes * 5)[1]
 
 
 def compare(size: str, count: int, repeats: int) -> None:
