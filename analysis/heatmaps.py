@@ -53,7 +53,8 @@ def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Figure:
         ticks = np.unique(ticks[(ticks >= 0) & (ticks < rows)])
         panel.set_yticks(ticks, np.array(_labels(result, grid[0]))[ticks], parse_math=False)
         panel.set_ylabel(grid[0])
-    figure.colorbar(image, ax=panel, label=f"change in {metric}")
+    label = "estimated change" if metric == "attribution" else f"change in {metric}"
+    figure.colorbar(image, ax=panel, label=label)
     return figure
 
 
