@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from convert import huggingface, native, upstream, weights
 from convert.sources import locate
-from hrm_jax import Reasoner
+from hrm_jax import PuzzleModel, Reasoner
 from interventions import InputError, suggest
 from llm_jax import Decoder
 from llm_jax.config import DType
@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 
 
 def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None = None) -> Any:
-    """Loads a `Reasoner` or a `Decoder`. It needs no torch, and runs no code from the files.
+    """Loads a `Reasoner`, `Baseline` or `Decoder`. It needs no torch, and runs no code from the files.
 
     Args:
         source: "bundled"; a hub id; one of our checkpoints; a Hugging Face folder; an upstream
@@ -49,7 +49,7 @@ def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None 
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
-def save(model: Reasoner | Decoder, destination: PathLike, *, to: Format = "orbax") -> None:
+def save(model: PuzzleModel | Decoder, destination: PathLike, *, to: Format = "orbax") -> None:
     """Writes a new folder: our own checkpoint, or with `to="torch"` one that PyTorch loads."""
     if to not in get_args(Format):
         raise InputError(f"There is no format {to!r}. {suggest(to, get_args(Format))}")
@@ -58,8 +58,10 @@ def save(model: Reasoner | Decoder, destination: PathLike, *, to: Format = "orba
             native.write(folder, model)
         elif isinstance(model, Decoder):
             huggingface.write(folder, model)
-        else:
+        elif isinstance(model, Reasoner):
             upstream.write(folder, model)
+        else:
+            raise InputError("A baseline has no PyTorch format. It can be saved only as Orbax.")
 
 
 def require_free(destination: Path) -> None:

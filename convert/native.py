@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 import llm_jax
 from convert import decoder_tensors, huggingface, weights
-from hrm_jax import Config, Reasoner
+from hrm_jax import Config, PuzzleModel
 from interventions import InputError
 from llm_jax import Decoder
 from llm_jax.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _CHUNK_BYTES = 4 << 20
 
 
-def write(folder: Path, model: Reasoner | Decoder, training: PyTree = None) -> None:
+def write(folder: Path, model: PuzzleModel | Decoder, training: PyTree = None) -> None:
     """Writes a model into a folder, and the state that resumes its training if given."""
     parts: dict[str, PyTree] = {"weights": model} | (
         {} if training is None else {"training": training}

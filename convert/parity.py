@@ -6,7 +6,7 @@ import pandas as pd
 
 from convert.checkpoints import PathLike, load
 from convert.sources import locate
-from hrm_jax.model import Example
+from hrm_jax.base import Example
 from interventions import InputError
 from llm_jax import Decoder
 
@@ -44,6 +44,8 @@ def verify(
         if data is not None or steps is not None:
             raise InputError("data and steps are for reasoners. A decoder takes length.")
         return decoder_parity.compare(model, path, length, seed)
+    if model.config.is_baseline:
+        raise InputError(f"{source} is a baseline, not a port, so it has no PyTorch version.")
     if length is not None:
         raise InputError("length is for decoders. A reasoner takes data and steps.")
     return reasoner_parity.compare(model, path, data, steps, seed)

@@ -13,7 +13,7 @@ from jaxtyping import Int
 from convert import upstream
 from convert.torch_reasoner import TorchReasoner
 from hrm_jax import Carry, Output, Reasoner, sudoku
-from hrm_jax.model import Example
+from hrm_jax.base import Example
 from interventions import InputError, Tap
 
 TOLERANCE = 1e-4

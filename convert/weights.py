@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import PyTree
 
-from hrm_jax import Config, Reasoner
+from hrm_jax import Config, PuzzleModel, build
 from interventions import InputError
 
 
@@ -22,9 +22,9 @@ def flatten(tree: PyTree) -> dict[str, Any]:
     }
 
 
-def blueprint(config: Config) -> Reasoner:
+def blueprint(config: Config) -> PuzzleModel:
     """Returns a model that has shapes in place of weights."""
-    return jax.eval_shape(lambda: Reasoner(config, nnx.Rngs(0)))
+    return jax.eval_shape(lambda: build(config, nnx.Rngs(0)))
 
 
 def fill(like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:

@@ -1,6 +1,8 @@
-"""HRM and TRM in Flax NNX, their training, and their puzzles."""
+"""HRM, TRM and their baselines in Flax NNX, their training, and their puzzles."""
 
+from hrm_jax.base import Output, PuzzleModel
+from hrm_jax.baselines import Baseline, build
 from hrm_jax.config import Config
-from hrm_jax.model import Carry, Output, Reasoner
+from hrm_jax.model import Carry, Reasoner
 
-__all__ = ["Carry", "Config", "Output", "Reasoner"]
+__all__ = ["Baseline", "Carry", "Config", "Output", "PuzzleModel", "Reasoner", "build"]

@@ -7,13 +7,16 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from interventions.settings import Settings
 
 DType = Literal["float32", "bfloat16"]
+_ONE_PASS = {"H_cycles": 1, "L_cycles": 1, "steps": 1}
 
 
 class Config(Settings):
-    """Sizes and variants of an HRM or TRM.
+    """Sizes and variants of an HRM, a TRM or a baseline.
 
     Attributes:
-        arch: "hrm" has a stack for each state. "trm" updates both with the L stack.
+        arch: "hrm" has a stack for each state. "trm" updates both with the L stack. The
+            baselines have one state and one stack of `L_layers`. "recurrent" and "universal"
+            apply it `H_cycles * L_cycles` times a step; "transformer" and "gru" apply it once.
         cells: Tokens in an example, or None where the weights do not fix it.
         identifiers: Rows of the puzzle table.
         puzzle_width: Columns of the puzzle table; 0 for no table.
@@ -23,7 +26,7 @@ class Config(Settings):
         dtype: The type of activations. Weights stay in float32 and are cast at use.
     """
 
-    arch: Literal["hrm", "trm"] = "hrm"
+    arch: Literal["hrm", "trm", "recurrent", "universal", "transformer", "gru"] = "hrm"
     vocab: PositiveInt = 11
     cells: PositiveInt | None = 81
     identifiers: PositiveInt = 1
@@ -46,9 +49,17 @@ class Config(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _trm_defaults(cls, given: Any) -> Any:
-        is_trm = isinstance(given, dict) and given.get("arch") == "trm"
-        return {"H_layers": 0, "halting": "threshold", **given} if is_trm else given
+    def _arch_defaults(cls, given: Any) -> Any:
+        match given:
+            case {"arch": "trm"}:
+                return {"H_layers": 0, "halting": "threshold", **given}
+            case {"arch": "recurrent" | "universal"}:
+                return {"H_layers": 0, **given}
+            case {"arch": "transformer"}:
+                return {"H_layers": 0, **_ONE_PASS, **given}
+            case {"arch": "gru"}:
+                return {"H_layers": 0, "heads": 1, "positions": "none", **_ONE_PASS, **given}
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -57,14 +68,28 @@ class Config(Settings):
         if self.mixer == "attention" and self.positions == "rope" and self.head_width % 2:
             raise ValueError(f"RoPE needs heads of even width, not {self.head_width}")
         if (self.arch == "hrm") != (self.H_layers > 0):
-            raise ValueError("H_layers must be 0 for a TRM, and at least 1 for an HRM")
-        if self.arch == "hrm" and (self.mixer, self.prefix) != ("attention", 0):
+            raise ValueError("H_layers must be at least 1 for an HRM, and 0 for any other")
+        if self.is_one_pass and any(getattr(self, name) != 1 for name in _ONE_PASS):
+            raise ValueError(f"a {self.arch} makes one pass, so {', '.join(_ONE_PASS)} must be 1")
+        if self.arch == "gru" and self.positions == "rope":
+            raise ValueError("a GRU has no attention, so it cannot use RoPE")
+        if self.arch != "trm" and (self.mixer, self.prefix) != ("attention", 0):
             raise ValueError("only a TRM can set mixer or prefix")
         if self.prefix and not 0 < self.puzzle_width <= self.prefix * self.width:
             raise ValueError(f"a prefix of {self.prefix} needs a puzzle table whose rows fit in it")
         if self.cells is None and (self.positions == "learned" or self.mixer == "mlp"):
             raise ValueError("learned positions and the MLP mixer need the number of cells")
         return self
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether there is one state, not two."""
+        return self.arch not in ("hrm", "trm")
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether the answer comes from one pass over the input."""
+        return self.arch in ("transformer", "gru")
 
     @property
     def head_width(self) -> int:

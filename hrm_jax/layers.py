@@ -1,5 +1,8 @@
 """The post-norm block that HRM and TRM stack, for one example."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,9 +110,15 @@ class Block(nnx.Module):
 class Stack(nnx.Module):
     """Blocks whose weights are stacked on a leading layer axis."""
 
-    def __init__(self, config: Config, layers: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        config: Config,
+        layers: int,
+        rngs: nnx.Rngs,
+        block: Callable[[Config, nnx.Rngs], Any] = Block,
+    ) -> None:
         keys = jax.random.split(rngs.params(), layers)
-        self.blocks = jax.vmap(lambda key: Block(config, nnx.Rngs(key)))(keys)
+        self.blocks = jax.vmap(lambda key: block(config, nnx.Rngs(key)))(keys)
 
     def __call__(self, x: Hidden, tap: Tap) -> Hidden:
         return tap.scan("layer", lambda x, block, tap: block(x, tap), x, self.blocks)

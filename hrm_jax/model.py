@@ -1,30 +1,14 @@
 """HRM and TRM, for one example. TRM is HRM with one stack doing both updates."""
 
-import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
-from hrm_jax.config import Config
-from hrm_jax.layers import Hidden, Stack, linear, matrix, truncated_normal
-from hrm_jax.sites import site_table
-from interventions import InputError, Site, Tap
-
-
-class Example(Protocol):
-    """What a reasoner reads: one puzzle, or a batch of them on a leading axis."""
-
-    @property
-    def tokens(self) -> Int[np.ndarray, "*example cell"]:
-        """The puzzle."""
-
-    @property
-    def identifier(self) -> Int[np.ndarray, "*example"]:
-        """Its row of the puzzle table."""
+from hrm_jax.base import Example, Fixed, PuzzleModel
+from hrm_jax.layers import Hidden, Stack, truncated_normal
+from interventions import InputError, Tap
 
 
 class Carry(NamedTuple):
@@ -34,152 +18,35 @@ class Carry(NamedTuple):
     z_L: Hidden
 
 
-def log_stablemax(logits: Float[Array, "*batch token"]) -> Float[Array, "*batch token"]:
-    """Returns log(s / sum(s)), where s(v) is 1 + v for v >= 0 and 1 / (1 - v) below."""
-    # Written without 1 / (1 - v), whose pole at v = 1 would give NaN gradients through `where`.
-    sign = jnp.where(logits >= 0, 1.0, -1.0)
-    return jax.nn.log_softmax(sign * jnp.log1p(sign * logits))
-
-
-class Output(NamedTuple):
-    """The answer, and the halting head's (halt, continue) logits."""
-
-    logits: Float[Array, "cell token"]
-    q_logits: Float[Array, "2"]
-
-    @property
-    def log_probs(self) -> Float[Array, "cell token"]:
-        """By stablemax, which upstream trains with, in float32."""
-        return log_stablemax(self.logits.astype(jnp.float32))
-
-
-class Fixed(nnx.Variable):
-    """A weight that training never changes."""
-
-
-class PuzzleTable(nnx.Variable):
-    """The puzzle embeddings, which have their own optimiser and are not averaged."""
-
-
-class Reasoner(nnx.Module):
+class Reasoner(PuzzleModel):
     """A Hierarchical Reasoning Model or a Tiny Recursive Model, by `config.arch`."""
 
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.config = config
-        width = config.width
-        self.embedding = nnx.Param(
-            truncated_normal(rngs.params(), (config.vocab, width), width**-0.5)
-        )
-        if config.positions == "learned":
-            self.position_table = nnx.Param(
-                truncated_normal(rngs.params(), (config.length, width), width**-0.5)
-            )
-        if config.puzzle_width:
-            self.puzzle_table = PuzzleTable(jnp.zeros((config.identifiers, config.puzzle_width)))
+    def make_core(self, rngs: nnx.Rngs) -> None:
+        config = self.config
+        if config.is_baseline:
+            raise InputError(f"A {config.arch} model is a Baseline. Make it with hrm_jax.build.")
         # Upstream stores these in bfloat16; rounding now lets a trained model go back unchanged.
-        start = truncated_normal(rngs.params(), (2, width), 1.0).astype(jnp.bfloat16)
+        start = truncated_normal(rngs.params(), (2, config.width), 1.0).astype(jnp.bfloat16)
         self.H_init = Fixed(start[0].astype(jnp.float32))
         self.L_init = Fixed(start[1].astype(jnp.float32))
         if config.arch == "hrm":
             self.H = Stack(config, config.H_layers, rngs)
         self.L = Stack(config, config.L_layers, rngs)
-        self.unembedding = matrix(rngs, width, config.vocab)
-        self.q_weight = nnx.Param(jnp.zeros((width, 2)))
-        self.q_bias = nnx.Param(jnp.full(2, -5.0, jnp.float32))
-
-    @property
-    def num_steps(self) -> int:
-        """How many steps (segments) a run takes by default."""
-        return self.config.steps
-
-    @property
-    def sites(self) -> dict[str, Site]:
-        """Every place that can be edited or recorded."""
-        return site_table(self.config)
-
-    def embed(self, example: Example) -> Hidden:
-        """Returns the input x: the puzzle's row of the table as a prefix, then its cells."""
-        config = self.config
-        x = self.embedding[...].astype(config.dtype)[example.tokens]
-        if config.puzzle_width:
-            row = self.puzzle_table[...][example.identifier].astype(config.dtype)
-            prefix = jnp.pad(row, (0, config.first_cell * config.width - len(row)))
-            x = jnp.concatenate([prefix.reshape(-1, config.width), x])
-        if config.positions == "learned":
-            x = 0.707106781 * (x + self.position_table[...].astype(config.dtype))
-        return math.sqrt(config.width) * x
 
     def init(self, example: Example) -> Carry:
-        """Returns the two fixed start vectors, at every position."""
-        shape = (self.config.first_cell + len(example.tokens), self.config.width)
-        starts = (self.H_init[...], self.L_init[...])
-        return Carry(*(jnp.broadcast_to(z.astype(self.config.dtype), shape) for z in starts))
+        return Carry(self.everywhere(self.H_init, example), self.everywhere(self.L_init, example))
 
-    def update_L(self, carry: Carry, x: Hidden, tap: Tap) -> Carry:
+    def update(self, carry: Carry, x: Hidden, tap: Tap) -> Carry:
         """z_L = f_L(z_L + (z_H + x))."""
         z_L = self.L(carry.z_L + (carry.z_H + x), tap.within("L"))
         return Carry(carry.z_H, tap("z_L_update", z_L))
 
-    def update_H(self, carry: Carry, tap: Tap) -> Carry:
+    def end_cycle(self, carry: Carry, tap: Tap) -> Carry:
         """z_H = f_H(z_H + z_L)."""
         stack = self.H if self.config.arch == "hrm" else self.L
         return Carry(tap("z_H_update", stack(carry.z_H + carry.z_L, tap.within("H"))), carry.z_L)
 
-    def cycle(self, carry: Carry, x: Hidden, tap: Tap) -> Carry:
-        """Updates z_L `L_cycles` times, then z_H once."""
-        carry = tap.scan(
-            "l_cycle",
-            lambda carry, _, tap: self.update_L(carry, x, tap),
-            carry,
-            length=self.config.L_cycles,
-        )
-        return self.update_H(carry, tap)
-
     def step(self, carry: Carry, example: Example, step: Int[Array, ""], tap: Tap) -> Carry:
-        """Runs one segment: `H_cycles` cycles."""
         x = tap("input", self.embed(example))
-        carry = tap.scan(
-            "cycle",
-            lambda carry, _, tap: self.cycle(carry, x, tap),
-            Carry(tap("z_H", carry.z_H), tap("z_L", carry.z_L)),
-            length=self.config.H_cycles,
-        )
+        carry = self.cycles(Carry(tap("z_H", carry.z_H), tap("z_L", carry.z_L)), x, tap)
         return Carry(tap("z_H_exit", carry.z_H), tap("z_L_exit", carry.z_L))
-
-    def readout(self, carry: Carry, example: Example, tap: Tap) -> Output:
-        """Reads the answer from the cells of z_H, and the halting head from position 0."""
-        z_H = tap("readout", carry.z_H)
-        logits = linear(z_H[self.config.first_cell :], self.unembedding)
-        q_logits = linear(z_H[0], self.q_weight) + self.q_bias[...].astype(z_H.dtype)
-        return Output(tap("logits", logits), tap("q_logits", q_logits.astype(jnp.float32)))
-
-    def lens(self, x: Float[Array, "*place width"]) -> Float[Array, "*place token"]:
-        """Returns the log-probabilities that the answer head gives a state from any place."""
-        logits = linear(x.astype(self.config.dtype), self.unembedding)
-        return log_stablemax(logits.astype(jnp.float32))
-
-    def halts(self, output: Output) -> Bool[Array, "*example"]:
-        """Says whether the halting head would stop here."""
-        halt, go_on = output.q_logits[..., 0], output.q_logits[..., 1]
-        return halt > (go_on if self.config.halting == "compare" else 0)
-
-    def check(self, examples: Example) -> None:
-        """Refuses examples that this model cannot read; JAX would clamp them silently."""
-        config = self.config
-        cells = examples.tokens.shape[-1]
-        if config.cells not in (None, cells):
-            raise InputError(f"This model takes {config.cells} cells; the examples have {cells}.")
-        if (vocab := getattr(examples, "vocab", config.vocab)) != config.vocab:
-            raise InputError(
-                f"This model has {config.vocab} tokens and these puzzles use {vocab}, "
-                "so it was trained on another task."
-            )
-        limits = {"token": (examples.tokens, config.vocab)}
-        if config.puzzle_width:
-            limits["puzzle identifier"] = (examples.identifier, config.identifiers)
-        for name, (values, limit) in limits.items():
-            if len(bad := np.argwhere((values < 0) | (values >= limit))):
-                raise InputError(
-                    f"Example {bad[0, 0]} has {name} {values[tuple(bad[0])]}; "
-                    f"this model's run from 0 to {limit - 1}."
-                )

@@ -1,11 +1,14 @@
-"""The table of places where an HRM or TRM can be edited and recorded."""
+"""The table of places where a puzzle model can be edited and recorded."""
 
 from hrm_jax.config import Config
 from interventions import Site, State
 
 _HIDDEN = ("position", "width")
 _HEADS = ("position", "head", "channel")
-_LOOPS = {"H": ("step", "cycle"), "L": ("step", "cycle", "l_cycle")}
+_OUTER, _INNER = ("step", "cycle"), ("step", "cycle", "l_cycle")
+# Each state's name, the prefix of the blocks that update it, and the loops around them.
+_TWO_STATES = (("z_H", "H", _OUTER), ("z_L", "L", _INNER))
+_ONE_STATE = (("z", "block", _INNER),)
 
 _MIXER: dict[str, dict[str, tuple[tuple[str, ...], str]]] = {
     "attention": {
@@ -33,9 +36,12 @@ def site_table(config: Config) -> dict[str, Site]:
         "mlp_out": (_HIDDEN, "what the MLP adds"),
         "resid_post": (_HIDDEN, "the block's output"),
     }
+    if config.arch == "gru":
+        block = {name: block[name] for name in ("resid_pre", "resid_post")}
+    states = _ONE_STATE if config.is_baseline else _TWO_STATES
+    answer = states[0][0]
     sites = {"input": Site(("step",), _HIDDEN, "the embedded puzzle, as this step sees it")}
-    for level, loops in _LOOPS.items():
-        z = f"z_{level}"
+    for z, level, loops in states:
         state = State(entry=z, exit=f"{z}_exit")
         sites[z] = Site(("step",), _HIDDEN, f"{z} entering a step", state)
         sites[f"{z}_update"] = Site(loops, _HIDDEN, f"{z} after each update", state)
@@ -43,7 +49,7 @@ def site_table(config: Config) -> dict[str, Site]:
         for name, (axes, about) in block.items():
             sites[f"{level}.{name}"] = Site((*loops, "layer"), axes, about)
     return sites | {
-        "readout": Site((), _HIDDEN, "z_H as the two heads read it", sites["z_H"].state),
+        "readout": Site((), _HIDDEN, f"{answer} as the two heads read it", sites[answer].state),
         "logits": Site((), ("cell", "token"), "the answer's logits"),
         "q_logits": Site((), ("action",), "the halting head: halt, continue"),
     }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hrm_jax.model import Output
+from hrm_jax.base import Output
 from hrm_jax.sudoku.board import CELLS, UNITS
 from interventions import Labelled
 

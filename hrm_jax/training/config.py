@@ -122,6 +122,7 @@ class Run(Settings):
     def _check(self) -> Self:
         model = self.model
         learned = (model.positions, model.mixer) == ("learned", "attention")
+        learned &= model.arch != "gru"
         if self.init == "sudoku" and not (learned and model.width >= 27 and model.head_width >= 9):
             raise ValueError(
                 'init = "sudoku" needs attention, positions = "learned", a width of at least 27 '

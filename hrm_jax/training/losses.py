@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from hrm_jax.model import Carry, Output, Reasoner, log_stablemax
+from hrm_jax.base import Output, PuzzleModel, log_stablemax
 from hrm_jax.training.config import Objective
 from interventions import Tap
 
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     identifier: Int[np.ndarray, "*example"]
 
 
-def truncated_step(model: Reasoner, carry: Carry, example: Batch, gradient: str) -> Carry:
+def truncated_step(model: PuzzleModel, carry: PyTree, example: Batch, gradient: str) -> PyTree:
     """Returns what `model.step` does, with the gradient flowing through its end alone."""
     config, tap = model.config, Tap()
     x = model.embed(example)
@@ -33,14 +33,14 @@ def truncated_step(model: Reasoner, carry: Carry, example: Batch, gradient: str)
     if gradient == "last_cycle":
         return model.cycle(carry, x, tap)
     carry = jax.lax.fori_loop(
-        0, config.L_cycles - 1, lambda _, carry: fixed.update_L(carry, fixed_x, tap), carry
+        0, config.L_cycles - 1, lambda _, carry: fixed.update(carry, fixed_x, tap), carry
     )
-    return model.update_H(model.update_L(carry, x, tap), tap)
+    return model.end_cycle(model.update(carry, x, tap), tap)
 
 
 def supervise(
-    model: Reasoner, carry: Carry, example: Batch, is_last: Bool[Array, ""], objective: Objective
-) -> tuple[Carry, Output, dict[str, Float[Array, ""]]]:
+    model: PuzzleModel, carry: PyTree, example: Batch, is_last: Bool[Array, ""], objective: Objective
+) -> tuple[PyTree, Output, dict[str, Float[Array, ""]]]:
     """Runs one step. Returns the carry, the output, and the losses and accuracies by name.
 
     `is_last` says that this is the last step allowed, which makes halting the only action.

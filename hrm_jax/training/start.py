@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from hrm_jax.model import Reasoner
+from hrm_jax.base import Fixed, PuzzleModel
+from hrm_jax.layers import Stack
 from hrm_jax.sudoku.board import UNITS, UNITS_OF_CELL
 
 # Positions must outweigh tokens, yet sharper attention than this learns more slowly.
 _POSITION_LENGTH, _MATCH_GAIN, _VALUE_GAIN = 2.0, 0.7, 2.0
 
 
-def attend_to_units(model: Reasoner, key: PRNGKeyArray) -> None:
+def attend_to_units(model: PuzzleModel, key: PRNGKeyArray) -> None:
     """Changes a fresh model in place. All its weights then train as usual.
 
     A cell's position vector becomes the sum of one direction each for its row, column and
@@ -26,12 +27,13 @@ def attend_to_units(model: Reasoner, key: PRNGKeyArray) -> None:
     for head in range(config.heads):
         match = match.at[:, head, :9].set(_MATCH_GAIN * units.reshape(3, 9, -1)[head % 3].T)
     away = jnp.eye(config.width) - units.T @ units
-    for weight in (model.embedding, model.H_init, model.L_init):
+    starts = [part for part in vars(model).values() if isinstance(part, Fixed)]
+    for weight in (model.embedding, *starts):
         weight[...] = weight[...] @ away
     # The start vectors stay exact in bfloat16, as upstream stores them.
-    for weight in (model.H_init, model.L_init):
+    for weight in starts:
         weight[...] = weight[...].astype(jnp.bfloat16).astype(jnp.float32)
-    for stack in (model.L, model.H) if config.arch == "hrm" else (model.L,):
+    for stack in [part for part in vars(model).values() if isinstance(part, Stack)]:
         attention = stack.blocks.attention
         values = _VALUE_GAIN * away @ attention.qkv[..., 2 * config.width :]
         matches = jnp.broadcast_to(match.reshape(config.width, config.width), values.shape)

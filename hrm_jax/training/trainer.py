@@ -11,7 +11,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from hrm_jax.model import Carry, PuzzleTable, Reasoner
+from hrm_jax.base import PuzzleModel, PuzzleTable
+from hrm_jax.baselines import build
 from hrm_jax.sudoku.puzzles import Puzzles
 from hrm_jax.sudoku.symmetry import augment
 from hrm_jax.training.config import Run
@@ -27,7 +28,7 @@ class Slots(NamedTuple):
     """What each place in the batch is working on."""
 
     example: Batch
-    carry: Carry
+    carry: PyTree
     steps: Int[Array, "slot"]
     halted: Bool[Array, "slot"]
 
@@ -36,12 +37,12 @@ class TrainState(NamedTuple):
     """All that a run needs to go on. Batches and random draws follow from the seed and `done`."""
 
     done: Int[Array, ""]
-    model: Reasoner
+    model: PuzzleModel
     optimizer: optax.OptState
     average: nnx.State | None
     slots: Slots
 
-    def trained_model(self) -> Reasoner:
+    def trained_model(self) -> PuzzleModel:
         """Returns the model to use: the moving average of the weights, if the run keeps one."""
         if self.average is None:
             return self.model
@@ -58,7 +59,7 @@ class Trainer:
             raise InputError(
                 f"batch = {run.batch} does not divide among {len(devices)} devices{pieces}."
             )
-        nnx.eval_shape(lambda: Reasoner(run.model, nnx.Rngs(0))).check(puzzles)
+        nnx.eval_shape(lambda: build(run.model, nnx.Rngs(0))).check(puzzles)
         self.run, self.puzzles = run, puzzles
         mesh = Mesh(np.array(devices), ("slot",))
         whole, split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
@@ -73,7 +74,7 @@ class Trainer:
         """Returns the state before the first update. Every slot is free."""
         run = self.run
         rngs = nnx.Rngs(run.seed)
-        model = Reasoner(run.model, rngs)
+        model = build(run.model, rngs)
         if run.init == "sudoku":
             attend_to_units(model, rngs.params())
         weights = nnx.state(model, nnx.Param)
@@ -159,7 +160,7 @@ def update(
     return TrainState(state.done + 1, model, optimizer, average, slots), log
 
 
-def _gradients(run: Run, model: Reasoner, inputs: PyTree) -> tuple[PyTree, PyTree]:
+def _gradients(run: Run, model: PuzzleModel, inputs: PyTree) -> tuple[PyTree, PyTree]:
     """On one device: the whole batch's gradients, and what `supervise` gives for these slots."""
     weights, table = nnx.state(model, nnx.Param, PuzzleTable)
 
@@ -177,12 +178,12 @@ def _gradients(run: Run, model: Reasoner, inputs: PyTree) -> tuple[PyTree, PyTre
     return jax.lax.psum(grads, "slot"), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
 
 
-def _with(model: Reasoner, *weights: nnx.State) -> Reasoner:
+def _with(model: PuzzleModel, *weights: nnx.State) -> PuzzleModel:
     """Returns a copy of the model with these weights in place of its own."""
     return nnx.merge(nnx.graphdef(model), nnx.merge_state(nnx.state(model), *weights))
 
 
-def _refill(slots: Slots, offered: Batch, initial: Carry) -> Slots:
+def _refill(slots: Slots, offered: Batch, initial: PyTree) -> Slots:
     fresh = Slots(offered, initial, jnp.zeros_like(slots.steps), slots.halted)
     return jax.tree.map(functools.partial(jax.vmap(jnp.where), slots.halted), fresh, slots)
 
