@@ -1,6 +1,38 @@
-"""Statistics and plots: arrays in, labelled results out. It knows no model."""
+"""Statistics, probes, autoencoders and plots. Arrays go in, and labelled results come out."""
 
+from analysis import features, geometry, pooled
+from analysis.activations import Activations, collect, held_out
+from analysis.autoencoder import Autoencoder
+from analysis.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
+from analysis.claims import Claim, Groups, compare, judge
 from analysis.heatmaps import heatmap
+from analysis.origin import Origin
+from analysis.probe_fitting import ProbeRecipe, fit_probes
+from analysis.probes import Probes, shuffled
 from analysis.statistics import Estimate, corrected_interval, mean_interval, summarise
 
-__all__ = ["Estimate", "corrected_interval", "heatmap", "mean_interval", "summarise"]
+__all__ = [
+    "Activations",
+    "Autoencoder",
+    "AutoencoderRecipe",
+    "Claim",
+    "Estimate",
+    "Groups",
+    "Origin",
+    "ProbeRecipe",
+    "Probes",
+    "collect",
+    "compare",
+    "corrected_interval",
+    "features",
+    "fit_autoencoder",
+    "fit_probes",
+    "geometry",
+    "heatmap",
+    "held_out",
+    "judge",
+    "mean_interval",
+    "pooled",
+    "shuffled",
+    "summarise",
+]

@@ -14,12 +14,26 @@ from matplotlib.ticker import MaxNLocator
 from analysis.statistics import Estimate
 
 # Told apart by marker as well as by colour.
-_STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"))
+STYLES = (
+    ("#0072b2", "o"),
+    ("#d55e00", "s"),
+    ("#009e73", "^"),
+    ("#cc79a7", "D"),
+    ("#555555", "v"),
+    ("#e69f00", "P"),
+    ("#56b4e9", "X"),
+)
 
 
-def _panels(count: int, *, sharey: bool = False) -> tuple[Figure, list[mpl.axes.Axes]]:
-    figure = Figure(figsize=(4.8 * count, 3.4), layout="constrained")
-    panels = list(figure.subplots(1, count, sharey=sharey, squeeze=False)[0])
+def panels_for(
+    count: int, *, columns: int = 2, sharey: bool = False
+) -> tuple[Figure, list[mpl.axes.Axes]]:
+    """Returns a figure as wide as a report, and its panels in rows."""
+    rows, columns = -(-count // columns), min(count, columns)
+    figure = Figure(figsize=(9.6, 3.4 + 2.5 * (rows - 1)), layout="constrained")
+    panels = list(figure.subplots(rows, columns, sharey=sharey, squeeze=False).flat)
+    while len(panels) > count:
+        panels.pop().remove()
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(axis="y", color="#e8e8e8")
@@ -35,7 +49,7 @@ def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
         summary: From `summarise`, for a sweep over sites and steps.
         titles: A title for each metric to plot. The metrics are shares, shown in points.
     """
-    figure, panels = _panels(len(titles))
+    figure, panels = panels_for(len(titles))
     edited = summary[summary.edit != "none"]
     last = max(step for step in edited.step if step != "all")
     apart = last + max(2, last / 7)
@@ -43,7 +57,7 @@ def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
         panel.axhline(0, color="#555555", linewidth=0.8)
         sites = edited[edited.metric == metric].groupby("site", sort=False)
         for number, (site, rows) in enumerate(sites):
-            colour, marker = _STYLES[number % len(_STYLES)]
+            colour, marker = STYLES[number % len(STYLES)]
             points = 100 * rows[["change", "change_low", "change_high"]].to_numpy().T
             single = (rows.step != "all").to_numpy()
             steps, (mean, low, high) = rows.step[single].astype(int), points[:, single]
@@ -62,8 +76,8 @@ def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
 
 def level_by_step(estimates: Mapping[str, Estimate]) -> Figure:
     """Plots shares after each step, with their intervals: a panel for each title."""
-    figure, panels = _panels(len(estimates))
-    colour, marker = _STYLES[0]
+    figure, panels = panels_for(len(estimates))
+    colour, marker = STYLES[0]
     for panel, (title, (mean, low, high)) in zip(panels, estimates.items(), strict=True):
         panel.plot(100 * mean, color=colour, marker=marker, markersize=4)
         panel.fill_between(range(len(mean)), 100 * low, 100 * high, color=colour, alpha=0.18, lw=0)
@@ -79,7 +93,7 @@ def recovery(edited: xr.DataArray, baseline: xr.DataArray, label: str) -> Figure
         baseline: Over `at_step`.
         label: What the share is.
     """
-    figure, panels = _panels(edited.sizes["site"], sharey=True)
+    figure, panels = panels_for(edited.sizes["site"], sharey=True)
     colours = ListedColormap(mpl.colormaps["viridis"](np.linspace(0, 0.9, len(baseline))))
     shade = ScalarMappable(Normalize(-0.5, len(baseline) - 0.5), colours)
     for panel, site in zip(panels, edited.site.values, strict=True):

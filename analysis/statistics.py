@@ -43,8 +43,9 @@ def mean_interval(values: Shaped[np.ndarray, "*batch example"], *, seed: int = 0
     means = []
     for first in range(0, RESAMPLES, at_once):
         draws = rng.integers(count, size=(min(at_once, RESAMPLES - first), count))
-        counts = [np.bincount(draw, minlength=count) for draw in draws]
-        means.append(rows @ np.array(counts, np.float64).T / count)
+        places = draws + count * np.arange(len(draws))[:, None]
+        counts = np.bincount(places.ravel(), minlength=draws.size).reshape(draws.shape)
+        means.append(rows @ counts.T.astype(np.float64) / count)
     return Estimate(mean, *np.quantile(np.concatenate(means, axis=-1), [0.025, 0.975], axis=-1))
 
 

@@ -21,7 +21,7 @@ import convert
 import interventions as iv
 from convert import upstream
 from convert.torch_reasoner import TorchReasoner
-from hrm_jax import Config, Reasoner, sudoku
+from hrm_jax import Config, Reasoner, cost, sudoku
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +46,6 @@ def matmul_rate() -> float:
             times = [timed(lambda x=x: x @ x)[1] for _ in range(4)]
             best = max(best, 2 * size**3 / min(times))
     return best
-
-
-def step_flops(config: Config) -> int:
-    """Returns the FLOPs of the matrix products in one step of one puzzle."""
-    width, length = config.width, config.first_cell + 81
-    layer = 2 * length * width * (4 * width + 3 * config.neurons(width) + 2 * length)
-    return layer * config.H_cycles * (config.L_cycles * config.L_layers + config.H_layers)
 
 
 @torch.inference_mode()
@@ -125,7 +118,9 @@ def compare(size: str, count: int, repeats: int) -> None:
     if size == "released":
         print("\nRandom weights amplify rounding at every step, so final answers differ.")
     steps = model.num_steps
-    achieved = step_flops(model.config) * (steps + steps * (steps + 1) // 2) / times["scanlens"]
+    achieved = (
+        cost.step_flops(model.config, 81) * (steps + steps * (steps + 1) // 2) / times["scanlens"]
+    )
     print(f"\nMatrix rate: {rate / 1e9:.0f} GFLOP/s.")
     print(f"scanlens: {achieved / 1e9:.0f} GFLOP/s, {achieved / rate:.0%} of it.")
     print(f"Compiling, not counted above: {compiling:.1f} s.", flush=True)

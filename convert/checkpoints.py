@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 
 
 def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None = None) -> Any:
-    """Loads a `Reasoner`, `Baseline` or `Decoder`. It needs no torch, and runs no code from the files.
+    """Loads a puzzle model or a `Decoder`. It needs no torch, and runs no code from the files.
 
     Args:
         source: "bundled"; a hub id; one of our checkpoints; a Hugging Face folder; an upstream

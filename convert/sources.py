@@ -8,10 +8,15 @@ import hrm_jax
 from convert import decoder_config, huggingface
 from convert.native import DESCRIPTION
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
-from interventions import InputError
+from interventions import InputError, suggest
 from llm_jax.vocabulary import VOCABULARY_FILES
 
 BUNDLED = Path(hrm_jax.__file__).parent / "bundled" / "model"
+# Training runs of equal budget.
+BASELINES = {
+    f"bundled:small-{arch}": BUNDLED.with_name(f"small-{arch}")
+    for arch in ("hrm", "recurrent", "universal", "transformer", "gru")
+}
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<file>[\w./-]+))?")
 
 
@@ -19,6 +24,10 @@ def locate(source: str | os.PathLike[str]) -> Path:
     """Returns one of our checkpoint folders, a Hugging Face folder, or an upstream weights file."""
     if source == "bundled":
         return BUNDLED
+    if isinstance(source, str) and source.startswith("bundled:"):
+        if source not in BASELINES:
+            raise InputError(f"There is no model {source}. {suggest(source, BASELINES)}")
+        return _in_folder(BASELINES[source])
     path = Path(source).expanduser()
     if path.is_dir():
         return _in_folder(path)

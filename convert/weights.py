@@ -1,6 +1,5 @@
 """A model as a flat table of named arrays, and the strict way back."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,14 +11,9 @@ from jaxtyping import PyTree
 
 from hrm_jax import Config, PuzzleModel, build
 from interventions import InputError
+from interventions.trees import digest, flatten
 
-
-def flatten(tree: PyTree) -> dict[str, Any]:
-    """Returns the leaves of a model or a training state, under names like `L.blocks.mlp.down`."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").replace(".value", ""): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+__all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten"]
 
 
 def blueprint(config: Config) -> PuzzleModel:
@@ -53,13 +47,3 @@ def check_shapes(
             faults.append(f"misshapen: {name} is {list(array.shape)}, not {list(shapes[name])}")
     if faults := sorted([*faults, *others]):
         raise InputError("The tensors do not fit the config:\n  " + "\n  ".join(faults))
-
-
-def digest(tree: PyTree) -> str:
-    """Returns the SHA-256 of the names, shapes and values in a tree of arrays."""
-    hasher = hashlib.sha256()
-    for name, leaf in sorted(flatten(tree).items()):
-        array = np.asarray(leaf)
-        hasher.update(f"{name} {array.dtype} {array.shape}".encode())
-        hasher.update(np.ravel(array).view(np.uint8).data)
-    return hasher.hexdigest()

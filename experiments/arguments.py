@@ -7,6 +7,18 @@ from typing import Annotated, Literal
 from tyro.conf import Positional, arg
 
 DType = Literal["float32", "bfloat16"]
+StudyName = Literal[
+    "all",
+    "baselines",
+    "ablation",
+    "freeze",
+    "time-shift",
+    "trajectories",
+    "patching",
+    "probes",
+    "directions",
+    "sae",
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,11 +50,25 @@ class Demo(Running):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Study(Demo):
-    """Run a study and write its results and report."""
+class Study(Running):
+    """Run one study of the HRM paper, or all of them, and write the results and a report."""
 
-    name: Positional[Literal["ablation"]]
-    """ablation: zero z_H and z_L, at each step and at all steps."""
+    name: Positional[StudyName]
+    """The study."""
+    data: str | None = None
+    """A puzzle file or a built dataset folder; by default puzzles are generated."""
+    quick: bool = False
+    """Use few puzzles and short fits, to see that everything runs."""
+    paper: bool = False
+    """Use the paper's sample sizes and protocol."""
+    baselines: tuple[str, ...] = ()
+    """Checkpoints or training runs to compare with; by default the bundled small ones."""
+    probes: Path | None = None
+    """Saved probes of z_H, whose directions are erased in place of new ones."""
+    sae: tuple[Path, ...] = ()
+    """Saved autoencoders of z_H or z_L, to use in place of fitting them."""
+    out: Path | None = None
+    """The folder for results; by default one under runs/."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,7 +170,7 @@ class Train:
     """Train a reasoner. Run the same command again to resume."""
 
     config: Positional[Annotated[str, arg(metavar="CONFIG")]]
-    """A TOML file, or a shipped config: bundled, hrm-sudoku or trm-sudoku."""
+    """A TOML file, or a shipped config such as bundled, hrm-sudoku or small-gru."""
     data: Path | None = None
     """Puzzles to train on, in place of the config's."""
     seed: int | None = None
@@ -159,12 +185,18 @@ class Train:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Puzzles:
-    """Generate uniquely solvable Sudoku, as CSV."""
+    """Generate uniquely solvable Sudoku, or mazes, as CSV."""
 
     count: Annotated[int, arg(aliases=["--limit"])] = 100
     """How many to make."""
+    task: Literal["sudoku", "maze"] = "sudoku"
+    """What to make."""
     givens: str = "30-35"
-    """A number of givens, or a range."""
+    """For Sudoku: a number of givens, or a range."""
+    side: int = 30
+    """For mazes: the cells along each edge."""
+    shortest: int | None = None
+    """For mazes: the fewest moves; by default 111 at a side of 30, else twice the side."""
     seed: int = 0
     """The same seed gives the same puzzles."""
     out: Path | None = None

@@ -14,11 +14,12 @@ import xarray as xr
 import analysis
 import convert
 import interventions as iv
-from convert import checkpoints, weights
-from experiments import ablation, arguments, output, patching, solve, terminal, train
+from convert import checkpoints
+from experiments import arguments, demo, loading, output, patching, solve, terminal, train
+from experiments.hrm import command as studies
 from experiments.report import Report
-from hrm_jax import Reasoner, sudoku
-from interventions.job import MOST_STEPS
+from hrm_jax import maze, sudoku, tasks
+from hrm_jax.grids import Grids
 
 _CACHE_BYTES = 1_000_000_000
 
@@ -28,9 +29,9 @@ def run(command: arguments.Command) -> int:
     _cache_compilations()
     match command:
         case arguments.Study():
-            _study(command, command.name, command.name, ablation.run, ablation.report)
+            return studies.run(command)
         case arguments.Demo():
-            _study(command, "ablation", "demo", ablation.run, ablation.report)
+            _sweep(command, "ablation", "demo", demo.run, demo.report)
         case arguments.Solve():
             _solve(command)
         case arguments.Patch():
@@ -52,39 +53,25 @@ def run(command: arguments.Command) -> int:
 
 def _solve(command: arguments.Solve) -> None:
     options = {"halt": command.halt, "by_step": not command.halt}
-    result, puzzles = _study(command, "solve", None, iv.sweep, solve.report, **options)
+    result, puzzles = _sweep(command, "solve", None, iv.sweep, solve.report, **options)
     for example in range(min(command.show, len(puzzles))):
         terminal.show_boards(solve.answered(result, puzzles, example))
 
 
-def _study(
+def _sweep(
     command: arguments.Demo | arguments.Solve,
     name: str,
     default_folder: str | None,
     sweep: Callable[..., xr.Dataset],
-    report_on: Callable[[xr.Dataset, pd.DataFrame, sudoku.Puzzles], Report],
+    report_on: Callable[[xr.Dataset, pd.DataFrame, Grids], Report],
     **options: Any,
-) -> tuple[xr.Dataset, sudoku.Puzzles]:
+) -> tuple[xr.Dataset, Grids]:
     """Loads, checks the output folder, sweeps, writes the files and prints the summary."""
-    iv.use_cpu_cores()
-    with terminal.spinner("Loading"):
-        puzzles = sudoku.read(command.data, command.limit)
-        model = convert.load(command.model, dtype=command.dtype, config=command.config)
-    if not isinstance(model, Reasoner):
-        raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
-    steps = model.num_steps if command.steps is None else command.steps
-    if not 1 <= steps <= MOST_STEPS:
-        raise iv.InputError(f"--steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
-    options |= {"steps": steps, "seed": command.seed, "precision": "highest"}
-    job = {
-        "command": name,
-        "architecture": model.config.model_dump(exclude={"dtype"}),
-        "weights_sha256": weights.digest(model),
-        "data_sha256": weights.digest(puzzles),
-        "examples": len(puzzles),
-        "dtype": command.dtype,
-        **options,
-    }
+    model, steps = loading.reasoner(command)
+    with terminal.spinner("Reading"):
+        puzzles = tasks.read(model.config, command.data, command.limit)
+    options |= {"steps": steps, "seed": command.seed}
+    job = loading.job(name, model, puzzles, command) | options
     manifest = output.describe(job, {"model": command.model, "data": command.data})
     folder = None
     if command.out or default_folder:
@@ -98,7 +85,10 @@ def _study(
 
 
 def _verify(command: arguments.Verify) -> int:
-    data = sudoku.read(command.data, command.limit) if command.data else None
+    data = None
+    if command.data:
+        config = convert.load(command.source, config=command.config).config
+        data = tasks.read(config, command.data, command.limit)
     with terminal.spinner("Comparing with PyTorch"):
         gaps = convert.verify(
             command.source,
@@ -144,11 +134,17 @@ def _puzzles(command: arguments.Puzzles) -> None:
         raise iv.InputError(f"{command.out} already exists. Choose a new file.")
     givens = int(match[1]), int(match[2] or match[1])
     with terminal.progress_bar("Generating puzzles") as progress:
-        puzzles = sudoku.generate(command.count, givens, seed=command.seed, progress=progress)
+        options: dict[str, Any] = {"seed": command.seed, "progress": progress}
+        if command.task == "maze":
+            text = maze.to_csv(
+                maze.generate(command.count, command.side, command.shortest, **options)
+            )
+        else:
+            text = sudoku.to_csv(sudoku.generate(command.count, givens, **options))
     if command.out is None:
-        sys.stdout.write(sudoku.to_csv(puzzles))
+        sys.stdout.write(text)
         return
     command.out.parent.mkdir(parents=True, exist_ok=True)
     with command.out.open("x", encoding="utf-8") as file:
-        file.write(sudoku.to_csv(puzzles))
-    terminal.say(f"Wrote {len(puzzles):,} puzzles to {command.out}")
+        file.write(text)
+    terminal.say(f"Wrote {command.count:,} puzzles to {command.out}")

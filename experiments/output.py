@@ -91,40 +91,74 @@ def publish(
     summary: pd.DataFrame,
     report: Report,
 ) -> None:
-    """Writes the results, if there is a folder, and prints what was found."""
+    """Writes one sweep's results, if there is a folder, and prints what was found."""
     if folder:
-        try:
-            choose(folder, "", manifest, SAME_RESULTS)
-        except iv.InputError as error:
-            # Other work has arrived there during the sweep.
-            terminal.say(f"{error} These results go beside it.")
-            folder = choose(None, str(folder.absolute()), manifest, SAME_RESULTS)
-        _write(folder, manifest, result, rows, summary, report)
-    terminal.show_table(report.table)
+        folder = write_results(folder, manifest, {"": result}, rows, summary, {})
+        write_report(folder, manifest, report)
+    announce(folder, report)
+
+
+def announce(folder: Path | None, report: Report) -> None:
+    """Prints what was found."""
+    if len(report.table):
+        terminal.show_table(report.table)
     terminal.say("\n".join(report.findings))
     if folder:
         terminal.say(f"Report: {folder / 'report.html'}")
 
 
-def _write(
+def write_results(
     folder: Path,
     manifest: Mapping[str, Any],
-    result: xr.Dataset,
+    parts: Mapping[str, xr.Dataset],
     rows: pd.DataFrame,
     summary: pd.DataFrame,
-    report: Report,
-) -> None:
-    # NetCDF has no type for a mix of numbers and "all".
-    text = {
-        name: label.astype(str) for name, label in result.coords.items() if label.dtype == object
-    }
-    stored = result.assign_coords(text).assign_attrs(format_version=FORMAT_VERSION)
+    fitted: Mapping[str, Any],
+) -> Path:
+    """Writes the numbers, and returns where. The first part is the root of `results.nc`."""
+    try:
+        choose(folder, "", manifest, SAME_RESULTS)
+    except iv.InputError as error:
+        # Other work has arrived there during the sweep.
+        terminal.say(f"{error} These results go beside it.")
+        folder = choose(None, str(folder.absolute()), manifest, SAME_RESULTS)
     with staged(folder, manifest) as scratch:
-        stored.to_netcdf(scratch / "results.nc", engine="h5netcdf")
-        rows = rows.astype(dict.fromkeys(rows.select_dtypes(bool), int))
-        for name in {"token", "donor_token"} & set(rows):
-            # A spreadsheet would run a token that starts like a formula.
-            rows[name] = rows[name].str.replace(r"^(?=\s*[=+@-]|[\t\r])", "'", regex=True)
-        rows.to_csv(scratch / "results.csv", index=False)
-        summary.to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+        for number, (name, part) in enumerate(parts.items()):
+            # NetCDF has no type for a mix of numbers and "all".
+            text = {
+                n: label.astype(str) for n, label in part.coords.items() if label.dtype == object
+            }
+            stored = part.assign_coords(text).assign_attrs(format_version=FORMAT_VERSION)
+            packed = {n: {"zlib": True, "complevel": 1} for n, x in part.items() if x.size > 10_000}
+            stored.to_netcdf(
+                scratch / "results.nc",
+                "a" if number else "w",
+                group=name if number else None,
+                engine="h5netcdf",
+                encoding=packed,
+            )
+        _as_text(rows.astype(dict.fromkeys(rows.select_dtypes(bool), int))).to_csv(
+            scratch / "results.csv", index=False
+        )
+        _as_text(summary).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+        for name, thing in fitted.items():
+            thing.save(scratch / f"{name}.safetensors")
+    return folder
+
+
+def write_report(folder: Path, manifest: Mapping[str, Any], report: Report) -> None:
+    """Writes the page, and any verdicts."""
+    with staged(folder, manifest) as scratch:
+        if report.verdicts is not None:
+            _as_text(report.verdicts).to_csv(
+                scratch / "verdicts.csv", index=False, float_format="%.8g"
+            )
         (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")
+
+
+def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """Marks users' text that starts like a formula, which a spreadsheet would run."""
+    names = {"token", "donor_token", "model"} & set(frame)
+    return frame.assign(
+        **{n: frame[n].str.replace(r"^(?=\s*[=+@-]|[\t\r])", "'", regex=True) for n in names}
+    )

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import io
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,9 @@ from matplotlib.figure import Figure
 
 from experiments.boards import Board
 
+# Columns of sentences, which read better from the left.
+PROSE = ("Claim", "The paper's claims", "Added controls")
+
 
 @dataclasses.dataclass(frozen=True)
 class Section:
@@ -25,15 +29,30 @@ class Section:
     boards: Sequence[Sequence[Board]] = ()
     table: pd.DataFrame | None = None
 
+    @functools.cached_property
+    def image(self) -> str | None:
+        """The figure as a data URL, drawn once however many pages show it."""
+        return self.figure and _data_url(self.figure)
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a study found. `table` is its summary, formatted for people to read."""
+    """What a study found.
+
+    Attributes:
+        table: Its summary, formatted for people to read.
+        verdicts: From `judge`, if it tests claims. The table then leads the page.
+        notes: How to read the page.
+        parts: The reports that it gathers, by the names of their folders.
+    """
 
     title: str
     findings: Sequence[str]
     table: pd.DataFrame
     sections: Sequence[Section]
+    verdicts: pd.DataFrame | None = None
+    notes: Sequence[str] = ()
+    parts: Mapping[str, "Report"] = dataclasses.field(default_factory=dict)
 
     def html(self, manifest: Mapping[str, Any]) -> str:
         """Returns the page, which needs no other file and no network."""
@@ -44,8 +63,8 @@ class Report:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        environment.filters["data_url"] = _data_url
-        return environment.get_template("report.html").render(report=self, manifest=manifest)
+        page = environment.get_template("report.html")
+        return page.render(report=self, manifest=manifest, prose=PROSE)
 
 
 def _data_url(figure: Figure) -> str:

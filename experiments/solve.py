@@ -8,15 +8,18 @@ from analysis import plots
 from experiments import boards
 from experiments.report import Report, Section, with_interval
 from hrm_jax import sudoku
+from hrm_jax.grids import Grids
 
 SHARES = {"cell_accuracy": "Cells right", "solved": "Puzzles solved"}
-BOARD_KEY = "Givens are bold on grey. Wrong digits are underlined, white on red."
 _BOARDS_IN_A_REPORT = 30
 # Each metric's label, and its scale.
 _ROWS = {
     "solved": ("Puzzles solved (%)", 100),
     "cell_accuracy": ("Cells right (%)", 100),
     "blank_accuracy": ("Blanks right (%)", 100),
+    "connected": ("Paths that join S to G (%)", 100),
+    "optimal": ("Shortest paths (%)", 100),
+    "path_overlap": ("Overlap with the given path (%)", 100),
     "hamming": ("Cells wrong", 1),
     "violations": ("Violations", 1),
     "givens_overwritten": ("Givens overwritten", 1),
@@ -50,13 +53,13 @@ def progress_section(result: xr.Dataset) -> Section:
     )
 
 
-def answered(result: xr.Dataset, puzzles: sudoku.Puzzles, example: int) -> list[boards.Board]:
+def answered(result: xr.Dataset, puzzles: Grids, example: int) -> list[boards.Board]:
     """Returns a puzzle and the unedited answer to it."""
     digits = result.baseline_answer.values[example]
     return [boards.question(puzzles, example), boards.answer(puzzles, example, digits, "Unedited")]
 
 
-def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: sudoku.Puzzles) -> Report:
+def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
     """Reports the scores and shows the answers."""
     table = pd.DataFrame(
         [
@@ -72,7 +75,10 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: sudoku.Puzzles) -
         Section("Scores", "Means over puzzles.", table=table),
         *([progress_section(result)] if "solved_by_step" in result else []),
         Section(
-            "Answers", f"The first {len(shown)} of {len(puzzles)}. {BOARD_KEY}", boards=[pairs]
+            "Answers",
+            f"The first {len(shown)} of {len(puzzles)}. {boards.key(puzzles)}",
+            boards=[pairs],
         ),
     ]
-    return Report("Solving Sudoku", [headline(result, summary)], table, sections)
+    title = "Solving Sudoku" if isinstance(puzzles, sudoku.Puzzles) else "Solving mazes"
+    return Report(title, [headline(result, summary)], table, sections)

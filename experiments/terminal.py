@@ -10,8 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from experiments.boards import Board
+from experiments.report import PROSE
 
 _STYLES = {"given": "bold", "right": "cyan", "wrong": "bold red underline", "blank": "dim"}
+_STYLES |= {"wall": "dim", "end": "bold green", "path": "cyan", "missed": "bold red"}
 
 
 def say(*things: object) -> None:
@@ -44,7 +46,7 @@ def show_table(frame: pd.DataFrame) -> None:
     """Prints a table whose cells are already formatted."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in frame.columns:
-        table.add_column(Text(name), justify="right", overflow="fold")
+        table.add_column(Text(name), justify="left" if name in PROSE else "right", overflow="fold")
     for row in frame.itertuples(index=False):
         table.add_row(*(Text(str(cell)) for cell in row))
     say(table)
@@ -61,8 +63,13 @@ def show_boards(boards: list[Board]) -> None:
 
 def _draw(board: Board) -> Text:
     text = Text()
+    if board.is_maze:
+        for index, cell in enumerate(board.cells, 1):
+            text.append({"wrong": "x", "missed": "."}.get(cell.kind, cell.mark), _STYLES[cell.kind])
+            text.append("\n" * (index % board.side == 0))
+        return text
     for index, cell in enumerate(board.cells):
-        text.append(str(cell.digit or "."), _STYLES[cell.kind])
+        text.append(cell.mark or ".", _STYLES[cell.kind])
         text.append("*" if cell.kind == "wrong" else " ", "red")
         if index % 9 in (2, 5):
             text.append("| ", "dim")

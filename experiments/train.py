@@ -12,7 +12,8 @@ import pandas as pd
 import hrm_jax
 from convert import checkpoints, native, sources, weights
 from experiments import arguments, output, terminal
-from hrm_jax import sudoku
+from hrm_jax import tasks
+from hrm_jax.grids import Grids
 from hrm_jax.training import Run, Trainer, TrainState
 from interventions import InputError, suggest
 
@@ -78,16 +79,18 @@ def _with_flags(run: Run, command: arguments.Train) -> Run:
     return Run.checked(settings, "The command line")
 
 
-def _puzzles(run: Run) -> sudoku.Puzzles:
+def _puzzles(run: Run) -> Grids:
     data = run.data
     if data.path is None:
         if data.puzzles is None:
             raise InputError("There are no puzzles to train on. Pass --data, or set data.puzzles.")
         with terminal.progress_bar("Generating puzzles") as progress:
-            return sudoku.generate(data.puzzles, data.givens, seed=run.seed, progress=progress)
+            return tasks.generate(
+                run.model, data.puzzles, data.givens, seed=run.seed, progress=progress
+            )
     if not data.path.exists():
         raise InputError(f"There are no puzzles at {data.path}. Name them with --data.")
-    puzzles = sudoku.read(data.path, split="train", check_unique=False)
+    puzzles = tasks.read(run.model, data.path, split="train")
     # A built folder is already a draw of puzzles, each with its variants.
     if data.puzzles is None or data.path.is_dir():
         return puzzles

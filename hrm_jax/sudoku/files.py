@@ -1,25 +1,21 @@
 """Reads and writes puzzle files, and refuses puzzles that are not proper Sudoku."""
 
-import functools
 import itertools
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from jaxtyping import Bool
 
+from hrm_jax import files
 from hrm_jax.sudoku import solver, text
 from hrm_jax.sudoku.board import CELLS, UNIT_KINDS, UNITS, Boards, to_text
-from hrm_jax.sudoku.generator import MOST_PUZZLES
 from hrm_jax.sudoku.puzzles import Puzzles
-from interventions import InputError
 
 BUNDLED = Path(__file__).parents[1] / "bundled" / "puzzles.csv"
 # No Sudoku with fewer has a single solution (McGuire, Tugemann and Civario, 2012).
 _FEWEST_POSSIBLE = 17
-_LISTED = 12
 
 
 def read(
@@ -42,26 +38,15 @@ def read(
         InputError: A puzzle is malformed, or does not have exactly one solution.
     """
     source = BUNDLED if path == "bundled" else Path(path).expanduser()
-    if limit is not None and limit < 1:
-        raise InputError(f"The limit must be at least 1, not {limit}.")
-    most = min(limit or MOST_PUZZLES + 1, MOST_PUZZLES + 1)
-    try:
+    with files.reading(path, limit) as most:
         if source.is_dir():
-            puzzles = _read_built(source / split if (source / split).is_dir() else source, most)
+            tokens = files.built_tokens(source, split, most, lowest=(1, 2), highest=10, cells=CELLS)
+            puzzles = Puzzles(*(each - np.uint8(1) for each in tokens))
             noun, numbers = "example", list(range(len(puzzles)))
         else:
             noun, (puzzles, numbers) = "line", _read_text(source, most)
-        if not len(puzzles):
-            raise InputError("there are no puzzles in it.")
-        if len(puzzles) > MOST_PUZZLES:
-            raise InputError(f"it has more than {MOST_PUZZLES:,} puzzles. Set a limit.")
+        files.check_count(len(puzzles))
         return _solved(puzzles, noun, np.array(numbers), check_unique)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as plain text or CSV UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def to_csv(puzzles: Puzzles) -> str:
@@ -73,32 +58,11 @@ def to_csv(puzzles: Puzzles) -> str:
 def _read_text(path: Path, most: int) -> tuple[Puzzles, list[int]]:
     """Returns the puzzles, with all zeros for a missing solution, and their lines."""
     numbers, digits = [], bytearray()
-    with path.open(encoding="utf-8-sig") as file:
-        lines = iter(functools.partial(file.readline, text.LONGEST_LINE + 1), "")
-        for line, question, solution in itertools.islice(text.entries(lines), most):
-            numbers.append(line)
-            digits += (question + (solution or "0" * CELLS)).encode()
+    for line, question, solution in itertools.islice(text.entries(files.lines_of(path)), most):
+        numbers.append(line)
+        digits += (question + (solution or "0" * CELLS)).encode()
     boards = np.frombuffer(digits, np.uint8).reshape(-1, 2, CELLS) - np.uint8(ord("0"))
     return Puzzles(boards[:, 0], boards[:, 1]), numbers
-
-
-def _read_built(folder: Path, most: int) -> Puzzles:
-    boards = []
-    for field, lowest in (("inputs", 1), ("labels", 2)):
-        name = f"all__{field}.npy"
-        try:
-            tokens: np.ndarray = np.lib.format.open_memmap(folder / name, mode="r")
-        except (ValueError, EOFError) as error:
-            raise InputError(f"{name} is cut short, or is not a plain array ({error}).") from None
-        if tokens.shape[1:] != (CELLS,) or tokens.dtype.kind not in "iu":
-            raise InputError(f"{name} is {tokens.dtype}{list(tokens.shape)}, not 81 tokens a row.")
-        tokens = tokens[:most]
-        if len(bad := np.flatnonzero(((tokens < lowest) | (tokens > 10)).any(axis=1))):
-            raise InputError(f"example {bad[0]} of {name} has a token outside {lowest} to 10.")
-        boards.append(np.array(tokens, np.uint8) - np.uint8(1))
-    if len(boards[0]) != len(boards[1]):
-        raise InputError(f"it has {len(boards[0])} inputs but {len(boards[1])} labels.")
-    return Puzzles(*boards)
 
 
 def _solved(puzzles: Puzzles, noun: str, numbers: np.ndarray, check_unique: bool) -> Puzzles:
@@ -119,10 +83,7 @@ def _solved(puzzles: Puzzles, noun: str, numbers: np.ndarray, check_unique: bool
         "the solution given does not solve the puzzle": given & misfit & ~repeats,
         "too slow to settle: the search gave up": count == solver.GAVE_UP,
     }
-    if found := [(numbers[where], fault) for fault, where in faults.items() if where.any()]:
-        found.sort(key=lambda fault: fault[0][0])
-        listed = "".join(f"\n  {_places(noun, where)}: {fault}" for where, fault in found)
-        raise InputError(f"every puzzle must have exactly one solution. Mend or remove:{listed}")
+    files.refuse_faults("every puzzle must have exactly one solution", noun, numbers, faults)
     return Puzzles(question, solution)
 
 
@@ -139,8 +100,3 @@ def _first_repeat(boards: Boards) -> str:
     digit = np.bincount(boards[0, UNITS[unit]], minlength=10)[1:].argmax() + 1
     first = ", in the first" if len(boards) > 1 else ""
     return f"a digit repeats ({digit} in {UNIT_KINDS[unit // 9]} {unit % 9 + 1}{first})"
-
-
-def _places(noun: str, numbers: Sequence[int] | np.ndarray) -> str:
-    more = f" and {len(numbers) - _LISTED:,} more" if len(numbers) > _LISTED else ""
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LISTED]))}{more}"

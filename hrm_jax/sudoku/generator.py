@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from hrm_jax.grids import MOST_PUZZLES
 from hrm_jax.sudoku import solver
 from hrm_jax.sudoku.board import CELLS, Boards
 from hrm_jax.sudoku.puzzles import Puzzles
@@ -12,7 +13,6 @@ from interventions import InputError
 
 # Removing cells at random leaves 22 givens in a few tries out of 100, and fewer hardly ever.
 FEWEST_GIVENS = 22
-MOST_PUZZLES = 10_000_000
 _BATCH = 2048
 
 

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from hrm_jax.files import LineError
 from hrm_jax.sudoku.board import CELLS
-from interventions import InputError
 
 _SEPARATORS = re.compile(r"""[\s,;:|/!"'=()\[\]{}\u2500-\u257f]+""")
 _BOARD = re.compile(r"[0-9.]+")
@@ -17,7 +17,6 @@ _NUMBER = re.compile(r"\d[eE]\+?[5-8]\d\b|\d{70}\.00?\b|\d([.,]\d{3}){22}")
 _PUZZLE_COLUMNS = {"question", "puzzle", "quizzes"}
 # No name or number that stands beside a puzzle is this long.
 _LIKE_A_BOARD = 40
-LONGEST_LINE = 100_000
 
 
 class Entry(NamedTuple):
@@ -28,15 +27,8 @@ class Entry(NamedTuple):
     solution: str | None
 
 
-class LineError(InputError):
-    """A line that cannot be read."""
-
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
-
-
-def entries(lines: Iterable[str]) -> Iterator[Entry]:
-    """Yields the puzzles in order.
+def entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
+    """Yields the puzzles in numbered lines, in order.
 
     Comments, empty rows and rules are skipped anywhere, and so are titles above the first
     puzzle or between grids. Anything else is refused: dropping it would renumber the rest.
@@ -44,9 +36,7 @@ def entries(lines: Iterable[str]) -> Iterator[Entry]:
     grids = _Grids()
     titles: set[str] = set()
     in_table = False
-    for number, raw in enumerate(lines, 1):
-        if len(raw) > LONGEST_LINE:
-            raise LineError(number, f"it is longer than {LONGEST_LINE:,} characters.")
+    for number, raw in lines:
         # This also undoes a word processor's "…" and no-break spaces.
         line = unicodedata.normalize("NFKC", raw).strip("\r\n\ufeff")
         fields = [field for field in _SEPARATORS.split(line) if field]

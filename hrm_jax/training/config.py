@@ -128,4 +128,6 @@ class Run(Settings):
                 'init = "sudoku" needs attention, positions = "learned", a width of at least 27 '
                 "and heads of at least 9 channels"
             )
+        if self.init == "sudoku" and model.cells != 81:
+            raise ValueError('init = "sudoku" needs 81 cells')
         return self

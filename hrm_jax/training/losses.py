@@ -39,7 +39,11 @@ def truncated_step(model: PuzzleModel, carry: PyTree, example: Batch, gradient: 
 
 
 def supervise(
-    model: PuzzleModel, carry: PyTree, example: Batch, is_last: Bool[Array, ""], objective: Objective
+    model: PuzzleModel,
+    carry: PyTree,
+    example: Batch,
+    is_last: Bool[Array, ""],
+    objective: Objective,
 ) -> tuple[PyTree, Output, dict[str, Float[Array, ""]]]:
     """Runs one step. Returns the carry, the output, and the losses and accuracies by name.
 

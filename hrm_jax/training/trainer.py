@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from hrm_jax.base import PuzzleModel, PuzzleTable
 from hrm_jax.baselines import build
-from hrm_jax.sudoku.puzzles import Puzzles
-from hrm_jax.sudoku.symmetry import augment
+from hrm_jax.grids import Grids
+from hrm_jax.tasks import augment
 from hrm_jax.training.config import Run
 from hrm_jax.training.losses import Batch, supervise
 from hrm_jax.training.optimizers import schedule, sign_sgd_rows, weight_optimizer
@@ -52,7 +52,7 @@ class TrainState(NamedTuple):
 class Trainer:
     """Trains on puzzles, with the batch split over the devices."""
 
-    def __init__(self, run: Run, puzzles: Puzzles, devices: list[jax.Device] | None = None) -> None:
+    def __init__(self, run: Run, puzzles: Grids, devices: list[jax.Device] | None = None) -> None:
         devices = devices or jax.local_devices()
         if run.batch % (len(devices) * (run.microbatch or 1)):
             pieces = f" in microbatches of {run.microbatch}" if run.microbatch else ""
@@ -97,7 +97,7 @@ class Trainer:
         )
         puzzles = self.puzzles[order]
         if self.run.data.augment:
-            puzzles = augment(puzzles, seed=np.random.default_rng([self.run.seed, 1, done]))
+            puzzles = augment(puzzles, np.random.default_rng([self.run.seed, 1, done]))
         return Batch(puzzles.tokens, puzzles.labels, puzzles.identifier)
 
     def advance(self, state: TrainState, updates: int) -> tuple[TrainState, dict[str, float]]:

@@ -1,4 +1,4 @@
-"""The ablation study: zero each state as it enters each step, and as it enters every step."""
+"""The demo: zero each state as it enters each step, and as it enters every step."""
 
 from typing import Any
 
@@ -10,19 +10,20 @@ import interventions as iv
 from analysis import plots
 from experiments import boards, solve
 from experiments.report import Report, Section, with_interval
-from hrm_jax import Reasoner, sudoku
+from hrm_jax import Reasoner
+from hrm_jax.grids import Grids
 
 STATES = ["z_H", "z_L"]
 _MOST_BOARDS = 16
 
 
-def run(model: Reasoner, puzzles: sudoku.Puzzles, *, steps: int, **options: Any) -> xr.Dataset:
-    """Runs the study. `options` go to `sweep`."""
+def run(model: Reasoner, puzzles: Grids, *, steps: int, **options: Any) -> xr.Dataset:
+    """Runs the sweep. `options` go to `sweep`."""
     edit = iv.zero(STATES, step=iv.each([*range(steps), "all"]))
     return iv.sweep(model, puzzles, edit, steps=steps, by_step=True, **options)
 
 
-def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: sudoku.Puzzles) -> Report:
+def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
     """Reports the paired changes, the recovery after each edit, and one puzzle's boards."""
     edited = summary[summary.edit != "none"]
     accuracy, solved = (edited[edited.metric == metric] for metric in solve.SHARES)
@@ -34,7 +35,6 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: sudoku.Puzzles) -
             "Puzzles solved (points)": with_interval(solved, "change"),
         }
     )
-    course = result.cell_accuracy_by_step.drop_sel(step="all").mean("example")
     sections = [
         Section(
             "What zeroing a state changes",
@@ -43,17 +43,9 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: sudoku.Puzzles) -
             "against the same puzzle's unedited run; bands are 95% intervals over puzzles.",
             plots.change_by_step(summary, solve.SHARES),
         ),
-        Section(
-            "Damage and recovery",
-            "A late edit leaves fewer steps to recover in, so the figure above mixes how much a "
-            "step matters with how much time is left. Here each line follows one edit from the "
-            "step where it is made. Zero is also far from any state that the model visits.",
-            plots.recovery(
-                course, result.baseline_cell_accuracy_by_step.mean("example"), "Cells right"
-            ),
-        ),
+        recovery_section(result),
         solve.progress_section(result),
-        _one_puzzle(result, puzzles),
+        one_puzzle(result, puzzles),
         Section(
             "Every condition",
             "Paired changes in points, with 95% bootstrap intervals over puzzles. Each interval "
@@ -76,7 +68,22 @@ def _finding(state: str, rows: pd.DataFrame) -> str:
     )
 
 
-def _one_puzzle(result: xr.Dataset, puzzles: sudoku.Puzzles) -> Section:
+def recovery_section(result: xr.Dataset) -> Section:
+    """Follows each zeroing from the step where it is made."""
+    course = result.cell_accuracy_by_step.drop_sel(step="all").mean("example")
+    return Section(
+        "Damage and recovery",
+        "A late edit leaves fewer steps to recover in, so its final effect mixes how much a step "
+        "matters with how much time is left. Here each line follows one zeroing from the step "
+        "where it is made.",
+        plots.recovery(
+            course, result.baseline_cell_accuracy_by_step.mean("example"), "Cells right"
+        ),
+    )
+
+
+def one_puzzle(result: xr.Dataset, puzzles: Grids) -> Section:
+    """Shows the boards of the puzzle that zeroing hurts most."""
     damage = (result.hamming - result.baseline_hamming).sum(["site", "step"])
     example = int(np.lexsort((damage, result.baseline_solved))[-1])
     which = "puzzles that the model solves" if result.baseline_solved.any() else "puzzles"
@@ -93,6 +100,6 @@ def _one_puzzle(result: xr.Dataset, puzzles: sudoku.Puzzles) -> Section:
         )
     text = (
         f"Of the {which}, this is the one that zeroing hurts most, so it is not typical. Each "
-        f"board is the final answer with one state zeroed at one step. {solve.BOARD_KEY}"
+        f"board is the final answer with one state zeroed at one step. {boards.key(puzzles)}"
     )
     return Section("One puzzle", text, boards=rows)

@@ -1,0 +1,202 @@
+"""Fitted probes: a classifier for each target at each step, their scores, and their file."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+import interventions as iv
+from analysis import geometry, pooled, storage
+from analysis.activations import Activations
+from analysis.origin import Origin
+
+# A class from 0 for each position, or -1 to leave it out. An axis of length 1 is repeated.
+Labels = Shaped[np.ndarray, "example step position"]
+Split = Bool[np.ndarray, "example"] | Bool[np.ndarray, "example position"]
+SCORES = ("accuracy", "majority", "balanced_accuracy", "auc")
+
+
+class Layer(NamedTuple):
+    """An affine map for each step."""
+
+    weight: Float[Array, "step inputs outputs"]
+    bias: Float[Array, "step outputs"]
+
+
+def logits(
+    networks: Sequence[Sequence[Layer]], x: Float[Array, "step row width"]
+) -> list[Float[Array, "step row class"]]:
+    """Runs each target's one or two layers. With one output, it is class 1's logit over 0's."""
+    # All first layers are one product, so x is read once however many targets there are.
+    weight, bias = (jnp.concatenate(p, -1) for p in zip(*(n[0] for n in networks), strict=True))
+    ends = list(itertools.accumulate(network[0].bias.shape[-1] for network in networks))
+    found = []
+    for network, h in zip(
+        networks, jnp.split(x @ weight + bias[:, None], ends[:-1], -1), strict=True
+    ):
+        for layer in network[1:]:
+            h = jax.nn.relu(h) @ layer.weight + layer.bias[:, None]
+        found.append(jnp.pad(h, ((0, 0), (0, 0), (1, 0))) if h.shape[-1] == 1 else h)
+    return found
+
+
+def by_step(x: Shaped[np.ndarray, "example step position *rest"]) -> np.ndarray:
+    """Returns [step, row, ...], where the rows are the positions of all examples."""
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
+
+
+def chosen_labels(
+    activations: Activations, targets: Mapping[str, Labels], split: Split
+) -> dict[str, Int[np.ndarray, "example step position"]]:
+    """Checks labels against activations, and returns them whole, with -1 outside the split."""
+    shape, split, found = activations.values.shape[:3], np.asarray(split), {}
+    if split.dtype != bool or split.shape not in (shape[:1], shape[::2]) or not split.any():
+        raise iv.InputError(
+            f"A split is a boolean mask of shape {shape[:1]} or {shape[::2]}, not all False."
+        )
+    for name, given in targets.items():
+        labels = np.asarray(given)
+        fits = labels.ndim == 3 and all(
+            n in (1, m) for n, m in zip(labels.shape, shape, strict=True)
+        )
+        if not fits or labels.dtype.kind not in "biu":
+            raise iv.InputError(
+                f"The labels of {name!r} must be whole numbers of shape {shape}, for example, "
+                f"step and position; they are {labels.dtype}{list(labels.shape)}."
+            )
+        whole = np.broadcast_to(labels.astype(np.int32), shape)
+        found[name] = np.where(split.reshape(len(split), 1, -1), whole, -1)
+    return found
+
+
+def shuffled(labels: Labels, *, seed: int = 0) -> Labels:
+    """Deals each step's labels out at random among the positions that have one."""
+    rng, dealt = np.random.default_rng(seed), np.array(labels, np.int32)
+    for step in dealt.swapaxes(0, 1):
+        step[step >= 0] = rng.permutation(step[step >= 0])
+    return dealt
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Probes:
+    """What `fit_probes` returns. The weights act on raw activations.
+
+    `counts` has, for each target, how often each class occurred in training.
+    """
+
+    origin: Origin
+    steps: tuple[int, ...]
+    networks: Mapping[str, Sequence[Layer]]
+    counts: Mapping[str, Int[np.ndarray, "step class"]]
+
+    def learned(self, target: str, step: int) -> bool:
+        """Says whether training saw more than one class of this target at this step."""
+        if target not in self.counts:
+            raise iv.InputError(f"There is no probe {target!r}. {iv.suggest(target, self.counts)}")
+        if step not in self.steps:
+            raise iv.InputError(f"There is no probe for step {step}, only for {self.steps}.")
+        return np.count_nonzero(self.counts[target][self.steps.index(step)]) > 1
+
+    def direction(self, target: str, step: int) -> Float[np.ndarray, "width"]:
+        """Returns the unit weight vector of a linear probe with two classes."""
+        if not self.learned(target, step):
+            raise iv.InputError(f"{target!r} has one class at step {step}, so it has no direction.")
+        first, *others = self.networks[target]
+        if others or first.weight.shape[-1] > 1:
+            raise iv.InputError(f"Only a linear probe of two classes has a direction: {target!r}.")
+        return geometry.unit(np.asarray(first.weight[self.steps.index(step), :, 0], float))
+
+    def erase(self, model: iv.Model, site: str, at: Mapping[str, int], **where: Any) -> iv.Edit:
+        """Returns the edit that projects out some targets' directions, each from its step."""
+        self.origin.require(Origin.of(model, site, where), "This probe")
+        return iv.project_out(site, [self.direction(*pair) for pair in at.items()], **where)
+
+    def score(
+        self, activations: Activations, targets: Mapping[str, Labels], test: Split
+    ) -> xr.Dataset:
+        """Scores the probes on a split. The mean of each score over `example` is its value.
+
+        `majority` is the accuracy of always guessing the commonest class in training.
+        `balanced_accuracy` guesses as if the classes were equally common. `auc` is for two
+        classes. Where nothing can be scored, the scores are NaN and `reason` says why.
+        """
+        self.origin.require(activations.origin, "This probe")
+        width = next(iter(self.networks.values()))[0].weight.shape[1]
+        if (activations.steps, activations.values.shape[-1]) != (self.steps, width):
+            raise iv.InputError(f"The probes read steps {self.steps} at width {width}.")
+        for target in targets:
+            self.learned(target, self.steps[0])
+        labels = chosen_labels(activations, targets, test)
+        tested = np.asarray(test).reshape(len(activations), -1).any(1)
+        networks = [self.networks[target] for target in targets]
+        blocks = []
+        for examples in activations.blocks(tested):
+            with jax.default_matmul_precision("highest"):
+                found = _logits(networks, by_step(activations.read(examples)))
+            shape = (len(self.steps), len(examples), activations.values.shape[2], -1)
+            blocks.append([np.asarray(each).reshape(shape) for each in found])
+        scores = np.full((len(SCORES), tested.sum(), len(targets), len(self.steps)), np.nan)
+        reasons = np.full(scores.shape[2:], "", object)
+        for t, (target, parts) in enumerate(zip(targets, zip(*blocks, strict=True), strict=True)):
+            for s, outputs in enumerate(np.concatenate(parts, axis=1)):
+                truth = labels[target][tested, s]
+                if not self.learned(target, self.steps[s]):
+                    reasons[t, s] = "one class in training"
+                elif len(np.unique(truth[truth >= 0])) < 2:
+                    reasons[t, s] = "one class in testing"
+                else:
+                    scores[:, :, t, s] = _scores(outputs, truth, self.counts[target][s])
+        axes = ("example", "target", "step")
+        return xr.Dataset(
+            {name: (axes, values) for name, values in zip(SCORES, scores, strict=True)}
+            | {"reason": (axes[1:], reasons.astype(str))},
+            {"example": np.flatnonzero(tested), "target": list(targets), "step": list(self.steps)},
+        )
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a new safetensors file."""
+        arrays = {}
+        for t, (target, network) in enumerate(self.networks.items()):
+            arrays[f"{t}.counts"] = self.counts[target]
+            for n, layer in enumerate(network):
+                arrays |= {f"{t}.{n}.{k}": np.asarray(v) for k, v in layer._asdict().items()}
+        layers = {target: len(network) for target, network in self.networks.items()}
+        about = {"steps": self.steps, "layers": layers}
+        storage.write(path, "probes", storage.Stored(self.origin, about, arrays))
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Probes":
+        """Reads what `save` wrote."""
+        origin, about, arrays = storage.read(path, "probes")
+        networks, counts = {}, {}
+        for t, (target, layers) in enumerate(about["layers"].items()):
+            counts[target] = arrays[f"{t}.counts"]
+            networks[target] = [
+                Layer(*(jnp.asarray(arrays[f"{t}.{n}.{k}"]) for k in Layer._fields))
+                for n in range(layers)
+            ]
+        return cls(origin, tuple(about["steps"]), networks, counts)
+
+
+_logits = jax.jit(logits)
+
+
+def _scores(
+    outputs: Float[np.ndarray, "example position class"],
+    truth: Int[np.ndarray, "example position"],
+    counts: Int[np.ndarray, "class"],
+) -> list[pooled.PerExample]:
+    evened = np.where(counts > 0, outputs - np.log(np.maximum(counts, 1)), -np.inf)
+    binary = len(counts) == 2 and truth.max() == 1
+    return [
+        pooled.mean(outputs.argmax(-1) == truth, truth >= 0),
+        pooled.mean(counts.argmax() == truth, truth >= 0),
+        pooled.balanced_accuracy(evened.argmax(-1), truth),
+        pooled.auc(outputs[..., 1], truth) if binary else np.full(len(truth), np.nan),
+    ]

@@ -1,0 +1,1 @@
+"""The studies of "Dissecting Hierarchical Reasoning Models", a file each, with their controls."""

@@ -1,0 +1,216 @@
+"""`scanlens study`: loads what the studies need, runs each, and keeps whatever finishes."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+import analysis
+import convert
+import interventions as iv
+from analysis.claims import FAILS, HOLDS, OPEN
+from convert import sources, weights
+from experiments import arguments, loading, output, terminal
+from experiments.hrm import (
+    ablation,
+    baselines,
+    baselines_report,
+    directions,
+    directions_report,
+    freeze,
+    patching,
+    probes,
+    probes_report,
+    protocol,
+    sae,
+    sae_report,
+    time_shift,
+    trajectories,
+)
+from experiments.hrm.bench import STATES, Bench, CannotRunError
+from experiments.hrm.results import Results
+from experiments.hrm.verdicts import RULE
+from experiments.report import Report
+from hrm_jax import PuzzleModel, Reasoner, cost, sudoku, tasks
+
+
+class Study(NamedTuple):
+    """A study's two halves. Its results are stored before its report is made."""
+
+    run: Callable[[Bench], Results]
+    report: Callable[[Bench, Results], Report]
+
+
+STUDIES = {
+    "baselines": Study(baselines.run, baselines_report.report),
+    "ablation": Study(ablation.run, ablation.report),
+    "freeze": Study(freeze.run, freeze.report),
+    "time-shift": Study(time_shift.run, time_shift.report),
+    "trajectories": Study(trajectories.run, trajectories.report),
+    "patching": Study(patching.run, patching.report),
+    "probes": Study(probes.run, probes_report.report),
+    "directions": Study(directions.run, directions_report.report),
+    "sae": Study(sae.run, sae_report.report),
+}
+# The default puzzles go on from the bundled ones.
+_GIVENS, _SEED = (25, 35), 2
+
+
+def run(command: arguments.Study) -> int:
+    """Runs one study or all. Returns 1 if any of all failed."""
+    bench = _prepare(command)
+    job = loading.job(command.name, bench.model, bench.data, command) | {
+        "steps": bench.steps,
+        "protocol": bench.protocol.name,
+        "puzzles": {name: bench.count(name) for name in bench.studies},
+        "others_sha256": _digest_of_others(bench, command),
+    }
+    manifest = output.describe(job, {"model": command.model, "data": command.data or "generated"})
+    folder = output.choose(command.out, command.name, manifest, output.SAME_RESULTS)
+    if command.name != "all":
+        report, folder = _study(bench, command.name, folder, manifest)
+        output.announce(folder, report)
+        return 0
+    reports, failed = {}, []
+    with output.staged(folder, manifest):
+        pass
+    for name in STUDIES:
+        terminal.say(f"Study {len(reports) + 1} of {len(STUDIES)}: {name}")
+        try:
+            reports[name], _ = _study(bench, name, folder / name, manifest)
+        # Whatever went wrong, the other studies are worth having.
+        except Exception as error:
+            if not isinstance(error, iv.InputError | OSError):
+                traceback.print_exc()
+            failed.append(name)
+            reports[name] = _empty(bench, name, f"It failed: {type(error).__name__}: {error}")
+        output.write_report(folder, manifest, whole := _overview(bench, reports))
+    output.announce(folder, whole)
+    return 1 if failed else 0
+
+
+def _prepare(command: arguments.Study) -> Bench:
+    """Loads and checks every input, before anything is computed."""
+    if command.quick and command.paper:
+        raise iv.InputError("--quick and --paper set different sizes. Choose one.")
+    chosen = (
+        protocol.QUICK if command.quick else protocol.PAPER if command.paper else protocol.DEFAULT
+    )
+    studies = list(STUDIES) if command.name == "all" else [command.name]
+    model, steps = loading.reasoner(command)
+    if not isinstance(model, Reasoner):
+        raise iv.InputError(
+            f"The studies need an HRM or a TRM. Give {command.model} to --baselines."
+        )
+    sized = command.quick or command.paper or not (command.data or command.limit is not None)
+    sizes = chosen.puzzles if sized else {}
+    counts = [
+        count for count in (max(sizes.values(), default=None), command.limit) if count is not None
+    ]
+    if command.data:
+        data = tasks.read(model.config, command.data, min(counts, default=None))
+    elif min(counts) < 1:
+        raise iv.InputError(f"The limit must be at least 1, not {command.limit}.")
+    else:
+        with terminal.progress_bar("Generating puzzles") as progress:
+            data = tasks.generate(model.config, min(counts), _GIVENS, seed=_SEED, progress=progress)
+    model.check(data)
+    others = command.baselines or (
+        tuple(sources.BASELINES) if isinstance(data, sudoku.Puzzles) else ()
+    )
+    others = tuple(dict.fromkeys(others)) if "baselines" in studies else ()
+    for source in others:
+        if not isinstance(other := convert.load(source), PuzzleModel):
+            raise iv.InputError(f"{source} is a decoder, so it cannot be a baseline.")
+        try:
+            other.check(data)
+        except iv.InputError as error:
+            raise iv.InputError(f"{source}: {error}") from None
+    loaded = [analysis.Autoencoder.load(path) for path in command.sae]
+    for path, autoencoder in zip(command.sae, loaded, strict=True):
+        state = autoencoder.origin.site if autoencoder.origin.site in STATES else STATES[0]
+        autoencoder.origin.require(analysis.Origin.of(model, state), str(path))
+    if len({autoencoder.origin for autoencoder in loaded}) < len(loaded):
+        raise iv.InputError("--sae takes at most one autoencoder for each state.")
+    fitted = [analysis.Probes.load(command.probes)] if command.probes else []
+    for each in fitted:
+        each.origin.require(analysis.Origin.of(model, "z_H"), str(command.probes))
+    return Bench(
+        model, data, chosen, sizes, studies, steps, command.seed, others, [*loaded, *fitted]
+    )
+
+
+def _digest_of_others(bench: Bench, command: arguments.Study) -> str:
+    """Fingerprints the baselines, probes and autoencoders that were loaded."""
+    models = [
+        convert.load(path)
+        for source in bench.baselines
+        for path, _ in baselines.checkpoints(source)
+    ]
+    files = [path.expanduser().read_bytes() for path in (*command.sae, command.probes) if path]
+    return weights.digest([[weights.digest(model) for model in models], files])
+
+
+def _study(
+    bench: Bench, name: str, folder: Path, manifest: Mapping[str, Any]
+) -> tuple[Report, Path]:
+    study = STUDIES[name]
+    try:
+        results = study.run(bench)
+    except CannotRunError as reason:
+        report = _empty(bench, name, f"It could not run. {reason}")
+    else:
+        folder = output.write_results(
+            folder, manifest, results.parts, results.rows, results.summary, results.fitted
+        )
+        report = dataclasses.replace(study.report(bench, results), notes=_notes(bench))
+    output.write_report(folder, manifest, report)
+    return report, folder
+
+
+def _empty(bench: Bench, name: str, why: str) -> Report:
+    return Report(name.capitalize(), [why], pd.DataFrame(), [], notes=_notes(bench)[:1])
+
+
+def _notes(bench: Bench) -> list[str]:
+    config = bench.model.config
+    task = "" if bench.is_sudoku else ", not on mazes, so they are no prediction for this task"
+    quick = " This is a --quick run, too small for most verdicts." * (
+        bench.protocol.name == "quick"
+    )
+    return [
+        "The paper is 'Dissecting Hierarchical Reasoning Models: A Mechanistic Study' (Rodrigues "
+        "and Kang). Figures marked Paper are from it or from its authors' published results, for "
+        f"the released HRM of 27 million parameters on Sudoku-Extreme{task}. All others were "
+        f"measured in this run, on one {config.arch.upper()} of {cost.parameters(bench.model):,} "
+        f"parameters. A verdict speaks of this model and these puzzles alone.{quick}",
+        RULE,
+    ]
+
+
+def _overview(bench: Bench, reports: Mapping[str, Report]) -> Report:
+    rows, totals = [], pd.Series(0, [HOLDS, FAILS, OPEN])
+    for name, report in reports.items():
+        rows.append({"Study": name, "Puzzles": f"{bench.count(name):,}"})
+        for whose, column in ((True, "The paper's claims"), (False, "Added controls")):
+            if report.verdicts is None:
+                rows[-1][column] = report.findings[0] if whose else ""
+                continue
+            own = report.table[(report.table.Paper != "Not tested") == whose]
+            counts = own.Verdict.value_counts().reindex(totals.index, fill_value=0)
+            totals += counts * whose
+            rows[-1][column] = ", ".join(f"{n} {verdict}" for verdict, n in counts.items() if n)
+    findings = [
+        f"Of the paper's {totals.sum()} claims tested here, {totals[HOLDS]} hold on this model, "
+        f"{totals[FAILS]} do not, and {totals[OPEN]} are inconclusive."
+    ]
+    findings += [f"{name}: {r.findings[0]}" for name, r in reports.items() if r.verdicts is None]
+    if waiting := [name for name in STUDIES if name not in reports]:
+        findings.append(f"The run had not yet reached {', '.join(waiting)}.")
+    judged = {name: r.verdicts for name, r in reports.items() if r.verdicts is not None}
+    verdicts = pd.concat(judged, names=["study"]).reset_index(level=0) if judged else None
+    title = "Dissecting a hierarchical reasoning model"
+    return Report(title, findings, pd.DataFrame(rows), [], verdicts, _notes(bench), reports)

@@ -1,0 +1,137 @@
+"""The report of the directions study."""
+
+import pandas as pd
+
+import analysis
+from analysis.charts import dots
+from analysis.claims import Sample
+from experiments import solve
+from experiments.hrm import paper, targets
+from experiments.hrm.bench import Bench
+from experiments.hrm.directions import SUBSPACE
+from experiments.hrm.results import Results, mean_change
+from experiments.hrm.verdicts import HARMLESS, HURTS, MARGIN, Claim, conclude, number, shown
+from experiments.report import Report, Section
+
+
+def report(bench: Bench, results: Results) -> Report:
+    """Tests whether probe directions matter more than others, and whether the test can tell."""
+    result, bases, again = (results.parts[name] for name in ("erased", "bases", "reprobed"))
+    changes = {
+        str(edit): mean_change(result, edit).values for edit in dict.fromkeys(result.edit.values)
+    }
+    rank, removed = (bases[name].to_series().to_dict() for name in ("rank", "removed"))
+    best = bench.directions[1]
+    probed, tops = [*best, SUBSPACE], [name for name in changes if name.startswith("top")]
+    over_random = {name: changes[name] - changes[f"random {rank[name]}"] for name in probed + tops}
+    over_matched = {name: changes[name] - changes[f"matched to {name}"] for name in probed}
+
+    def reprobed(target: str, place: str) -> Sample:
+        own = again.sel(target=target, place=place)
+        return own.reason.item() or 100 * own.auc.values
+
+    claims = [
+        Claim(
+            "Erasing one probe direction changes nothing.",
+            {name: changes[name] for name in best},
+            **HARMLESS,
+            paper="-0.59 to +0.72",
+        ),
+        Claim(
+            "No probe direction hurts more than random ones do.",
+            {name: over_random[name] for name in best},
+            above=-MARGIN,
+            paper="Within 1",
+        ),
+        Claim(
+            "Erasing the probes' subspace changes nothing.",
+            {"": changes[SUBSPACE]},
+            **HARMLESS,
+            paper="Under 0.2",
+        ),
+        Claim(
+            "No probe direction, nor their subspace, hurts more than random ones of equal variance.",
+            over_matched,
+            above=-MARGIN,
+        ),
+        Claim(
+            f"The test can find an effect: the {tops[-1]} components hurt more than as many random directions.",
+            {"": over_random[tops[-1]]},
+            **HURTS,
+        ),
+        Claim(
+            "Erasing a direction removes its target: a new probe is then near chance (AUC, %).",
+            {name: reprobed(name, "just erased") for name in best},
+            below=60,
+        ),
+    ]
+    tests = analysis.compare({name: over_random[name] for name in probed})
+    rows = [
+        {
+            "Erased": name + (f" (step {best[name]})" if name in best else f" (rank {rank[name]})"),
+            "Paper": number(paper.DIRECTIONS.get(name, [None])[0], 2),
+            "Paper: p": number(paper.DIRECTIONS.get(name, [None, None])[1], 3, False),
+            "Ours": shown(changes[name], 2, seed=bench.seed),
+            "Less random": shown(over_random[name], 2, seed=bench.seed),
+            "p": test.reason if pd.isna(test.p) else f"{test.p:.2g}",
+            "Cohen's d": number(test.cohens_d, 2),
+            "Less matched": shown(over_matched[name], 2, seed=bench.seed),
+            "Variance (%), and matched": f"{100 * removed[name]:.2f}, {100 * removed[f'matched to {name}']:.2f}",
+        }
+        for name, test in tests.iterrows()
+    ]
+    published = {name: values[0] for name, values in paper.DIRECTIONS.items() if name in best}
+    published["random 1"] = sum(paper.RANDOM_DIRECTIONS) / 3
+    estimates = {name: analysis.mean_interval(x, seed=bench.seed) for name, x in changes.items()}
+    controls = [name for name in changes if name.startswith(("top", "random", f"{SUBSPACE} at"))]
+    near = ["random 1", *(n for name in probed for n in (name, f"matched to {name}"))]
+    afresh = [
+        {"Target": name}
+        | {
+            str(place).capitalize(): x
+            if isinstance(x := reprobed(name, place), str)
+            else shown(x, signed=False, seed=bench.seed)  # type: ignore[arg-type]
+            for place in again.place.values
+        }
+        for name in best
+    ]
+    absent = [name for name in targets.binary(list(bench.labels())) if name not in best]
+    sections = [
+        Section(
+            "Erasing probe directions (Table 6, Figure 5b)",
+            "Each direction is projected out of z_H as it enters every step. It comes from the step "
+            f"where its probe scored best. Each control is the mean of {bench.protocol.controls} "
+            "draws: uniformly random, or matched to remove as much of the state's mean square "
+            "(the last column). p and d are for the paired difference from the random ones, and p "
+            "is corrected for the rows of this table. The subspace is that of "
+            f"{'the violation probes' if bench.is_sudoku else 'all these probes'}.",
+            dots(
+                {
+                    "Ours": {name: estimates[name] for name in near},
+                    paper.LABEL: {n: analysis.Estimate(x, x, x) for n, x in published.items()},
+                },  # type: ignore[arg-type]
+                "Change (points)",
+            ),
+            table=pd.DataFrame(rows),
+        ),
+        Section(
+            "Can the test find anything?",
+            "The top principal components are a positive control, beside random subspaces of the "
+            "same rank. A direction that is erased on entry can be rebuilt within the step, so the "
+            "probes' subspace is also erased after every update, and where the answer is read.",
+            dots({"Ours": {name: estimates[name] for name in controls}}, "Change (points)"),
+        ),
+        Section(
+            "Probing again",
+            "AUC in percent of new probes at the last step of the run with that direction erased. "
+            "If it stays high, the information was never removed, and a small effect does not "
+            "show that the model does without it.",
+            table=pd.DataFrame(afresh),
+        ),
+    ]
+    findings = [solve.headline(result, results.summary)]
+    findings += [
+        f"'{name}' has one class in training or in testing, so it has no direction."
+        for name in absent
+    ]
+    return conclude("Probe directions", findings, claims, sections)

@@ -1,0 +1,42 @@
+"""Sections 5.2 and 5.3: what can be read from the states, and how the probes' weights lie."""
+
+import dataclasses
+
+import xarray as xr
+
+import analysis
+from experiments import terminal
+from experiments.hrm import paper
+from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.results import Results
+
+AS_PAPER = "linear, split by cell"
+
+
+def paper_steps(bench: Bench) -> list[int]:
+    """Returns the steps that the paper's tables show."""
+    return list(dict.fromkeys(map(bench.scaled, paper.PROBE_STEPS)))
+
+
+def run(bench: Bench) -> Results:
+    """Fits linear probes at every step and MLPs at the paper's, and scores them on unseen puzzles."""
+    test, labels, steps = bench.held_out(), bench.labels(), paper_steps(bench)
+    # Under --paper the MLP has the paper's split, and is compared with the paper's linear probe.
+    mlp_test = bench.held_out_cells() if bench.protocol.name == "paper" else test
+    few = {name: values[:, steps] for name, values in labels.items()}
+    scores, fitted = {}, {}
+    for state in STATES:
+        activations = bench.activations(state)
+        linear = fitted[f"linear-{state}"] = bench.probes(state)
+        scores[state, "linear"] = linear.score(activations, bench.probe_targets(), test)
+        with terminal.spinner(f"Fitting MLP probes to {state}"):
+            some = activations.at(steps)
+            mlp = analysis.fit_probes(some, few, ~mlp_test, bench.protocol.mlp, seed=bench.seed)
+        scores[state, "MLP"], fitted[f"mlp-{state}"] = mlp.score(some, few, mlp_test), mlp
+    leaky = fitted["paper-z_H"] = bench.probes("z_H", as_paper=True)
+    scores["z_H", AS_PAPER] = leaky.score(bench.activations("z_H"), labels, bench.held_out_cells())
+    parts = [x.expand_dims(site=[site], probe=[probe]) for (site, probe), x in scores.items()]
+    merged = xr.merge(parts, join="outer", compat="no_conflicts")
+    merged = merged.assign(reason=merged.reason.fillna("not fitted").astype(str))
+    merged = merged.sel(target=list(bench.probe_targets()))
+    return dataclasses.replace(Results.of_scores(merged, bench.seed), fitted=fitted)

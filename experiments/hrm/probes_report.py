@@ -1,0 +1,242 @@
+"""The report of the probes study."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from analysis import Probes, geometry
+from analysis.charts import Curve, curves
+from analysis.claims import Sample
+from experiments.hrm import paper, targets
+from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.probes import AS_PAPER, paper_steps
+from experiments.hrm.results import Results
+from experiments.hrm.verdicts import HELPS, MARGIN, NONE, Claim, conclude, number, shown
+from experiments.report import Report, Section
+
+
+class _Scores:
+    """Picks one probe's scores, in percent, or the reason that it has none."""
+
+    def __init__(self, bench: Bench, scores: xr.Dataset) -> None:
+        self.bench, self.all = bench, scores
+        self.targets = [str(t) for t in scores.target.values if not t.startswith("shuffled")]
+
+    def __call__(
+        self, score: str, target: str, step: int, probe: str = "linear", site: str = "z_H"
+    ) -> np.ndarray | str:
+        own = self.all.sel(site=site, probe=probe, target=target, step=step)
+        return own.reason.item() or 100 * own[score].dropna("example").values
+
+    def shown(self, *where: object, **more: str) -> str:
+        values = self(*where, **more)  # type: ignore[arg-type]
+        return (
+            values if isinstance(values, str) else shown(values, signed=False, seed=self.bench.seed)
+        )
+
+    def curve(self, score: str, target: str, site: str = "z_H") -> Curve:
+        own = self.all[score].sel(site=site, probe="linear", target=target)
+        own = own.dropna("example", how="all").dropna("step")
+        return Curve.of(100 * own, seed=self.bench.seed) if own.size else Curve([], [])
+
+
+def _less(first: np.ndarray | str, second: np.ndarray | str) -> Sample:
+    return (
+        first if isinstance(first, str) else second if isinstance(second, str) else first - second
+    )
+
+
+def report(bench: Bench, results: Results) -> Report:
+    """Tests what z_H holds, against what a constant guess and shuffled labels score."""
+    scores = _Scores(bench, results.parts["scores"])
+    panels = {
+        target: {
+            "z_H": scores.curve("accuracy", target),
+            "z_L": scores.curve("accuracy", target, "z_L"),
+            "Constant guess": scores.curve("majority", target),
+        }
+        for target in scores.targets
+    }
+    if bench.is_sudoku:
+        published = Curve(paper.PROBE_STEPS, paper.PROBES["row violation"])
+        panels["Paper: row violation"] = {paper.LABEL: published}
+    sections = [
+        Section(
+            "Accuracy by step (Figure 5a)",
+            "Linear probes on each state as it leaves a step, scored on puzzles that they never "
+            "saw. All targets but the last describe the puzzle or the model's own answer at that "
+            "step. As the answer improves, a constant guess does too.",
+            curves(panels, "Step", "Accuracy (%)"),
+        ),
+        _as_published(bench, scores),
+        *(_controls(bench, scores, state) for state in STATES),
+        *(_geometry(bench, results) if bench.is_sudoku else []),
+    ]
+    test = bench.held_out()
+    finding = f"Probes were fitted to {(~test).sum()} puzzles and scored on {test.sum()} others."
+    return conclude("Probes", [finding], _claims(bench, scores), sections)
+
+
+def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
+    last, names = bench.last, scores.targets
+    own, truth = names[0], names[-1]
+    judged = [*targets.VIOLATIONS, "correct"] if bench.is_sudoku else ["correct"]
+    what = "violations and correctness" if bench.is_sudoku else "correctness"
+    linear = AS_PAPER if bench.protocol.name == "paper" else "linear"
+    gains = [
+        _less(scores("accuracy", t, last, "MLP"), scores("accuracy", t, last, linear))
+        for t in names[:-1]
+    ]
+    known = [gain for gain in gains if not isinstance(gain, str)]
+
+    def over_guess(target: str, step: int, site: str = "z_H") -> Sample:
+        return _less(
+            *(scores(score, target, step, site=site) for score in ("accuracy", "majority"))
+        )
+
+    return [
+        Claim(
+            f"The answer's {own} and '{names[1]}' are read from z_H after step 0 (accuracy, %).",
+            {target: scores("accuracy", target, 0) for target in names[:2]},
+            above=95,
+            paper="98.5 and 99.6",
+        ),
+        Claim(
+            f"At the last step, {what} are read with high accuracy (%).",
+            {target: scores("accuracy", target, last) for target in judged},
+            above=80,
+            paper="83.5 to 90.1",
+        ),
+        Claim(
+            "That accuracy rises from the first step to the last.",
+            {t: _less(scores("accuracy", t, last), scores("accuracy", t, 0)) for t in judged},
+            **HELPS,
+            paper="+12.4 to +15.8",
+        ),
+        Claim(
+            "An MLP gains under a point of accuracy over a linear probe, averaged over targets.",
+            {"": np.mean(known, axis=0) if known else gains[0]},
+            below=MARGIN,
+            paper="Under 1",
+        ),
+        Claim(
+            f"The probes for {what} beat a constant guess.",
+            {t: over_guess(t, last) for t in judged},
+            **HELPS,
+        ),
+        Claim(
+            "Their lead over a constant guess grows from the first step to the last.",
+            {t: _less(over_guess(t, last), over_guess(t, 0)) for t in judged},  # type: ignore[arg-type]
+            **HELPS,
+        ),
+        Claim(
+            "They rank cells better than probes of shuffled labels do (AUC, %).",
+            {
+                t: _less(scores("auc", t, last), scores("auc", f"shuffled {t}", last))
+                for t in judged
+            },
+            above=5,
+        ),
+        Claim(
+            f"Both states hold the {truth}: its probe beats a constant guess.",
+            {state: over_guess(truth, last, state) for state in STATES},
+            **HELPS,
+        ),
+    ]
+
+
+def _as_published(bench: Bench, scores: _Scores) -> Section:
+    rows = []
+    for target in scores.targets[:-1]:
+        published = dict(
+            zip(map(bench.scaled, paper.PROBE_STEPS), paper.PROBES.get(target, ()), strict=False)
+        )
+        rows += [
+            {
+                "Target": target,
+                "Step": step,
+                "Paper": number(published.get(step), signed=False),
+                "Ours, the paper's way": scores.shown("accuracy", target, step, AS_PAPER),
+                "Ours, split by puzzle": scores.shown("accuracy", target, step),
+                "Constant guess": scores.shown("majority", target, step),
+            }
+            for step in paper_steps(bench)
+        ]
+    text = (
+        "Accuracy on z_H, in percent. The paper's way is 60 steps of AdamW, with cells of the same "
+        "puzzles in training and testing. The other probes are trained close to their optimum."
+    )
+    return Section("The paper's probes (Table 4)", text, table=pd.DataFrame(rows))
+
+
+def _controls(bench: Bench, scores: _Scores, site: str) -> Section:
+    def cell(score: str, target: str, probe: str = "linear") -> str:
+        if score == "auc" and not targets.binary([target.removeprefix("shuffled ")]):
+            return "over two classes"
+        return scores.shown(score, target, bench.last, probe=probe, site=site)
+
+    rows = [
+        {
+            "Target": target,
+            "Accuracy": cell("accuracy", target),
+            "MLP": cell("accuracy", target, "MLP"),
+            "Constant guess": cell("majority", target),
+            "Balanced": cell("balanced_accuracy", target),
+            "Balanced, shuffled": cell("balanced_accuracy", f"shuffled {target}"),
+            "AUC": cell("auc", target),
+            "AUC, shuffled": cell("auc", f"shuffled {target}"),
+        }
+        for target in scores.targets
+    ]
+    text = (
+        "In percent, at the last step. Balanced accuracy is the mean recall of the classes. "
+        "Probes of shuffled labels show what chance scores."
+    )
+    return Section(f"Controls and MLPs for {site} (A.8)", text, table=pd.DataFrame(rows))
+
+
+def _geometry(bench: Bench, results: Results) -> list[Section]:
+    names = [*targets.VIOLATIONS, "correct"]
+    ways = {"Ours, the paper's way": "paper-z_H", "Ours, split by puzzle": "linear-z_H"}
+    fitted = {way: p for way, name in ways.items() if isinstance(p := results.fitted[name], Probes)}
+
+    def weights(probes: Probes, chosen: list[str], step: int) -> np.ndarray | None:
+        known = all(probes.learned(name, step) for name in chosen)
+        return np.array([probes.direction(name, step) for name in chosen]) if known else None
+
+    def cosine(probes: Probes, pair: tuple[str, str]) -> str:
+        rows = weights(probes, list(pair), bench.last)
+        return "one class in training" if rows is None else number(geometry.cosines(rows)[0, 1], 2)
+
+    def shares(probes: Probes, step: int) -> str:
+        if (rows := weights(probes, names, step)) is None:
+            return "one class in training"
+        return ", ".join(f"{100 * share:.1f}" for share in geometry.pca(rows).shares[:3])
+
+    pairs = [
+        {"Probes": " and ".join(pair), "Paper": number(paper.COSINES[pair], 2)}
+        | {way: cosine(probes, pair) for way, probes in fitted.items()}
+        for pair in itertools.combinations(names, 2)
+    ]
+    published = {bench.scaled(step): ", ".join(map(str, x)) for step, x in paper.PROBE_PCA.items()}
+    spans = [
+        {"Step": step, "Paper": published.get(step, NONE)}
+        | {way: shares(probes, step) for way, probes in fitted.items()}
+        for step in paper_steps(bench)
+    ]
+    return [
+        Section(
+            "Cosines between probes (Table 5)",
+            "At the last step. Each comes from one fit and is no mean over puzzles, so it has no "
+            "interval and no verdict. The two columns show how much it depends on the recipe.",
+            table=pd.DataFrame(pairs),
+        ),
+        Section(
+            "Components of the four probes (A.9)",
+            "Percent of the variance in the first three. Any four centred vectors span at most "
+            "three dimensions, so that these add up to 100 is no finding.",
+            table=pd.DataFrame(spans),
+        ),
+    ]

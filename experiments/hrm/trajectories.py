@@ -1,0 +1,125 @@
+"""Section 4.5: how the states move, in puzzles that the model solves and in those that it fails."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from analysis import Groups, geometry
+from analysis.charts import Curve, curves, paths
+from analysis.claims import Sample
+from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.results import Results
+from experiments.hrm.verdicts import NONE, Claim, conclude, shown
+from experiments.report import Report, Section
+
+_MOST_PATHS = 200
+_TITLES = {"cosine": "Cosine with the step before", "update": "Size of update", "norm": "Norm"}
+_PUBLISHED = {"cosine": ("Over 0.99", NONE), "update": ("About 0", "1.5"), "norm": ("9.5", "6.8")}
+
+
+def run(bench: Bench) -> Results:
+    """Measures each state's mean over the cells, as it leaves each step."""
+    bench.require("trajectories", steps=2)
+    unedited = bench.unedited("trajectories")
+    pooled = np.stack([unedited[state].values for state in STATES], 1)
+    axes = ("example", "site", "step")
+    # Step 0 has no step before it.
+    measures = {
+        name: (
+            axes,
+            np.pad(x, ((0, 0), (0, 0), (bench.steps - x.shape[2], 0)), constant_values=np.nan),
+        )
+        for name, x in geometry.movement(pooled).items()
+    }
+    coords = {"example": unedited.example.values, "site": STATES, "step": np.arange(bench.steps)}
+    solved = {"solved": ("example", unedited.solved.values)}
+    states = xr.Dataset({"pooled": ((*axes, "width"), pooled)}, coords)
+    return Results.of_scores(xr.Dataset(measures, coords | solved), bench.seed, states=states)
+
+
+def report(bench: Bench, results: Results) -> Report:
+    """Tests whether solved puzzles settle, and failed ones wander."""
+    scores = results.parts["scores"]
+    solved, pooled = scores.solved.values, results.parts["states"].pooled.sel(site="z_H").values
+    groups = {"Solved": solved, "Failed": ~solved}
+    directions, shares = geometry.pca(pooled)
+    plane = (pooled - pooled.mean((0, 1))) @ directions[:2].T
+    high, middle = scores.sel(site="z_H"), max(bench.scaled(8), 1)
+    missing = next((f"no puzzle is {n.lower()}" for n, x in groups.items() if not x.any()), "")
+
+    def contrast(values: np.ndarray) -> Sample:
+        return missing or Groups(values[solved], values[~solved])
+
+    spread = np.zeros(len(solved))
+    for members in filter(np.any, groups.values()):
+        ends = plane[members, -1]
+        spread[members] = np.linalg.norm(ends - ends.mean(0), axis=1)
+    last = high.sel(step=bench.last)
+    claims = [
+        Claim(
+            f"Solved puzzles settle: their cosine at step {middle} is over 0.99.",
+            {"": high.cosine.sel(step=middle)[solved] if solved.any() else missing},
+            above=0.99,
+            paper="Over 0.99",
+            digits=4,
+        ),
+        Claim(
+            "The last update is smaller in solved puzzles than in failed ones.",
+            {"": contrast(last["update"].values)},
+            below=0,
+            paper="About -1.5",
+            digits=2,
+        ),
+        Claim(
+            "The last state is longer in solved puzzles.",
+            {"": contrast(last.norm.values)},
+            above=0,
+            paper="About +2.7",
+            digits=2,
+        ),
+        Claim(
+            "Solved puzzles end nearer to their own centre, in the plane of two components.",
+            {"": contrast(spread)},
+            below=0,
+            paper="Drawn, not measured",
+            digits=2,
+        ),
+    ]
+    panels = {
+        f"{state}: {title.lower()}": {
+            name: Curve.of(scores[measure].sel(site=state)[members].dropna("step"), seed=bench.seed)
+            for name, members in groups.items()
+            if members.any()
+        }
+        for state in STATES
+        for measure, title in _TITLES.items()
+    }
+    rows = [
+        {"z_H at the last step": title}
+        | {f"Paper: {n.lower()}": text for n, text in zip(groups, _PUBLISHED[measure], strict=True)}
+        | {
+            f"Ours: {name.lower()}": shown(last[measure][members], 3, signed=False, seed=bench.seed)
+            for name, members in groups.items()
+        }
+        for measure, title in _TITLES.items()
+    ]
+    drawn = np.arange(len(solved)) < _MOST_PATHS
+    sections = [
+        Section(
+            "Paths of z_H (Figure 3)",
+            f"The first {drawn.sum()} puzzles, in the top two principal components of all. These "
+            f"hold {shares[:2].sum():.0%} of the variance; the paper's hold 57%. A dot is step 0 "
+            "and a cross the last step.",
+            paths({name: plane[x & drawn] for name, x in groups.items()}, ["PC 1", "PC 2"]),
+        ),
+        Section(
+            "Settling (Figure 8)",
+            "Sizes grow with the square root of the width, so compare the paper's with ours only "
+            "at its width of 512.",
+            curves(panels, "Step"),
+            table=pd.DataFrame(rows),
+        ),
+    ]
+    finding = f"The model solves {solved.sum()} of {len(solved)} puzzles."
+    finding += f" The groups cannot be compared, because {missing}." * bool(missing)
+    return conclude("Trajectories", [finding], claims, sections)

@@ -1,0 +1,106 @@
+"""The claims that a study tests, and estimates as a report words them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+import analysis
+from analysis import claims
+from experiments.report import Report, Section
+
+# The paper's own line between a change that matters and one that does not, in points.
+MARGIN = 1.0
+HURTS: dict[str, Any] = {"below": -MARGIN}
+HELPS: dict[str, Any] = {"above": MARGIN}
+HARMLESS: dict[str, Any] = {"above": -MARGIN, "below": MARGIN}
+NONE = "\N{EN DASH}"
+RULE = (
+    "A claim gives a range for one or more means over puzzles. It holds if every interval lies "
+    "inside the range, does not hold if any lies wholly outside, and is otherwise inconclusive. "
+    "The intervals are Student's t, widened by Bonferroni's rule so that all of a study's hold at "
+    "once with 95% confidence. Comparisons are paired by puzzle, except between solved and failed "
+    f"puzzles. A verdict needs {claims.FEWEST_EXAMPLES} puzzles, or {claims.FEWEST_IF_ALIKE} if "
+    f"fewer than {claims.FEWEST_DIFFERING} of them differ from the rest. Of several means, the "
+    "one worst for the claim is shown. Changes are in points of cells right unless a claim says "
+    f"otherwise, and one of under {MARGIN:g} point counts as none. All other intervals and bands "
+    "are 95% bootstraps over puzzles, or Wilson's for a share of puzzles, and each stands alone."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim(analysis.Claim):
+    """A claim with the paper's figure for it. Without one, it is a control that the paper lacks."""
+
+    paper: str = ""
+    digits: int = 1
+
+
+def along(values: xr.DataArray, axis: str, noun: str | None = None) -> dict[str, claims.Sample]:
+    """Returns a sample for each label of an axis."""
+    noun = f"{axis} " if noun is None else noun
+    return {f"{noun}{label}": values.sel({axis: label}).values for label in values[axis].values}
+
+
+def shown(values: ArrayLike, digits: int = 1, *, signed: bool = True, seed: int = 0) -> str:
+    """Words a mean over puzzles with its interval, or says why it has none. Booleans give %."""
+    array = np.asarray(values)
+    if not array.size:
+        return "no such puzzles"
+    if array.dtype != bool and not np.isfinite(array).all():
+        return "not defined"
+    scale = 100 if array.dtype == bool else 1
+    mean, low, high = scale * np.array(analysis.mean_interval(array, seed=seed))
+    if array.size == 1:
+        return f"{number(mean, digits, signed)} (one puzzle)"
+    if array.dtype != bool and np.ptp(array) < 1e-9:
+        return f"{number(mean, digits, signed)} (all alike)" if mean else "0 (all zero)"
+    return "{} [{}, {}]".format(*(number(x, digits, signed) for x in (mean, low, high)))
+
+
+def number(value: float | None, digits: int = 1, signed: bool = True) -> str:
+    """Words one figure, or a dash for none."""
+    if value is None or math.isnan(value):
+        return NONE
+    return f"{value:{'+' * signed}z.{digits}f}"
+
+
+def conclude(
+    title: str, findings: Sequence[str], tested: Sequence[Claim], sections: Sequence[Section]
+) -> Report:
+    """Judges a study's claims, and returns its report."""
+    judged = analysis.judge(tested)
+    by_text = {claim.text: claim for claim in tested}
+    rows = [
+        {
+            "Claim": row.claim,
+            "Range": _range(by_text[row.claim]),
+            "Paper": by_text[row.claim].paper or "Not tested",
+            "Ours": _ours(row._asdict(), by_text[row.claim]),
+            "Verdict": row.verdict,
+        }
+        for row in judged[judged.decides].itertuples()
+    ]
+    return Report(title, findings, pd.DataFrame(rows), sections, judged)
+
+
+def _range(claim: Claim) -> str:
+    if math.isinf(claim.above) or math.isinf(claim.below):
+        return f"< {claim.below:g}" if math.isinf(claim.above) else f"> {claim.above:g}"
+    return f"{claim.above:g} to {claim.below:g}"
+
+
+def _ours(row: Mapping[str, Any], claim: Claim) -> str:
+    mean, low, high = (number(row[n], claim.digits, False) for n in ("mean", "low", "high"))
+    parts = [
+        f"{row['sample']}:" if row["sample"] and len(claim.samples) > 1 else "",
+        "" if pd.isna(row["mean"]) else mean,
+        "" if pd.isna(row["p"]) else f"[{low}, {high}]",
+        row["reason"] if pd.isna(row["mean"]) else row["reason"] and f"({row['reason']})",
+    ]
+    return " ".join(filter(None, parts))
