@@ -84,7 +84,7 @@ def report(bench: Bench, results: Results) -> Report:
             paper="-1.0 at worst",
         ),
         Claim(
-            "The mean, another puzzle's state and the start state also hurt, in z_H at the last step.",
+            "At the last step, the mean, resample and reset of z_H hurt too.",
             {name: high[name].sel(step=last) for name in parts if name not in ("zero", "noise")},
             **HURTS,
         ),

@@ -202,7 +202,7 @@ def _overview(bench: Bench, reports: Mapping[str, Report]) -> Report:
             own = report.table[(report.table.Paper != "Not tested") == whose]
             counts = own.Verdict.value_counts().reindex(totals.index, fill_value=0)
             totals += counts * whose
-            rows[-1][column] = ", ".join(f"{n} {verdict}" for verdict, n in counts.items() if n)
+            rows[-1][column] = "; ".join(f"{verdict}: {n}" for verdict, n in counts.items() if n)
     findings = [
         f"Of the paper's {totals.sum()} claims tested here, {totals[HOLDS]} hold on this model, "
         f"{totals[FAILS]} do not, and {totals[OPEN]} are inconclusive."

@@ -50,12 +50,12 @@ def report(bench: Bench, results: Results) -> Report:
             paper="Under 0.2",
         ),
         Claim(
-            "No probe direction, nor their subspace, hurts more than random ones of equal variance.",
+            "None of these hurts more than random directions of equal variance.",
             over_matched,
             above=-MARGIN,
         ),
         Claim(
-            f"The test can find an effect: the {tops[-1]} components hurt more than as many random directions.",
+            f"The {tops[-1]} principal components hurt more than as many random directions.",
             {"": over_random[tops[-1]]},
             **HURTS,
         ),
@@ -76,7 +76,8 @@ def report(bench: Bench, results: Results) -> Report:
             "p": test.reason if pd.isna(test.p) else f"{test.p:.2g}",
             "Cohen's d": number(test.cohens_d, 2),
             "Less matched": shown(over_matched[name], 2, seed=bench.seed),
-            "Variance (%), and matched": f"{100 * removed[name]:.2f}, {100 * removed[f'matched to {name}']:.2f}",
+            "Removes (%)": f"{100 * removed[name]:.2f}",
+            "Matched removes": f"{100 * removed[f'matched to {name}']:.2f}",
         }
         for name, test in tests.iterrows()
     ]
@@ -99,10 +100,11 @@ def report(bench: Bench, results: Results) -> Report:
     sections = [
         Section(
             "Erasing probe directions (Table 6, Figure 5b)",
-            "Each direction is projected out of z_H as it enters every step. It comes from the step "
-            f"where its probe scored best. Each control is the mean of {bench.protocol.controls} "
+            "Each direction is projected out of z_H as it enters every step. It comes from the "
+            f"step where its probe scored best. Each control is the mean of "
+            f"{bench.protocol.controls} "
             "draws: uniformly random, or matched to remove as much of the state's mean square "
-            "(the last column). p and d are for the paired difference from the random ones, and p "
+            "(the last columns). p and d are for the paired difference from the random ones, and p "
             "is corrected for the rows of this table. The subspace is that of "
             f"{'the violation probes' if bench.is_sudoku else 'all these probes'}.",
             dots(

@@ -61,7 +61,7 @@ def run(bench: Bench) -> Results:
         question = np.where(np.isin(np.arange(81), row), 0, puzzles.solution).astype(np.uint8)
         edit = iv.compose(iv.patch("z_H", donor=donor, step=at["row"]), name="masked")
         sweeps["masked"] = _scored(bench, type(puzzles)(question, puzzles.solution), [edit], donor)
-    return Results.of_sweeps(sweeps, example=_one_pair(bench))
+    return Results.of_sweeps(sweeps, boards=_one_pair(bench))
 
 
 def _scored(bench: Bench, puzzles: Grids, edits: list[iv.Edit], donor: np.ndarray) -> xr.Dataset:
@@ -168,7 +168,7 @@ def report(bench: Bench, results: Results) -> Report:
             "published the right panel later, from 250 pairs.",
             curves(panels, "Patched step", "Change (points)"),
         ),
-        _boards(bench, results.parts["example"], at["late"][0], stop["at_step"]),
+        _boards(bench, results.parts["boards"], at["late"][0], stop["at_step"]),
     ]
     headline = solve.headline(pairs, results.summary)
     return conclude("Patching between puzzles", [headline], claims, sections)

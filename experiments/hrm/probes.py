@@ -19,7 +19,7 @@ def paper_steps(bench: Bench) -> list[int]:
 
 
 def run(bench: Bench) -> Results:
-    """Fits linear probes at every step and MLPs at the paper's, and scores them on unseen puzzles."""
+    """Fits linear probes at every step and MLPs at the paper's, and scores them."""
     test, labels, steps = bench.held_out(), bench.labels(), paper_steps(bench)
     # Under --paper the MLP has the paper's split, and is compared with the paper's linear probe.
     mlp_test = bench.held_out_cells() if bench.protocol.name == "paper" else test

@@ -150,7 +150,7 @@ def _specialised(
     labels: dict[str, np.ndarray],
     survey: xr.Dataset,
 ) -> xr.Dataset:
-    """Chooses the features most tied to a target in training, and measures them on other puzzles."""
+    """Chooses the features most tied to a target, and measures them on other puzzles."""
     strength = abs(survey.correlation)
     chosen = np.argsort(-strength.max("target").values, kind="stable")[: len(paper.SPECIALISED)]
     ranked = np.argsort(-strength.values[:, chosen], axis=0, kind="stable")[:2].T

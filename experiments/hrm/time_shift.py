@@ -22,11 +22,12 @@ def run(bench: Bench) -> Results:
 
 
 def _other_length(bench: Bench, results: Results) -> xr.DataArray:
-    """Returns the change from running as many more or fewer steps as each shift skips or repeats."""
+    """Returns the change from running as many more steps as each shift skips."""
     shifts, course = results.parts["shifts"], results.parts["longer"].cell_accuracy_by_step
     at = bench.last + shifts.source_step - shifts.step
-    found = course.astype(float).sel(at_step=at) - course.sel(at_step=bench.last, drop=True)
-    return 100 * found.drop_vars(["at_step", "edit"])
+    course = course.reset_coords(drop=True).astype(float)
+    found = course.sel(at_step=at) - course.sel(at_step=bench.last, drop=True)
+    return 100 * found.reset_coords(drop=True)
 
 
 def report(bench: Bench, results: Results) -> Report:
@@ -56,13 +57,13 @@ def report(bench: Bench, results: Results) -> Report:
             paper="Under 2",
         ),
         Claim(
-            f"Replacing z_H at the last step with that of step {target} changes less than 2 points.",
+            f"So does the shift from step {target} into the last step.",
             {"": changes.sel(step=bench.last, source_step=target)},
             above=-2,
             below=2,
         ),
         Claim(
-            f"The shift from step {late} into step {target} does the same as running {late - target} more steps.",
+            f"The shift from step {late} does the same as running {late - target} more steps.",
             {"": unexplained.sel(source_step=late)},
             **HARMLESS,
         ),
