@@ -97,8 +97,16 @@ def paths(groups: Mapping[str, Float[np.ndarray, "path step 2"]], labels: Sequen
         panel.set_title(f"{name} ({len(points)})")
         for shown, end in ((panel, "#b00020"), (axes[-1], colour)):
             shown.add_collection(LineCollection(list(points), color=colour, alpha=0.25, lw=0.7))
-            shown.scatter(*points[:, -1].T, s=14, marker="x", color=end, linewidths=0.9, zorder=3)
-        panel.scatter(*points[:, 0].T, s=6, color="#007a3d", zorder=3)
+            shown.scatter(
+                points[:, -1, 0],
+                points[:, -1, 1],
+                s=14,
+                marker="x",
+                color=end,
+                linewidths=0.9,
+                zorder=3,
+            )
+        panel.scatter(points[:, 0, 0], points[:, 0, 1], s=6, color="#007a3d", zorder=3)
     axes[-1].set_title("Both")
     for panel in axes:
         panel.set(xlim=axes[-1].get_xlim(), ylim=axes[-1].get_ylim(), xlabel=labels[0])

@@ -28,7 +28,8 @@ def _encoded(
     """Yields blocks of examples, their features, and each position's squared error."""
     autoencoder.origin.require(activations.origin, "This autoencoder")
     for examples in activations.blocks(chosen):
-        yield examples, *map(np.asarray, _encode(autoencoder, activations.read(examples)))
+        h, errors = _encode(autoencoder, activations.read(examples))
+        yield examples, np.asarray(h), np.asarray(errors)
 
 
 def reconstruction(autoencoder: Autoencoder, activations: Activations, test: Chosen) -> xr.Dataset:

@@ -1,6 +1,7 @@
 """Trains the probes of every step and target together, in one program on the device."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,16 @@ from jaxtyping import Array, Float, Int, PyTree
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from analysis.activations import Activations
-from analysis.probes import Labels, Layer, Probes, Split, by_step, chosen_labels, logits
+from analysis.probes import (
+    Labels,
+    Layer,
+    Probes,
+    Split,
+    by_step,
+    chosen_labels,
+    examples_in,
+    logits,
+)
 from interventions import InputError
 from interventions.settings import Settings
 
@@ -70,7 +80,7 @@ def fit_probes(
         name: np.array([np.bincount(step[step >= 0], minlength=size) for step in by_step(given)])
         for (name, given), size in zip(labels.items(), classes, strict=True)
     }
-    used = np.asarray(train).reshape(len(activations), -1).any(1)
+    used = examples_in(train)
     _, steps, positions, width = activations.values.shape
     size = min(-(-recipe.rows // positions), int(used.sum()))
     # With these weights, the expected loss of an update is each probe's mean over its labels.
@@ -120,7 +130,7 @@ def _start(
             jnp.asarray(rng.uniform(-1, 1, (steps, n, m)) / n**0.5, jnp.float32),
             jnp.asarray(rng.uniform(-1, 1, (steps, m)) / n**0.5, jnp.float32),
         )
-        for n, m in zip(sizes, sizes[1:], strict=False)  # noqa: RUF007
+        for n, m in itertools.pairwise(sizes)
     ]
 
 

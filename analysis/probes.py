@@ -51,6 +51,11 @@ def by_step(x: Shaped[np.ndarray, "example step position *rest"]) -> np.ndarray:
     return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
 
 
+def examples_in(split: Split) -> Bool[np.ndarray, "example"]:
+    """Says which examples have a position in a split."""
+    return np.asarray(np.reshape(split, (len(split), -1)).any(1))
+
+
 def chosen_labels(
     activations: Activations, targets: Mapping[str, Labels], split: Split
 ) -> dict[str, Int[np.ndarray, "example step position"]]:
@@ -101,7 +106,7 @@ class Probes:
             raise iv.InputError(f"There is no probe {target!r}. {iv.suggest(target, self.counts)}")
         if step not in self.steps:
             raise iv.InputError(f"There is no probe for step {step}, only for {self.steps}.")
-        return np.count_nonzero(self.counts[target][self.steps.index(step)]) > 1
+        return int(np.count_nonzero(self.counts[target][self.steps.index(step)])) > 1
 
     def direction(self, target: str, step: int) -> Float[np.ndarray, "width"]:
         """Returns the unit weight vector of a linear probe with two classes."""
@@ -115,7 +120,8 @@ class Probes:
     def erase(self, model: iv.Model, site: str, at: Mapping[str, int], **where: Any) -> iv.Edit:
         """Returns the edit that projects out some targets' directions, each from its step."""
         self.origin.require(Origin.of(model, site, where), "This probe")
-        return iv.project_out(site, [self.direction(*pair) for pair in at.items()], **where)
+        basis = np.array([self.direction(*pair) for pair in at.items()])
+        return iv.project_out(site, basis, **where)
 
     def score(
         self, activations: Activations, targets: Mapping[str, Labels], test: Split
@@ -133,7 +139,7 @@ class Probes:
         for target in targets:
             self.learned(target, self.steps[0])
         labels = chosen_labels(activations, targets, test)
-        tested = np.asarray(test).reshape(len(activations), -1).any(1)
+        tested = examples_in(test)
         networks = [self.networks[target] for target in targets]
         blocks = []
         for examples in activations.blocks(tested):

@@ -32,7 +32,7 @@ class Section:
     @functools.cached_property
     def image(self) -> str | None:
         """The figure as a data URL, drawn once however many pages show it."""
-        return self.figure and _data_url(self.figure)
+        return _data_url(self.figure) if self.figure else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _batch(checkpoint: Path) -> int:
 def run(bench: Bench) -> Results:
     """Scores every checkpoint of every model after each of its steps, on the same puzzles."""
     puzzles = bench.puzzles("baselines")
-    cells, sweeps, models = puzzles.question.shape[1], {}, []
+    cells, sweeps, models = puzzles.question.shape[1], dict[str, xr.Dataset](), []
 
     def add(name: str, model: PuzzleModel, result: xr.Dataset, update: int, batch: int) -> None:
         part, steps = f"model_{len(sweeps)}", result.attrs["steps"]

@@ -74,7 +74,7 @@ def run(command: arguments.Study) -> int:
         report, folder = _study(bench, command.name, folder, manifest)
         output.announce(folder, report)
         return 0
-    reports, failed = {}, []
+    reports, failed = dict[str, Report](), []
     with output.staged(folder, manifest):
         pass
     for name in STUDIES:

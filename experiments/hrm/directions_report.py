@@ -1,10 +1,10 @@
 """The report of the directions study."""
 
+import numpy as np
 import pandas as pd
 
 import analysis
 from analysis.charts import dots
-from analysis.claims import Sample
 from experiments import solve
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import Bench
@@ -26,7 +26,7 @@ def report(bench: Bench, results: Results) -> Report:
     over_random = {name: changes[name] - changes[f"random {rank[name]}"] for name in probed + tops}
     over_matched = {name: changes[name] - changes[f"matched to {name}"] for name in probed}
 
-    def reprobed(target: str, place: str) -> Sample:
+    def reprobed(target: str, place: str) -> np.ndarray | str:
         own = again.sel(target=target, place=place)
         return own.reason.item() or 100 * own.auc.values
 
@@ -91,7 +91,7 @@ def report(bench: Bench, results: Results) -> Report:
         | {
             str(place).capitalize(): x
             if isinstance(x := reprobed(name, place), str)
-            else shown(x, signed=False, seed=bench.seed)  # type: ignore[arg-type]
+            else shown(x, signed=False, seed=bench.seed)
             for place in again.place.values
         }
         for name in best
@@ -110,8 +110,10 @@ def report(bench: Bench, results: Results) -> Report:
             dots(
                 {
                     "Ours": {name: estimates[name] for name in near},
-                    paper.LABEL: {n: analysis.Estimate(x, x, x) for n, x in published.items()},
-                },  # type: ignore[arg-type]
+                    paper.LABEL: {
+                        n: analysis.Estimate(*np.full(3, x)) for n, x in published.items()
+                    },
+                },
                 "Change (points)",
             ),
             table=pd.DataFrame(rows),

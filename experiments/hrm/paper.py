@@ -42,8 +42,8 @@ FREEZE_Z_H = (
     -0.4, -0.5, -0.4, -0.1, -0.2, 0.0, 0.0, 0.0,
 )
 # fmt: on
-ZERO = {
-    "z_H": dict(enumerate(ZERO_Z_H)) | {"all": -20.5},
+ZERO: dict[str, dict[int | str, float]] = {
+    "z_H": {**dict(enumerate(ZERO_Z_H)), "all": -20.5},
     "z_L": {14: -0.5, 15: -1.0, "all": -19.3},
 }
 # Table 3. Its last two rows are from 200 of the curve's 1,000 puzzles.

@@ -1,6 +1,7 @@
 """The report of the probes study."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,6 @@ import xarray as xr
 
 from analysis import Probes, geometry
 from analysis.charts import Curve, curves
-from analysis.claims import Sample
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.probes import AS_PAPER, paper_steps
@@ -30,8 +30,8 @@ class _Scores:
         own = self.all.sel(site=site, probe=probe, target=target, step=step)
         return own.reason.item() or 100 * own[score].dropna("example").values
 
-    def shown(self, *where: object, **more: str) -> str:
-        values = self(*where, **more)  # type: ignore[arg-type]
+    def shown(self, *where: Any, **more: Any) -> str:
+        values = self(*where, **more)
         return (
             values if isinstance(values, str) else shown(values, signed=False, seed=self.bench.seed)
         )
@@ -42,7 +42,7 @@ class _Scores:
         return Curve.of(100 * own, seed=self.bench.seed) if own.size else Curve([], [])
 
 
-def _less(first: np.ndarray | str, second: np.ndarray | str) -> Sample:
+def _less(first: np.ndarray | str, second: np.ndarray | str) -> np.ndarray | str:
     return (
         first if isinstance(first, str) else second if isinstance(second, str) else first - second
     )
@@ -91,7 +91,7 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
     ]
     known = [gain for gain in gains if not isinstance(gain, str)]
 
-    def over_guess(target: str, step: int, site: str = "z_H") -> Sample:
+    def over_guess(target: str, step: int, site: str = "z_H") -> np.ndarray | str:
         return _less(
             *(scores(score, target, step, site=site) for score in ("accuracy", "majority"))
         )
@@ -128,7 +128,7 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
         ),
         Claim(
             "Their lead over a constant guess grows from the first step to the last.",
-            {t: _less(over_guess(t, last), over_guess(t, 0)) for t in judged},  # type: ignore[arg-type]
+            {t: _less(over_guess(t, last), over_guess(t, 0)) for t in judged},
             **HELPS,
         ),
         Claim(

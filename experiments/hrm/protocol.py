@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from analysis import AutoencoderRecipe, ProbeRecipe
 
@@ -37,7 +38,7 @@ class Protocol:
 
     def autoencoder(self, width: int, vectors: int) -> AutoencoderRecipe:
         """Returns the main recipe. At width 512 it has the paper's 2,048 features and k = 64."""
-        size = {"features": 4 * width, "k": max(width // 8, 1)}
+        size: dict[str, Any] = {"features": 4 * width, "k": max(width // 8, 1)}
         if self.sae_updates:
             return AutoencoderRecipe(**size, updates=self.sae_updates)
         updates = 50 * -(-vectors // 4096)

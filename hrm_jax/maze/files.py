@@ -97,7 +97,7 @@ def _entries(path: Path) -> Iterator[tuple[int, Maze, Maze]]:
 
 def _solved(mazes: Mazes, noun: str, numbers: np.ndarray) -> Mazes:
     question, claimed = mazes.question, mazes.solution
-    given = claimed.any(axis=1)
+    given = np.asarray(claimed.any(axis=1))
     ends = ((question == START).sum(1) == 1) & ((question == END).sum(1) == 1)
     marked = (question == PATH).any(axis=1)
     misfit = given & (np.where(claimed == PATH, OPEN, claimed) != question).any(axis=1)

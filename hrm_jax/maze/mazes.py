@@ -45,7 +45,8 @@ def _reached(start: Bool[Array, "cell"], free: Bool[Array, "cell"]) -> Bool[Arra
         near &= free.reshape(square)
         return near, (near != wet).any()
 
-    return jax.lax.while_loop(lambda s: s[1], spread, (start.reshape(square), True))[0].ravel()
+    wet, _ = jax.lax.while_loop(lambda s: s[1], spread, (start.reshape(square), jnp.bool(True)))
+    return wet.ravel()
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import numpy as np
 
 import interventions as iv
 
-WIDTH = 12
+WIDTH = 32
 AXES = np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, WIDTH)))[0].T.astype(np.float32)
 USED, DECOY = AXES[:2]
 _STATE = iv.State("h", "h_exit")

@@ -10,16 +10,16 @@ from tests.analysis import planted
 from tests.support import DATA
 
 RNG = np.random.default_rng(0)
-ATOMS = geometry.unit(RNG.normal(size=(20, planted.WIDTH)))
+ATOMS = geometry.unit(RNG.normal(size=(48, planted.WIDTH)))
 # Two atoms in each vector, about a centre that is not zero.
-CODES = (RNG.random((200, 2, 30, 20)).argsort() < 2) * RNG.uniform(2, 4, (200, 2, 30, 20))
+CODES = (RNG.random((200, 2, 30, 48)).argsort() < 2) * RNG.uniform(2, 4, (200, 2, 30, 48))
 MODEL = planted.Planted()
 SPARSE = Activations((CODES @ ATOMS + 1).astype(np.float32), analysis.Origin.of(MODEL, "h_exit"))
 TEST = analysis.held_out(200)
 
 
 def fit(**settings):
-    recipe = AutoencoderRecipe(features=32, batch=256, updates=2000, lr=0.01, **settings)
+    recipe = AutoencoderRecipe(features=128, batch=256, updates=2000, lr=0.01, **settings)
     return analysis.fit_autoencoder(SPARSE, recipe, ~TEST)
 
 
@@ -38,7 +38,7 @@ def by_hand(fitted, x):
 def test_both_kinds_find_every_atom(top2):
     for fitted in (top2, fit(l1=2.0)):
         np.testing.assert_allclose(np.linalg.norm(fitted.decoder, axis=1), 1, rtol=1e-5)
-        assert (ATOMS @ np.array(fitted.decoder).T).max(1).min() > 0.95
+        assert (ATOMS @ np.array(fitted.decoder).T).max(1).min() > 0.98
 
 
 def test_the_survey_matches_numpy_and_finds_the_feature_of_a_label(top2):
@@ -55,7 +55,7 @@ def test_the_survey_matches_numpy_and_finds_the_feature_of_a_label(top2):
     survey = features.survey(top2, SPARSE, TEST, {"atom": label})
     np.testing.assert_allclose(survey.rate, (h > 0).mean((0, 1, 2)), atol=1e-3)
     best = int(survey.correlation.argmax("feature").item())
-    assert top2.decoder[best] @ ATOMS[7] > 0.95
+    assert top2.decoder[best] @ ATOMS[7] > 0.98
     expected = np.corrcoef(h[:, 1, :, best].ravel(), label[TEST, 1].ravel())[0, 1]
     assert survey.correlation_by_step[1, 0, best] == pytest.approx(expected, abs=1e-4)
 
@@ -97,7 +97,7 @@ def test_training_reads_only_a_batch_at_a_time():
 
     asked = []
     analysis.fit_autoencoder(
-        Activations(Vast()), AutoencoderRecipe(features=32, k=2, batch=256, updates=5)
+        Activations(Vast()), AutoencoderRecipe(features=128, k=2, batch=256, updates=5)
     )
     assert set(asked) == {256}
 
@@ -110,12 +110,12 @@ def test_it_comes_back_from_its_file_and_only_for_its_own_model_and_site(top2, t
         loaded.remove(planted.Planted(planted.DECOY), "h", 0)
     with pytest.raises(iv.InputError, match="not for out"):
         loaded.remove(MODEL, "out", 0)
-    with pytest.raises(iv.InputError, match="numbered 0 to 31"):
-        loaded.remove(MODEL, "h", [32])
+    with pytest.raises(iv.InputError, match="numbered 0 to 127"):
+        loaded.remove(MODEL, "h", [128])
     with pytest.raises(iv.InputError, match="another model"):
         features.survey(loaded, Activations(SPARSE.values), TEST)
 
 
 def test_an_autoencoder_of_format_1_still_opens():
     stored = Autoencoder.load(DATA / "format-1" / "autoencoder.safetensors")
-    assert (ATOMS @ np.array(stored.decoder).T).max(1).min() > 0.95
+    assert (ATOMS @ np.array(stored.decoder).T).max(1).min() > 0.98

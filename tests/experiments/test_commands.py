@@ -36,14 +36,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_the_ablation_study_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
+def test_the_demo_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
     data = shutil.copy(PUZZLES, tmp_path / "<b>[red]puzzles.csv")
-    assert (
-        scanlens(
-            "study", "ablation", "--model", MODEL, "--data", data, "--limit", 4, "--out", "out"
-        )
-        == 0
-    )
+    assert scanlens("demo", "--model", MODEL, "--data", data, "--limit", 4, "--out", "out") == 0
     assert {path.name for path in (tmp_path / "out").iterdir()} == FILES
     text = {"dtype": {"site": str, "step": str}, "keep_default_na": False}
     rows = pd.read_csv("out/results.csv", **text)
@@ -168,6 +163,21 @@ def test_shipped_configs_have_the_published_sizes(name, count):
         (["demo", "--steps", 0], "--steps must be from 1"),
         (["demo", "--limit", 0], "at least 1"),
         (["demo", "--out", "bad.txt/inside"], "not a writable folder"),
+        (["study", "all", "--quick", "--paper"], "Choose one"),
+        (["study", "all", "--limit", 0], "at least 1"),
+        (
+            ["study", "freeze", "--model", "bundled:small-gru"],
+            "Give bundled:small-gru to --baselines",
+        ),
+        (["study", "baselines", "--limit", 1, "--baselines", DATA / "hrm-learned"], "takes 36"),
+        (
+            ["study", "sae", "--limit", 1, "--sae", DATA / "format-1/autoencoder.safetensors"],
+            "another model",
+        ),
+        (
+            ["study", "sae", "--limit", 1, "--probes", DATA / "format-1/probes.safetensors"],
+            "another model",
+        ),
         (["puzzles", "--givens", "few"], "a range like 30-35"),
         (["train", "bundeld"], "Did you mean 'bundled'?"),
         (["train", "bad.toml"], "optimizer.warm_up is not a setting. Did you mean 'warmup'?"),
