@@ -18,7 +18,7 @@ from interventions.records import Record
 from interventions.sites import step_axis
 
 _EXAMPLES_IN_A_SWEEP = 64
-_BYTES_IN_A_BLOCK = 16 << 20
+_BYTES_IN_A_BLOCK = 8 << 20
 # These read or number other examples, so a block at a time would not be the same edit.
 _ACROSS_EXAMPLES = {"mean", "resample", "patch", "noise"}
 

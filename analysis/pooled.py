@@ -19,6 +19,11 @@ def ratio(numerator: PerExample, denominator: PerExample) -> PerExample:
     return value + (numerator - value * denominator) / denominator.mean()
 
 
+def jackknife(left_out: Float[np.ndarray, "group"]) -> Float[np.ndarray, "group"]:
+    """Does the same by group, for any statistic: give its value without each group in turn."""
+    return left_out.mean() + (len(left_out) - 1) * (left_out.mean() - left_out)
+
+
 def mean(values: Shaped[np.ndarray, "example position"], where: Mask) -> PerExample:
     """The mean over the chosen positions."""
     return ratio(np.where(where, values, 0).sum(1, dtype=float), where.sum(1))

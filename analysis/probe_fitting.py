@@ -38,8 +38,9 @@ class ProbeRecipe(Settings):
         full_batch: Sum the gradient over all examples before each update, `rows` at a time.
         penalty: On the first layer's squared weights, times the activations' mean variance.
         decay: AdamW's decay.
-        precondition: Take steps in whitened coordinates, at a rate that falls to zero. That
-            changes how fast the optimum is reached, not where it is.
+        precondition: Start from the classes' frequencies, and take steps in whitened coordinates
+            at a rate that falls to zero. That changes how soon the optimum is reached, not
+            where it is.
     """
 
     hidden: NonNegativeInt = 0
@@ -81,13 +82,13 @@ def fit_probes(
         for (name, given), size in zip(labels.items(), classes, strict=True)
     }
     used = examples_in(train)
-    _, steps, positions, width = activations.values.shape
+    _, _, positions, width = activations.values.shape
     size = min(-(-recipe.rows // positions), int(used.sum()))
     # With these weights, the expected loss of an update is each probe's mean over its labels.
     weights = np.array([1 / np.maximum(count.sum(1), 1) for count in counts.values()], np.float32)
     weights *= 1 if recipe.full_batch else used.sum() / size
     rng, frame = np.random.default_rng(seed), _frame(activations, used, recipe)
-    params = [_start(rng, steps, width, recipe, n if n > 2 else 1) for n in classes]
+    params = [_start(rng, width, recipe, count) for count in counts.values()]
     stacked = np.stack(list(labels.values()), -1)
     state = _optimizer(recipe).init(params)
     for blocks in _batches(np.flatnonzero(used), size, recipe, rng):
@@ -122,16 +123,19 @@ def _frame(activations: Activations, used: np.ndarray, recipe: ProbeRecipe) -> P
 
 
 def _start(
-    rng: np.random.Generator, steps: int, width: int, recipe: ProbeRecipe, outputs: int
+    rng: np.random.Generator, width: int, recipe: ProbeRecipe, counts: Int[np.ndarray, "step class"]
 ) -> list[Layer]:
+    steps, classes = counts.shape
+    outputs = classes if classes > 2 else 1
     sizes = [width, recipe.hidden, outputs] if recipe.hidden else [width, outputs]
-    return [
-        Layer(
-            jnp.asarray(rng.uniform(-1, 1, (steps, n, m)) / n**0.5, jnp.float32),
-            jnp.asarray(rng.uniform(-1, 1, (steps, m)) / n**0.5, jnp.float32),
-        )
+    layers = [
+        [rng.uniform(-1, 1, shape) / n**0.5 for shape in ((steps, n, m), (steps, m))]
         for n, m in itertools.pairwise(sizes)
     ]
+    if recipe.precondition:
+        odds = np.log(counts + 0.5)
+        layers[-1] = [0 * layers[-1][0], (odds - odds[:, :1])[:, -outputs:]]
+    return [Layer(*(jnp.asarray(part, jnp.float32) for part in layer)) for layer in layers]
 
 
 def _batches(

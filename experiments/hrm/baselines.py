@@ -40,8 +40,10 @@ def checkpoints(source: str) -> Iterator[tuple[Path, int]]:
 
 def _batch(checkpoint: Path) -> int:
     """Returns the batch size that a checkpoint of ours was trained at, or 0 if it is not known."""
-    manifest = checkpoint.with_name(output.MANIFEST)
-    return json.loads(manifest.read_bytes())["job"].get("batch", 0) if manifest.is_file() else 0
+    try:
+        return int(json.loads(checkpoint.with_name(output.MANIFEST).read_bytes())["job"]["batch"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return 0
 
 
 def run(bench: Bench) -> Results:

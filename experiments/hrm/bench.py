@@ -135,8 +135,12 @@ class Bench:
 
     def labels(self, use: str = "probes") -> dict[str, Labels]:
         """Returns the targets that go with those activations."""
-        answers = self.recorded.result.answer_by_step.values[: self.count(use)]
-        return targets.labels(self.puzzles(use), answers)
+        return {name: values[: self.count(use)] for name, values in self._labels.items()}
+
+    @functools.cached_property
+    def _labels(self) -> dict[str, Labels]:
+        answers = self.recorded.result.answer_by_step.values
+        return targets.labels(self.data[: len(answers)], answers)
 
     def held_out(self, use: str = "probes") -> Bool[np.ndarray, "example"]:
         """Returns which of those puzzles nothing is fitted to."""

@@ -32,7 +32,7 @@ from experiments.hrm import (
 )
 from experiments.hrm.bench import STATES, Bench, CannotRunError
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import RULE
+from experiments.hrm.verdicts import RULE, UNTESTED
 from experiments.report import Report
 from hrm_jax import PuzzleModel, Reasoner, cost, sudoku, tasks
 
@@ -145,13 +145,9 @@ def _prepare(command: arguments.Study) -> Bench:
 
 def _digest_of_others(bench: Bench, command: arguments.Study) -> str:
     """Fingerprints the baselines, probes and autoencoders that were loaded."""
-    models = [
-        convert.load(path)
-        for source in bench.baselines
-        for path, _ in baselines.checkpoints(source)
-    ]
+    saved = [path for source in bench.baselines for path, _ in baselines.checkpoints(source)]
     files = [path.expanduser().read_bytes() for path in (*command.sae, command.probes) if path]
-    return weights.digest([[weights.digest(model) for model in models], files])
+    return weights.digest([[weights.digest(convert.load(path)) for path in saved], files])
 
 
 def _study(
@@ -178,6 +174,7 @@ def _empty(bench: Bench, name: str, why: str) -> Report:
 def _notes(bench: Bench) -> list[str]:
     config = bench.model.config
     task = "" if bench.is_sudoku else ", not on mazes, so they are no prediction for this task"
+    steps = f" The paper runs 16 steps, and this run {bench.steps}." * (bench.steps != 16)
     quick = " This is a --quick run, too small for most verdicts." * (
         bench.protocol.name == "quick"
     )
@@ -186,28 +183,39 @@ def _notes(bench: Bench) -> list[str]:
         "and Kang). Figures marked Paper are from it or from its authors' published results, for "
         f"the released HRM of 27 million parameters on Sudoku-Extreme{task}. All others were "
         f"measured in this run, on one {config.arch.upper()} of {cost.parameters(bench.model):,} "
-        f"parameters. A verdict speaks of this model and these puzzles alone.{quick}",
+        f"parameters. A verdict speaks of this model and these puzzles alone.{steps}{quick}",
         RULE,
     ]
 
 
-def _overview(bench: Bench, reports: Mapping[str, Report]) -> Report:
-    rows, totals = [], pd.Series(0, [HOLDS, FAILS, OPEN])
-    for name, report in reports.items():
-        rows.append({"Study": name, "Puzzles": f"{bench.count(name):,}"})
-        for whose, column in ((True, "The paper's claims"), (False, "Added controls")):
-            if report.verdicts is None:
-                rows[-1][column] = report.findings[0] if whose else ""
-                continue
-            own = report.table[(report.table.Paper != "Not tested") == whose]
-            counts = own.Verdict.value_counts().reindex(totals.index, fill_value=0)
-            totals += counts * whose
-            rows[-1][column] = "; ".join(f"{verdict}: {n}" for verdict, n in counts.items() if n)
-    findings = [
-        f"Of the paper's {totals.sum()} claims tested here, {totals[HOLDS]} hold on this model, "
-        f"{totals[FAILS]} do not, and {totals[OPEN]} are inconclusive."
+def _tally(verdicts: list[str]) -> str:
+    counts = [
+        f"{each} ({verdicts.count(each)})" for each in (HOLDS, FAILS, OPEN) if each in verdicts
     ]
-    findings += [f"{name}: {r.findings[0]}" for name, r in reports.items() if r.verdicts is None]
+    return ", ".join(counts) or "none tested"
+
+
+def _overview(bench: Bench, reports: Mapping[str, Report]) -> Report:
+    rows, published = [], []
+    for name, report in reports.items():
+        tested = [] if report.verdicts is None else list(report.table.itertuples())
+        theirs = [row.Verdict for row in tested if row.Paper != UNTESTED]
+        published += theirs
+        rows.append(
+            {
+                "Study": name,
+                "Puzzles": f"{bench.count(name):,}",
+                "The paper's claims": _tally(theirs),
+                "Added controls": _tally([row.Verdict for row in tested if row.Paper == UNTESTED]),
+            }
+        )
+    findings = [f"Verdicts on the paper's claims, for this model: {_tally(published)}."]
+    for name, report in reports.items():
+        if report.verdicts is None:
+            findings.append(f"{name}: {report.findings[0]}")
+            continue
+        unlike = report.table[(report.table.Paper != UNTESTED) & (report.table.Verdict == FAILS)]
+        findings += [f"Does not hold here ({name}): {claim}" for claim in unlike.Claim]
     if waiting := [name for name in STUDIES if name not in reports]:
         findings.append(f"The run had not yet reached {', '.join(waiting)}.")
     judged = {name: r.verdicts for name, r in reports.items() if r.verdicts is not None}

@@ -9,7 +9,7 @@ from experiments import solve
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import Bench
 from experiments.hrm.directions import SUBSPACE
-from experiments.hrm.results import Results, mean_change
+from experiments.hrm.results import Results, change, mean_change
 from experiments.hrm.verdicts import HARMLESS, HURTS, MARGIN, Claim, conclude, number, shown
 from experiments.report import Report, Section
 
@@ -96,6 +96,7 @@ def report(bench: Bench, results: Results) -> Report:
         }
         for name in best
     ]
+    draws = change(result).isel(condition=result.edit.values == "random 1").mean("example")
     absent = [name for name in targets.binary(list(bench.labels())) if name not in best]
     sections = [
         Section(
@@ -133,7 +134,11 @@ def report(bench: Bench, results: Results) -> Report:
             table=pd.DataFrame(afresh),
         ),
     ]
-    findings = [solve.headline(result, results.summary)]
+    findings = [
+        solve.headline(result, results.summary),
+        f"Single random directions change cells right by {float(draws.min()):+.2f} to "
+        f"{float(draws.max()):+.2f} points. Intervals cover puzzles, and not such draws.",
+    ]
     findings += [
         f"'{name}' has one class in training or in testing, so it has no direction."
         for name in absent

@@ -61,7 +61,7 @@ def run(bench: Bench) -> Results:
         question = np.where(np.isin(np.arange(81), row), 0, puzzles.solution).astype(np.uint8)
         edit = iv.compose(iv.patch("z_H", donor=donor, step=at["row"]), name="masked")
         sweeps["masked"] = _scored(bench, type(puzzles)(question, puzzles.solution), [edit], donor)
-    return Results.of_sweeps(sweeps, boards=_one_pair(bench))
+    return Results.of_sweeps(sweeps, boards=_one_pair(bench, sweeps["pairs"]))
 
 
 def _scored(bench: Bench, puzzles: Grids, edits: list[iv.Edit], donor: np.ndarray) -> xr.Dataset:
@@ -77,10 +77,12 @@ def _scored(bench: Bench, puzzles: Grids, edits: list[iv.Edit], donor: np.ndarra
     )
 
 
-def _one_pair(bench: Bench) -> xr.Dataset:
-    """Runs Figure 4's patch, on the paper's own pair under --paper, or else on the first."""
+def _one_pair(bench: Bench, pairs: xr.Dataset) -> xr.Dataset:
+    """Runs Figure 4's patch, on the paper's pair under --paper, or on the first puzzle solved."""
     pair = list(paper.PATCH_PAIR.values())
-    pair = pair if bench.protocol.name == "paper" and len(bench.data) > max(pair) else [0, 1]
+    if bench.protocol.name != "paper" or len(bench.data) <= max(pair):
+        first = int(pairs.baseline_solved.argmax("example"))
+        pair = [first, (first + 1) % pairs.sizes["example"]]
     edit = iv.patch("z_H", donor=[1, 0], step=_windows(bench)["late"][0])
     return bench.sweep(bench.data[pair], edit, by_step=True).assign_coords(example=pair)
 

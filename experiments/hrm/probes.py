@@ -2,15 +2,19 @@
 
 import dataclasses
 
+import numpy as np
 import xarray as xr
 
 import analysis
 from experiments import terminal
-from experiments.hrm import paper
+from experiments.hrm import paper, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
 
 AS_PAPER = "linear, split by cell"
+# The probes whose weights the paper compares.
+COMPARED = (*targets.VIOLATIONS, "correct")
+_GROUPS = 10
 
 
 def paper_steps(bench: Bench) -> list[int]:
@@ -39,4 +43,29 @@ def run(bench: Bench) -> Results:
     merged = xr.merge(parts, join="outer", compat="no_conflicts")
     merged = merged.assign(reason=merged.reason.fillna("not fitted").astype(str))
     merged = merged.sel(target=list(bench.probe_targets()))
-    return dataclasses.replace(Results.of_scores(merged, bench.seed), fitted=fitted)
+    weights = {"weights": _weights(bench)} if bench.is_sudoku else {}
+    return dataclasses.replace(Results.of_scores(merged, bench.seed, **weights), fitted=fitted)
+
+
+def _weights(bench: Bench) -> xr.Dataset:
+    """Refits four probes of z_H without each group of puzzles in turn, to see how far they move."""
+    train, labels, steps = ~bench.held_out(), bench.labels(), paper_steps(bench)
+    groups = min(_GROUPS, int(train.sum()))
+    group = (np.cumsum(train) % groups)[:, None, None]
+    without = {
+        f"{name} {n}": np.where(group == n, -1, labels[name][:, steps])
+        for n in range(groups)
+        for name in COMPARED
+    }
+    activations = bench.activations("z_H").at(steps)
+    probes = analysis.fit_probes(
+        activations, without, train, bench.protocol.linear, seed=bench.seed
+    )
+    missing = np.full(activations.values.shape[-1], np.nan)
+    found = [
+        [probes.direction(name, step) if probes.learned(name, step) else missing for step in steps]
+        for name in without
+    ]
+    directions = np.reshape(found, (groups, len(COMPARED), len(steps), -1))
+    axes = ("without_group", "target", "step", "width")
+    return xr.Dataset({"direction": (axes, directions)}, {"target": list(COMPARED), "step": steps})

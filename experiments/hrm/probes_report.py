@@ -1,19 +1,17 @@
 """The report of the probes study."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis import Probes, geometry
 from analysis.charts import Curve, curves
-from experiments.hrm import paper, targets
+from experiments.hrm import paper, probe_geometry, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.probes import AS_PAPER, paper_steps
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import HELPS, MARGIN, NONE, Claim, conclude, number, shown
+from experiments.hrm.verdicts import HELPS, MARGIN, Claim, conclude, number, shown
 from experiments.report import Report, Section
 
 
@@ -72,11 +70,13 @@ def report(bench: Bench, results: Results) -> Report:
         ),
         _as_published(bench, scores),
         *(_controls(bench, scores, state) for state in STATES),
-        *(_geometry(bench, results) if bench.is_sudoku else []),
     ]
-    test = bench.held_out()
+    claims, test = _claims(bench, scores), bench.held_out()
+    if bench.is_sudoku:
+        more, tables = probe_geometry.examine(bench, results)
+        claims, sections = sorted(claims + more, key=lambda c: not c.paper), sections + tables
     finding = f"Probes were fitted to {(~test).sum()} puzzles and scored on {test.sum()} others."
-    return conclude("Probes", [finding], _claims(bench, scores), sections)
+    return conclude("Probes", [finding], claims, sections)
 
 
 def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
@@ -174,7 +174,7 @@ def _as_published(bench: Bench, scores: _Scores) -> Section:
 def _controls(bench: Bench, scores: _Scores, site: str) -> Section:
     def cell(score: str, target: str, probe: str = "linear") -> str:
         if score == "auc" and not targets.binary([target.removeprefix("shuffled ")]):
-            return "over two classes"
+            return "many classes"
         return scores.shown(score, target, bench.last, probe=probe, site=site)
 
     rows = [
@@ -195,48 +195,3 @@ def _controls(bench: Bench, scores: _Scores, site: str) -> Section:
         "Probes of shuffled labels show what chance scores."
     )
     return Section(f"Controls and MLPs for {site} (A.8)", text, table=pd.DataFrame(rows))
-
-
-def _geometry(bench: Bench, results: Results) -> list[Section]:
-    names = [*targets.VIOLATIONS, "correct"]
-    ways = {"Ours, the paper's way": "paper-z_H", "Ours, split by puzzle": "linear-z_H"}
-    fitted = {way: p for way, name in ways.items() if isinstance(p := results.fitted[name], Probes)}
-
-    def weights(probes: Probes, chosen: list[str], step: int) -> np.ndarray | None:
-        known = all(probes.learned(name, step) for name in chosen)
-        return np.array([probes.direction(name, step) for name in chosen]) if known else None
-
-    def cosine(probes: Probes, pair: tuple[str, str]) -> str:
-        rows = weights(probes, list(pair), bench.last)
-        return "one class in training" if rows is None else number(geometry.cosines(rows)[0, 1], 2)
-
-    def shares(probes: Probes, step: int) -> str:
-        if (rows := weights(probes, names, step)) is None:
-            return "one class in training"
-        return ", ".join(f"{100 * share:.1f}" for share in geometry.pca(rows).shares[:3])
-
-    pairs = [
-        {"Probes": " and ".join(pair), "Paper": number(paper.COSINES[pair], 2)}
-        | {way: cosine(probes, pair) for way, probes in fitted.items()}
-        for pair in itertools.combinations(names, 2)
-    ]
-    published = {bench.scaled(step): ", ".join(map(str, x)) for step, x in paper.PROBE_PCA.items()}
-    spans = [
-        {"Step": step, "Paper": published.get(step, NONE)}
-        | {way: shares(probes, step) for way, probes in fitted.items()}
-        for step in paper_steps(bench)
-    ]
-    return [
-        Section(
-            "Cosines between probes (Table 5)",
-            "At the last step. Each comes from one fit and is no mean over puzzles, so it has no "
-            "interval and no verdict. The two columns show how much it depends on the recipe.",
-            table=pd.DataFrame(pairs),
-        ),
-        Section(
-            "Components of the four probes (A.9)",
-            "Percent of the variance in the first three. Any four centred vectors span at most "
-            "three dimensions, so that these add up to 100 is no finding.",
-            table=pd.DataFrame(spans),
-        ),
-    ]

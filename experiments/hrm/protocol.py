@@ -54,7 +54,7 @@ def _puzzles(*counts: int) -> dict[str, int]:
 
 DEFAULT = Protocol(
     "default",
-    _puzzles(512, 192, 256, 96, 512, 256, 512, 192, 128, 512),
+    _puzzles(512, 256, 256, 96, 512, 192, 512, 320, 192, 512),
     top=10,
     controls=5,
     linear=ProbeRecipe(),

@@ -27,7 +27,7 @@ def labels(puzzles: Grids, answers: Integer[np.ndarray, "example step cell"]) ->
             TRUTH[1]: np.where(question == maze.OPEN, solution == maze.PATH, -1),
         }
     else:
-        broken = np.asarray(jax.jit(lambda x: jax.lax.map(jax.vmap(in_violation), x))(answers))
+        broken = np.asarray(_in_violation(answers))
         found = {
             "digit": answers,
             "is given": question > 0,
@@ -36,6 +36,11 @@ def labels(puzzles: Grids, answers: Integer[np.ndarray, "example step cell"]) ->
             TRUTH[0]: np.where(question == 0, solution, -1),
         }
     return {name: np.broadcast_to(x, answers.shape).astype(np.int8) for name, x in found.items()}
+
+
+@jax.jit
+def _in_violation(answers: Integer[jax.Array, "example step 81"]) -> jax.Array:
+    return jax.lax.map(jax.vmap(in_violation), answers)
 
 
 def binary(names: list[str]) -> list[str]:

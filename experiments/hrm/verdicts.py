@@ -19,7 +19,7 @@ MARGIN = 1.0
 HURTS: dict[str, Any] = {"below": -MARGIN}
 HELPS: dict[str, Any] = {"above": MARGIN}
 HARMLESS: dict[str, Any] = {"above": -MARGIN, "below": MARGIN}
-NONE = "\N{EN DASH}"
+NONE, UNTESTED = "\N{EN DASH}", "Not tested"
 RULE = (
     "A claim gives a range for one or more means over puzzles. It holds if every interval lies "
     "inside the range, does not hold if any lies wholly outside, and is otherwise inconclusive. "
@@ -80,7 +80,7 @@ def conclude(
         {
             "Claim": row.claim,
             "Range": _range(by_text[row.claim]),
-            "Paper": by_text[row.claim].paper or "Not tested",
+            "Paper": by_text[row.claim].paper or UNTESTED,
             "Ours": _ours(row._asdict(), by_text[row.claim]),
             "Verdict": row.verdict,
         }

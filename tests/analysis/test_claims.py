@@ -92,6 +92,12 @@ def test_pooled_values_average_to_the_statistic():
     assert {name: fn(x, y).mean() for name, fn in STATISTICS.items()} == pytest.approx(expected)
 
 
+def test_the_jackknife_of_a_mean_gives_back_the_values():
+    x = np.random.default_rng(4).normal(size=10)
+    left_out = np.array([np.delete(x, n).mean() for n in range(10)])
+    np.testing.assert_allclose(pooled.jackknife(left_out), x)
+
+
 @pytest.mark.parametrize("name", STATISTICS)
 def test_pooled_intervals_cover_though_positions_are_dependent(name):
     rng, statistic = np.random.default_rng(3), STATISTICS[name]

@@ -58,7 +58,7 @@ def test_the_demo_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
     np.testing.assert_allclose(stored.cell_accuracy.sel(site="z_H", step="15"), last, atol=1e-6)
 
     page = (tmp_path / "out" / "report.html").read_text()
-    assert f"{100 * change:+.1f} [" in page
+    assert f"{100 * change:+.1f} <small>[" in page
     assert f"{100 * change:+.1f} [" in capsys.readouterr().out
     assert "&lt;b&gt;[red]puzzles.csv" in page
     assert not re.search(r'(src|href)="(?!data:)', page)
