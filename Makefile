@@ -8,11 +8,11 @@ demo: $(VENV)/.base
 	$(BIN)/scanlens demo
 
 test: $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The comparisons with PyTorch are skipped where it is not installed.
+# Leaves out the slow tests. The comparisons with PyTorch skip where it is not installed.
 test-without-torch: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow'
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

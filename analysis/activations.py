@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ _EXAMPLES_IN_A_SWEEP = 64
 _BYTES_IN_A_BLOCK = 8 << 20
 # These read or number other examples, so a block at a time would not be the same edit.
 _ACROSS_EXAMPLES = {"mean", "resample", "patch", "noise"}
+_UNEVEN = "Among prompts of mixed lengths, select only positions that all of them have."
 
 
 class Moments(NamedTuple):
@@ -79,10 +81,7 @@ class Activations:
         """Returns `values[index]` in memory, in float32, and refuses NaN."""
         values = np.asarray(self.values[index], np.float32)
         if not np.isfinite(values).all():
-            raise iv.InputError(
-                "The activations hold NaN or infinity. Among prompts of mixed lengths, record "
-                "only positions that all of them have."
-            )
+            raise iv.InputError(f"The activations hold NaN or infinity. {_UNEVEN}")
         return values
 
     def blocks(self, chosen: Bool[np.ndarray, "example"] | None = None) -> Iterator[np.ndarray]:
@@ -154,6 +153,8 @@ def collect(
             if site not in found:
                 space = _on_disk((count, *shaped.shape[1:]))
                 found[site] = Activations(space, origins[site], tuple(steps))
+            if shaped.shape[1:] != found[site].values.shape[1:]:
+                raise iv.InputError(_UNEVEN)
             found[site].values[block] = shaped
         scores = result.drop_vars([p + name for name in names.values() for p in ("", "baseline_")])
         parts.append(scores.assign_coords(example=first + scores.example))
@@ -179,6 +180,9 @@ def _on_disk(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
             "free. Use fewer examples, or set TMPDIR to a larger disk."
         )
     with tempfile.TemporaryFile() as file:
+        # Space that is only promised could run out later, which a memory map cannot report.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, needed)
         return np.memmap(file, np.float32, "w+", shape=shape)
 
 

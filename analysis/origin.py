@@ -16,12 +16,13 @@ class Origin:
 
     Attributes:
         site: A site's name. All sites of a recurrent state go by the state's.
-        loops: The selections on loops other than `step`, such as a layer.
+        where: The selections that make it another place, such as a layer or a head. Steps and
+            positions share their weights, so they do not.
     """
 
     model: str = "unnamed"
     site: str = "unnamed"
-    loops: tuple[tuple[str, str], ...] = ()
+    where: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, model: iv.Model, site: str, where: Mapping[str, Any] | None = None) -> "Origin":
@@ -31,11 +32,11 @@ class Origin:
         found, config = model.sites[site], getattr(model, "config", None)
         # The same weights make another model under other numbers of heads or cycles.
         wiring = config.model_dump_json(exclude={"dtype"}) if isinstance(config, Settings) else ""
-        chosen = {loop: (where or {}).get(loop) for loop in found.loops if loop != "step"}
+        chosen = {axis: x for axis, x in (where or {}).items() if axis not in ("step", "position")}
         return cls(
             hashlib.sha256((digest(model) + wiring).encode()).hexdigest(),
             found.state.entry if found.state and "layer" not in found.loops[:1] else site,
-            tuple((loop, str(value)) for loop, value in chosen.items() if value is not None),
+            tuple(sorted((axis, str(x)) for axis, x in chosen.items() if x is not None)),
         )
 
     def require(self, other: "Origin", what: str) -> None:
@@ -45,9 +46,9 @@ class Origin:
                 f"{what} was made for another model ({self.model[:12]}, not {other.model[:12]}). "
                 "Fit one to this model."
             )
-        if self.site != other.site or not set(self.loops) <= set(other.loops):
+        if self.site != other.site or not set(self.where) <= set(other.where):
             raise iv.InputError(f"{what} was made for {self._place}, not for {other._place}.")
 
     @property
     def _place(self) -> str:
-        return ", ".join([self.site, *(f"{loop} {value}" for loop, value in self.loops)])
+        return ", ".join([self.site, *(f"{axis} {value}" for axis, value in self.where)])

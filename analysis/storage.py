@@ -62,8 +62,8 @@ def read(path: PathLike, kind: str) -> Stored:
     if description["kind"] != kind:
         raise InputError(f"{path} holds {description['kind']}, not {kind}.")
     origin = description["origin"]
-    loops = tuple(map(tuple, origin["loops"]))
-    return Stored(Origin(origin["model"], origin["site"], loops), description["about"], arrays)
+    where = tuple(map(tuple, origin["where"]))
+    return Stored(Origin(origin["model"], origin["site"], where), description["about"], arrays)
 
 
 def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:

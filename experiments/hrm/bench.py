@@ -20,6 +20,14 @@ from hrm_jax import Reasoner, sudoku
 from hrm_jax.grids import Grids
 
 STATES = ["z_H", "z_L"]
+# What each study reads from the shared unedited run, by its name among a protocol's sizes.
+UNEDITED = {
+    "baselines": ["baselines"],
+    "trajectories": ["trajectories"],
+    "probes": ["probes"],
+    "directions": ["probes"],
+    "sae": ["probes", "dictionary"],
+}
 
 
 class CannotRunError(Exception):
@@ -92,9 +100,7 @@ class Bench:
     @functools.cached_property
     def _shared(self) -> dict[str, int]:
         """The puzzles that each use of the unedited run needs."""
-        uses = {"directions": ["probes"], "sae": ["probes", "dictionary"]}
-        uses |= {study: [study] for study in ("baselines", "trajectories", "probes")}
-        return {use: self.count(use) for study in self.studies for use in uses.get(study, ())}
+        return {use: self.count(use) for study in self.studies for use in UNEDITED.get(study, ())}
 
     @functools.cached_property
     def _pooled(self) -> list[Any]:

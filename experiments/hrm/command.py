@@ -1,4 +1,4 @@
-"""`scanlens study`: loads what the studies need, runs each, and keeps whatever finishes."""
+"""`scanlens study`: runs each study, and keeps whatever finishes."""
 
 import dataclasses
 import traceback
@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-import analysis
-import convert
 import interventions as iv
 from analysis.claims import FAILS, HOLDS, OPEN
-from convert import sources, weights
 from experiments import arguments, loading, output, terminal
 from experiments.hrm import (
     ablation,
@@ -21,20 +18,20 @@ from experiments.hrm import (
     directions,
     directions_report,
     freeze,
+    inputs,
     patching,
     probes,
     probes_report,
-    protocol,
     sae,
     sae_report,
     time_shift,
     trajectories,
 )
-from experiments.hrm.bench import STATES, Bench, CannotRunError
+from experiments.hrm.bench import Bench, CannotRunError
 from experiments.hrm.results import Results
 from experiments.hrm.verdicts import RULE, UNTESTED
 from experiments.report import Report
-from hrm_jax import PuzzleModel, Reasoner, cost, sudoku, tasks
+from hrm_jax import cost
 
 
 class Study(NamedTuple):
@@ -55,18 +52,16 @@ STUDIES = {
     "directions": Study(directions.run, directions_report.report),
     "sae": Study(sae.run, sae_report.report),
 }
-# The default puzzles go on from the bundled ones.
-_GIVENS, _SEED = (25, 35), 2
 
 
 def run(command: arguments.Study) -> int:
     """Runs one study or all. Returns 1 if any of all failed."""
-    bench = _prepare(command)
+    bench = inputs.prepare(command, list(STUDIES) if command.name == "all" else [command.name])
     job = loading.job(command.name, bench.model, bench.data, command) | {
         "steps": bench.steps,
         "protocol": bench.protocol.name,
         "puzzles": {name: bench.count(name) for name in bench.studies},
-        "others_sha256": _digest_of_others(bench, command),
+        "others_sha256": inputs.digest_of_others(bench, command),
     }
     manifest = output.describe(job, {"model": command.model, "data": command.data or "generated"})
     folder = output.choose(command.out, command.name, manifest, output.SAME_RESULTS)
@@ -90,64 +85,6 @@ def run(command: arguments.Study) -> int:
         output.write_report(folder, manifest, whole := _overview(bench, reports))
     output.announce(folder, whole)
     return 1 if failed else 0
-
-
-def _prepare(command: arguments.Study) -> Bench:
-    """Loads and checks every input, before anything is computed."""
-    if command.quick and command.paper:
-        raise iv.InputError("--quick and --paper set different sizes. Choose one.")
-    chosen = (
-        protocol.QUICK if command.quick else protocol.PAPER if command.paper else protocol.DEFAULT
-    )
-    studies = list(STUDIES) if command.name == "all" else [command.name]
-    model, steps = loading.reasoner(command)
-    if not isinstance(model, Reasoner):
-        raise iv.InputError(
-            f"The studies need an HRM or a TRM. Give {command.model} to --baselines."
-        )
-    sized = command.quick or command.paper or not (command.data or command.limit is not None)
-    sizes = chosen.puzzles if sized else {}
-    counts = [
-        count for count in (max(sizes.values(), default=None), command.limit) if count is not None
-    ]
-    if command.data:
-        data = tasks.read(model.config, command.data, min(counts, default=None))
-    elif min(counts) < 1:
-        raise iv.InputError(f"The limit must be at least 1, not {command.limit}.")
-    else:
-        with terminal.progress_bar("Generating puzzles") as progress:
-            data = tasks.generate(model.config, min(counts), _GIVENS, seed=_SEED, progress=progress)
-    model.check(data)
-    others = command.baselines or (
-        tuple(sources.BASELINES) if isinstance(data, sudoku.Puzzles) else ()
-    )
-    others = tuple(dict.fromkeys(others)) if "baselines" in studies else ()
-    for source in others:
-        if not isinstance(other := convert.load(source), PuzzleModel):
-            raise iv.InputError(f"{source} is a decoder, so it cannot be a baseline.")
-        try:
-            other.check(data)
-        except iv.InputError as error:
-            raise iv.InputError(f"{source}: {error}") from None
-    loaded = [analysis.Autoencoder.load(path) for path in command.sae]
-    for path, autoencoder in zip(command.sae, loaded, strict=True):
-        state = autoencoder.origin.site if autoencoder.origin.site in STATES else STATES[0]
-        autoencoder.origin.require(analysis.Origin.of(model, state), str(path))
-    if len({autoencoder.origin for autoencoder in loaded}) < len(loaded):
-        raise iv.InputError("--sae takes at most one autoencoder for each state.")
-    fitted = [analysis.Probes.load(command.probes)] if command.probes else []
-    for each in fitted:
-        each.origin.require(analysis.Origin.of(model, "z_H"), str(command.probes))
-    return Bench(
-        model, data, chosen, sizes, studies, steps, command.seed, others, [*loaded, *fitted]
-    )
-
-
-def _digest_of_others(bench: Bench, command: arguments.Study) -> str:
-    """Fingerprints the baselines, probes and autoencoders that were loaded."""
-    saved = [path for source in bench.baselines for path, _ in baselines.checkpoints(source)]
-    files = [path.expanduser().read_bytes() for path in (*command.sae, command.probes) if path]
-    return weights.digest([[weights.digest(convert.load(path)) for path in saved], files])
 
 
 def _study(

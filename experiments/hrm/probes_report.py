@@ -84,6 +84,7 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
     own, truth = names[0], names[-1]
     judged = [*targets.VIOLATIONS, "correct"] if bench.is_sudoku else ["correct"]
     what = "violations and correctness" if bench.is_sudoku else "correctness"
+    # The probes that the paper's own claims are judged on.
     linear = AS_PAPER if bench.protocol.name == "paper" else "linear"
     gains = [
         _less(scores("accuracy", t, last, "MLP"), scores("accuracy", t, last, linear))
@@ -99,19 +100,22 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
     return [
         Claim(
             f"The answer's {own} and '{names[1]}' are read from z_H after step 0 (accuracy, %).",
-            {target: scores("accuracy", target, 0) for target in names[:2]},
+            {target: scores("accuracy", target, 0, linear) for target in names[:2]},
             above=95,
             paper="98.5 and 99.6",
         ),
         Claim(
             f"At the last step, {what} are read with high accuracy (%).",
-            {target: scores("accuracy", target, last) for target in judged},
+            {target: scores("accuracy", target, last, linear) for target in judged},
             above=80,
             paper="83.5 to 90.1",
         ),
         Claim(
             "That accuracy rises from the first step to the last.",
-            {t: _less(scores("accuracy", t, last), scores("accuracy", t, 0)) for t in judged},
+            {
+                t: _less(*(scores("accuracy", t, step, linear) for step in (last, 0)))
+                for t in judged
+            },
             **HELPS,
             paper="+12.4 to +15.8",
         ),

@@ -7,7 +7,9 @@ from scipy.special import log_softmax
 
 import analysis
 import interventions as iv
+import llm_jax
 from analysis import Activations, ProbeRecipe, Probes, geometry
+from tests import decoders
 from tests.analysis import planted
 from tests.support import DATA
 
@@ -176,8 +178,12 @@ def test_probes_of_format_1_still_open(kept):
     assert stored.direction("used", 1) @ planted.USED > 0.99
 
 
-def test_a_decoders_layer_is_part_of_the_site(llama):
-    origin = analysis.Origin.of(llama, "resid_post", {"layer": 0})
+def test_a_decoders_activations_are_collected_and_its_layer_is_part_of_the_site(llama):
+    prompts, where = llm_jax.encode(llama, decoders.TEXTS), {"layer": 0, "position": -1}
+    kept = analysis.collect(llama, prompts, "resid_post", where=where).activations["resid_post"]
+    direct = iv.sweep(llama, prompts, record=iv.record("resid_post", **where))
+    np.testing.assert_allclose(kept.values[:, 0, 0], direct.resid_post, atol=1e-5)
+    origin = kept.origin
     for site, layer in (("resid_post", 1), ("resid_pre", 0)):
         with pytest.raises(iv.InputError, match="made for resid_post, layer 0"):
             origin.require(analysis.Origin.of(llama, site, {"layer": layer}), "It")

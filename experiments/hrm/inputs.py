@@ -1,0 +1,89 @@
+"""Loads and checks all that the studies need, before any of them computes."""
+
+from collections.abc import Mapping
+
+import analysis
+import convert
+from convert import sources, weights
+from experiments import arguments, loading, terminal
+from experiments.hrm import baselines, protocol
+from experiments.hrm.bench import STATES, UNEDITED, Bench
+from hrm_jax import PuzzleModel, Reasoner, sudoku, tasks
+from hrm_jax.grids import Grids
+from interventions import InputError
+
+# The default puzzles go on from the bundled ones.
+_GIVENS, _SEED = (25, 35), 2
+
+
+def prepare(command: arguments.Study, studies: list[str]) -> Bench:
+    """Returns the bench that these studies run on."""
+    if command.quick and command.paper:
+        raise InputError("--quick and --paper set different sizes. Choose one.")
+    chosen = (
+        protocol.QUICK if command.quick else protocol.PAPER if command.paper else protocol.DEFAULT
+    )
+    model, steps = loading.reasoner(command)
+    if not isinstance(model, Reasoner):
+        raise InputError(f"The studies need an HRM or a TRM. Give {command.model} to --baselines.")
+    sizes = {}
+    if command.quick or command.paper or (command.data, command.limit) == (None, None):
+        uses = [use for study in studies for use in (study, *UNEDITED.get(study, ()))]
+        sizes = {use: chosen.puzzles[use] for use in uses}
+    data = _puzzles(command, model, sizes)
+    model.check(data)
+    others = _baselines(command, data) if "baselines" in studies else []
+    return Bench(
+        model, data, chosen, sizes, studies, steps, command.seed, others, _fitted(command, model)
+    )
+
+
+def _puzzles(command: arguments.Study, model: Reasoner, sizes: Mapping[str, int]) -> Grids:
+    if command.limit is not None and command.limit < 1:
+        raise InputError(f"The limit must be at least 1, not {command.limit}.")
+    counts = [count for count in (max(sizes.values(), default=0), command.limit) if count]
+    if command.data is not None:
+        with terminal.spinner("Reading"):
+            return tasks.read(model.config, command.data, min(counts, default=None))
+    with terminal.progress_bar("Generating puzzles") as progress:
+        return tasks.generate(model.config, min(counts), _GIVENS, seed=_SEED, progress=progress)
+
+
+def _baselines(command: arguments.Study, data: Grids) -> list[str]:
+    bundled = sources.BASELINES if isinstance(data, sudoku.Puzzles) else ()
+    named = list(dict.fromkeys(command.baselines or bundled))
+    for source in named:
+        if not isinstance(model := convert.load(source), PuzzleModel):
+            raise InputError(f"{source} is a decoder, so it cannot be a baseline.")
+        try:
+            model.check(data)
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+    return named
+
+
+def _fitted(
+    command: arguments.Study, model: Reasoner
+) -> list[analysis.Probes | analysis.Autoencoder]:
+    autoencoders = [analysis.Autoencoder.load(path) for path in command.sae]
+    for path, autoencoder in zip(command.sae, autoencoders, strict=True):
+        state = autoencoder.origin.site if autoencoder.origin.site in STATES else STATES[0]
+        autoencoder.origin.require(analysis.Origin.of(model, state), str(path))
+    if len({autoencoder.origin for autoencoder in autoencoders}) < len(autoencoders):
+        raise InputError("--sae takes at most one autoencoder for each state.")
+    if not command.probes:
+        return [*autoencoders]
+    probes = analysis.Probes.load(command.probes)
+    probes.origin.require(analysis.Origin.of(model, "z_H"), str(command.probes))
+    if any(len(network) > 1 for network in probes.networks.values()):
+        raise InputError(
+            f"{command.probes} holds MLPs, which have no directions. Give linear probes."
+        )
+    return [*autoencoders, probes]
+
+
+def digest_of_others(bench: Bench, command: arguments.Study) -> str:
+    """Fingerprints the baselines, probes and autoencoders that were loaded."""
+    saved = [path for source in bench.baselines for path, _ in baselines.checkpoints(source)]
+    files = [path.expanduser().read_bytes() for path in (*command.sae, command.probes) if path]
+    return weights.digest([[weights.digest(convert.load(path)) for path in saved], files])
