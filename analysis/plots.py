@@ -38,7 +38,9 @@ def panels_for(
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(axis="y", color="#e8e8e8")
         panel.set_axisbelow(True)
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        panel.xaxis.set_major_locator(
+            MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        )
     return figure, panels
 
 

@@ -158,7 +158,9 @@ def _noise_floor(bench: Bench, noisy: xr.Dataset, zeroed: xr.Dataset) -> Section
             own = result.sel(site="z_H", step=step, example=result.baseline_solved == solved)
             rows.append(
                 {
-                    "Edit of z_H": f"{name}, step {step}",
+                    "Edit of z_H": f"{name}, at all steps"
+                    if step == "all"
+                    else f"{name}, step {step}",
                     "Puzzles": f"{own.sizes['example']} {group}",
                     "Change": shown(change(own), seed=bench.seed),
                     "Size of change": shown(abs(change(own)), signed=False, seed=bench.seed),

@@ -107,7 +107,8 @@ def report(bench: Bench, results: Results) -> Report:
             "draws: uniformly random, or matched to remove as much of the state's mean square "
             "(the last columns). p and d are for the paired difference from the random ones, and p "
             "is corrected for the rows of this table. The subspace is that of "
-            f"{'the violation probes' if bench.is_sudoku else 'all these probes'}.",
+            f"{'the violation probes' if bench.is_sudoku else 'all these probes'}. The paper's "
+            "p-values are as printed; its authors' results give two of them to other rows.",
             dots(
                 {
                     "Ours": {name: estimates[name] for name in near},
@@ -121,6 +122,7 @@ def report(bench: Bench, results: Results) -> Report:
         ),
         Section(
             "Can the test find anything?",
+            "Numbers are ranks. "
             "The top principal components are a positive control, beside random subspaces of the "
             "same rank. A direction that is erased on entry can be rebuilt within the step, so the "
             "probes' subspace is also erased after every update, and where the answer is read.",

@@ -58,7 +58,6 @@ def report(bench: Bench, results: Results) -> Report:
             "Freezing z_L as it enters each step changes nothing.",
             along(low.sel(early), "step"),
             **HARMLESS,
-            paper="Within 0.3",
         ),
         Claim(
             "The paper's freeze of z_H does the same as stopping one step later.",

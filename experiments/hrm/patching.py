@@ -182,9 +182,9 @@ def _boards(bench: Bench, result: xr.Dataset, patched: int, stop: int) -> Sectio
     rows = [
         [
             boards.question(data, own),
-            boards.answer(data, own, data.solution[own], "Its solution"),
+            boards.answer(data, own, data.solution[own], "")._replace(caption="Its solution"),
             boards.question(data, donor),
-            boards.answer(data, donor, data.solution[donor], "The donor's solution"),
+            boards.answer(data, donor, data.solution[donor], "")._replace(caption="Its solution"),
         ]
     ]
     for name, course in (

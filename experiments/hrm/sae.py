@@ -163,7 +163,7 @@ def _specialised(
         for n, pair in enumerate(ranked)
     ]
     peaks = [
-        abs(survey.correlation_by_step[:, t, f]).idxmax().item()
+        abs(survey.correlation_by_step[:, t, f]).idxmax().astype(int).item()
         for f, (t, _) in zip(chosen, ranked, strict=True)
     ]
     return xr.Dataset(

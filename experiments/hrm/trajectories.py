@@ -64,6 +64,13 @@ def report(bench: Bench, results: Results) -> Report:
             digits=4,
         ),
         Claim(
+            "Failed puzzles keep moving: their last update is over a tenth of their state.",
+            {"": missing if solved.all() else (last["update"] / last.norm)[~solved]},
+            above=0.1,
+            paper="About 0.22",
+            digits=3,
+        ),
+        Claim(
             "The last update is smaller in solved puzzles than in failed ones.",
             {"": contrast(last["update"].values)},
             below=0,

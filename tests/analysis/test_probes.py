@@ -9,7 +9,6 @@ import analysis
 import interventions as iv
 import llm_jax
 from analysis import Activations, ProbeRecipe, Probes, geometry
-from tests import decoders
 from tests.analysis import planted
 from tests.support import DATA
 
@@ -179,7 +178,10 @@ def test_probes_of_format_1_still_open(kept):
 
 
 def test_a_decoders_activations_are_collected_and_its_layer_is_part_of_the_site(llama):
-    prompts, where = llm_jax.encode(llama, decoders.TEXTS), {"layer": 0, "position": -1}
+    prompts, where = (
+        llm_jax.encode(llama, ["When John went", "to the store, John gave"]),
+        {"layer": 0, "position": -1},
+    )
     kept = analysis.collect(llama, prompts, "resid_post", where=where).activations["resid_post"]
     direct = iv.sweep(llama, prompts, record=iv.record("resid_post", **where))
     np.testing.assert_allclose(kept.values[:, 0, 0], direct.resid_post, atol=1e-5)
