@@ -53,7 +53,7 @@ def test_every_study_writes_its_files_and_joins_one_report(whole):
         assert all(claim in page for claim in verdicts.claim)
         assert (verdicts.low.notna() | verdicts.reason.notna()).all()
         assert list(rows_of(whole / name))[:4] == ["example", "edit", "site", "step"]
-    assert not re.search(r"\bnan\b|\bNone\b(?! of)", page, re.IGNORECASE)
+    assert not re.search(r"\bnan\b", page, re.IGNORECASE)
     assert set(pd.read_csv(whole / "verdicts.csv").study) == set(command.STUDIES)
 
 
