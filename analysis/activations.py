@@ -90,6 +90,13 @@ class Activations:
         size = max(_BYTES_IN_A_BLOCK // (4 * math.prod(self.values.shape[1:])), 1)
         return (examples[first : first + size] for first in range(0, len(examples), size))
 
+    def spread(self, chosen: Bool[np.ndarray, "example"]) -> Float[np.ndarray, "2 step width"]:
+        """Returns each channel's mean and variance at each step, over the chosen examples."""
+        blocks = (self.read(examples).astype(float) for examples in self.blocks(chosen))
+        sums = sum(np.stack([x.mean(2).sum(0), (x**2).mean(2).sum(0)]) for x in blocks)
+        mean, square = sums / chosen.sum()
+        return np.stack([mean, np.maximum(square - mean**2, 0)])
+
     def moments(self, chosen: Bool[np.ndarray, "example"] | None = None) -> Moments:
         """Returns each step's moments over the positions of all or the chosen examples."""
         _, steps, _, width = self.values.shape

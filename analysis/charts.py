@@ -69,7 +69,7 @@ def dots(panels: Mapping[str, Mapping[str, Estimate]], xlabel: str) -> Figure:
         panel.grid(axis="y", color="#eeeeee")
         panel.set_axisbelow(True)
         panel.set(title=title, xlabel=xlabel, ylim=(len(names) - 0.5, -0.5))
-    axes[0].set_yticks(range(len(names)), names)
+    axes[0].set_yticks(range(len(names)), names, parse_math=False)
     return figure
 
 
@@ -81,7 +81,7 @@ def matrices(
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     reach = max(np.abs(values).max() for values in panels.values()) or 1
     for panel, (title, values) in zip(axes, panels.items(), strict=True):
-        image = panel.imshow(values, "RdBu", vmin=-reach, vmax=reach, origin="lower")
+        image = panel.imshow(values, "RdBu", vmin=-reach, vmax=reach, origin="lower", aspect="auto")
         panel.set(title=title, xlabel=xlabel)
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))

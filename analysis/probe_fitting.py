@@ -41,6 +41,8 @@ class ProbeRecipe(Settings):
         precondition: Start from the classes' frequencies, and take steps in whitened coordinates
             at a rate that falls to zero. That changes how soon the optimum is reached, not
             where it is.
+        whiten: If False, each channel is only scaled, and is penalised by its own variance. That
+            suits thousands of channels, or a few that are far larger than the rest.
     """
 
     hidden: NonNegativeInt = 0
@@ -51,6 +53,7 @@ class ProbeRecipe(Settings):
     penalty: NonNegativeFloat = 1e-4
     decay: NonNegativeFloat = 0.0
     precondition: bool = True
+    whiten: bool = True
 
 
 def fit_probes(
@@ -109,17 +112,21 @@ def fit_probes(
 
 
 def _frame(activations: Activations, used: np.ndarray, recipe: ProbeRecipe) -> PyTree:
-    """Returns each step's centre, its map from trained to raw weights, and its mean variance."""
-    moments = activations.moments(used)
-    variances, axes = np.linalg.eigh(moments.covariance)
+    """Returns each step's centre, its map from trained to raw weights, and what is penalised."""
+    centre, variances = activations.spread(used)
     # A step that never varies is left with rounding alone, which must not be blown up.
-    floor = 1e-10 * np.trace(moments.second, axis1=1, axis2=2) + 1e-30
-    variance = np.maximum(variances.mean(1), floor)
-    scale = (np.maximum(variances, 0) + 1e-3 * variance[:, None]) ** -0.5
-    centre, mapping = moments.mean, axes * scale[:, None] @ axes.mT
+    floor = 1e-10 * (centre**2 + variances).sum(1, keepdims=True) + 1e-30
+    typical = np.maximum(variances.mean(1, keepdims=True), floor)
     if not recipe.precondition:
-        centre, mapping = 0 * centre, np.broadcast_to(np.eye(centre.shape[1]), mapping.shape)
-    return tuple(jnp.asarray(part, jnp.float32) for part in (centre, mapping, variance))
+        frame = 0 * centre, np.ones_like(centre), typical
+    elif recipe.whiten:
+        values, axes = np.linalg.eigh(activations.moments(used).covariance)
+        scale = (np.maximum(values, 0) + 1e-3 * typical) ** -0.5
+        frame = centre, axes * scale[:, None] @ axes.mT, typical
+    else:
+        variances = np.maximum(variances, floor / centre.shape[1])
+        frame = centre, variances**-0.5, variances
+    return tuple(jnp.asarray(part, jnp.float32) for part in frame)
 
 
 def _start(
@@ -165,7 +172,10 @@ def _raw(params: Sequence[Sequence[Layer]], frame: PyTree) -> list[list[Layer]]:
     centre, mapping, _ = frame
     networks = []
     for first, *others in params:
-        weight = jnp.matmul(mapping, first.weight, precision="highest")
+        if mapping.ndim == 2:
+            weight = mapping[..., None] * first.weight
+        else:
+            weight = jnp.matmul(mapping, first.weight, precision="highest")
         bias = first.bias - jnp.einsum("sw,swo->so", centre, weight, precision="highest")
         networks.append([Layer(weight, bias), *others])
     return networks
@@ -199,8 +209,8 @@ def _update(
     recipe: ProbeRecipe, params: PyTree, state: PyTree, gradient: PyTree, frame: PyTree
 ) -> tuple[PyTree, PyTree]:
     def penalty(params: PyTree) -> Any:
-        squares = sum((network[0].weight ** 2).sum((1, 2)) for network in _raw(params, frame))
-        return recipe.penalty / 2 * frame[2] @ squares
+        squares = sum((network[0].weight ** 2).sum(2) for network in _raw(params, frame))
+        return recipe.penalty / 2 * (frame[2] * squares).sum()
 
     gradient = optax.tree.add(gradient, jax.grad(penalty)(params))
     changes, state = _optimizer(recipe).update(gradient, state, params)

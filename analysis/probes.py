@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -132,21 +132,10 @@ class Probes:
         `balanced_accuracy` guesses as if the classes were equally common. `auc` is for two
         classes. Where nothing can be scored, the scores are NaN and `reason` says why.
         """
-        self.origin.require(activations.origin, "This probe")
-        width = next(iter(self.networks.values()))[0].weight.shape[1]
-        if (activations.steps, activations.values.shape[-1]) != (self.steps, width):
-            raise iv.InputError(f"The probes read steps {self.steps} at width {width}.")
-        for target in targets:
-            self.learned(target, self.steps[0])
+        self._check(activations, targets)
         labels = chosen_labels(activations, targets, test)
         tested = examples_in(test)
-        networks = [self.networks[target] for target in targets]
-        blocks = []
-        for examples in activations.blocks(tested):
-            with jax.default_matmul_precision("highest"):
-                found = _logits(networks, by_step(activations.read(examples)))
-            shape = (len(self.steps), len(examples), activations.values.shape[2], -1)
-            blocks.append([np.asarray(each).reshape(shape) for each in found])
+        blocks = list(self._outputs(activations, list(targets), tested))
         scores = np.full((len(SCORES), tested.sum(), len(targets), len(self.steps)), np.nan)
         reasons = np.full(scores.shape[2:], "", object)
         for t, (target, parts) in enumerate(zip(targets, zip(*blocks, strict=True), strict=True)):
@@ -164,6 +153,34 @@ class Probes:
             | {"reason": (axes[1:], reasons.astype(str))},
             {"example": np.flatnonzero(tested), "target": list(targets), "step": list(self.steps)},
         )
+
+    def top(
+        self, activations: Activations, target: str, count: int, chosen: Bool[np.ndarray, "example"]
+    ) -> Int[np.ndarray, "chosen step position rank"]:
+        """Returns up to `count` classes at each position of some examples, the likeliest first."""
+        self._check(activations, [target])
+        blocks = self._outputs(activations, [target], chosen)
+        ranked = [np.argsort(-outputs, kind="stable")[..., :count] for (outputs,) in blocks]
+        return np.concatenate(ranked, axis=1).swapaxes(0, 1)
+
+    def _check(self, activations: Activations, targets: Iterable[str]) -> None:
+        self.origin.require(activations.origin, "This probe")
+        width = next(iter(self.networks.values()))[0].weight.shape[1]
+        if (activations.steps, activations.values.shape[-1]) != (self.steps, width):
+            raise iv.InputError(f"The probes read steps {self.steps} at width {width}.")
+        for target in targets:
+            self.learned(target, self.steps[0])
+
+    def _outputs(
+        self, activations: Activations, targets: list[str], chosen: Bool[np.ndarray, "example"]
+    ) -> Iterator[list[Float[np.ndarray, "step example position class"]]]:
+        """Yields each target's logits, a block of examples at a time."""
+        networks = [self.networks[target] for target in targets]
+        for examples in activations.blocks(chosen):
+            with jax.default_matmul_precision("highest"):
+                found = _logits(networks, by_step(activations.read(examples)))
+            shape = (len(self.steps), len(examples), activations.values.shape[2], -1)
+            yield [np.asarray(each).reshape(shape) for each in found]
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a new safetensors file."""

@@ -80,15 +80,15 @@ def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
         values = rows[metric].to_numpy().reshape(len(conditions), count)
         changes = values.astype(np.float64) - values[0]
         columns = {"metric": metric, "examples": pd.notna(values).sum(1)}
-        columns |= _where_known(values, seed)._asdict()
+        columns |= where_known(values, seed)._asdict()
         names = ("change", "change_low", "change_high")
-        columns |= dict(zip(names, _where_known(changes, seed), strict=True))
+        columns |= dict(zip(names, where_known(changes, seed), strict=True))
         _, low, high = np.pad(corrected_interval(changes[1:]), ((0, 0), (1, 0)))
         parts.append(conditions.assign(**columns, corrected_low=low, corrected_high=high))
     return pd.concat(parts, ignore_index=True)
 
 
-def _where_known(values: Shaped[np.ndarray, "cell example"], seed: int) -> Estimate:
+def where_known(values: Shaped[np.ndarray, "cell example"], seed: int) -> Estimate:
     """Returns `mean_interval` of each cell's values that are not NaN."""
     found = np.full((3, len(values)), np.nan)
     patterns, pattern_of = np.unique(pd.notna(values), axis=0, return_inverse=True)

@@ -18,7 +18,9 @@ StudyName = Literal[
     "probes",
     "directions",
     "sae",
+    "rhyme",
 ]
+RhymePart = Literal["baseline", "probes", "look-ahead", "patching", "circuits", "steering"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,12 +53,12 @@ class Demo(Running):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study(Running):
-    """Run one study of the HRM paper, or all of them, and write the results and a report."""
+    """Run one study of the HRM paper, all of them, or the study of rhymes, and write a report."""
 
     name: Positional[StudyName]
     """The study."""
     data: str | None = None
-    """A puzzle file or a built dataset folder; by default puzzles are generated."""
+    """A puzzle file or built folder; by default generated. For rhyme: a file of first lines."""
     quick: bool = False
     """Use few puzzles and short fits, to see that everything runs."""
     paper: bool = False
@@ -67,6 +69,18 @@ class Study(Running):
     """Saved probes of z_H, whose directions are erased in place of new ones."""
     sae: tuple[Path, ...] = ()
     """Saved autoencoders of z_H or z_L, to use in place of fitting them."""
+    part: tuple[RhymePart, ...] = ()
+    """For rhyme: run only these parts, after the baseline."""
+    pairs: Path | None = None
+    """For rhyme: pairs of first lines, in place of the bundled ones."""
+    text: Path | None = None
+    """For rhyme: openings of general text, in place of the bundled ones."""
+    samples: int | None = None
+    """For rhyme: second lines to draw for each prompt and condition."""
+    rescore: Path | None = None
+    """For rhyme: score this folder's stored completions again. No model is loaded."""
+    compare: tuple[Path, ...] = ()
+    """For rhyme: put these folders' results in one figure. No model is loaded."""
     out: Path | None = None
     """The folder for results; by default one under runs/."""
 

@@ -18,6 +18,7 @@ from convert import checkpoints
 from experiments import arguments, demo, loading, output, patching, solve, terminal, train
 from experiments.hrm import command as studies
 from experiments.report import Report
+from experiments.rhyme import command as rhyme
 from hrm_jax import maze, sudoku, tasks
 from hrm_jax.grids import Grids
 
@@ -29,7 +30,7 @@ def run(command: arguments.Command) -> int:
     _cache_compilations()
     match command:
         case arguments.Study():
-            return studies.run(command)
+            return _study(command)
         case arguments.Demo():
             _sweep(command, "ablation", "demo", demo.run, demo.report)
         case arguments.Solve():
@@ -49,6 +50,23 @@ def run(command: arguments.Command) -> int:
         case arguments.Puzzles():
             _puzzles(command)
     return 0
+
+
+def _study(command: arguments.Study) -> int:
+    """Refuses flags that this study would ignore, and runs it."""
+    blank = arguments.Study(name=command.name)
+    given = [name for name, value in vars(command).items() if value != getattr(blank, name)]
+    ours = "baselines probes sae steps config", "part pairs text samples rescore compare"
+    stray = [name for name in given if name in ours[command.name != "rhyme"].split()]
+    what = f"study {command.name}"
+    if not stray and (stored := [name for name in given if name in ("rescore", "compare")]):
+        stray = [name for name in given if name not in (stored[0], "paper", "out")]
+        what = f"--{stored[0]}"
+    if stray:
+        raise iv.InputError(f"--{stray[0]} does not apply to {what}.")
+    if command.quick and command.paper:
+        raise iv.InputError("--quick and --paper set different sizes. Choose one.")
+    return rhyme.run(command) if command.name == "rhyme" else studies.run(command)
 
 
 def _solve(command: arguments.Solve) -> None:

@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 # The results of the same job on other versions or devices can differ, so they are other work.
 SAME_RESULTS = ("job", "environment")
+_USERS_TEXT = {"token", "donor_token", "model", "line", "start", "text", "regenerated"}
 
 
 def describe(job: Mapping[str, Any], sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,10 +138,10 @@ def write_results(
                 engine="h5netcdf",
                 encoding=packed,
             )
-        _as_text(rows.astype(dict.fromkeys(rows.select_dtypes(bool), int))).to_csv(
+        as_text(rows.astype(dict.fromkeys(rows.select_dtypes(bool), int))).to_csv(
             scratch / "results.csv", index=False
         )
-        _as_text(summary).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+        as_text(summary).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
         for name, thing in fitted.items():
             thing.save(scratch / f"{name}.safetensors")
     return folder
@@ -150,15 +151,15 @@ def write_report(folder: Path, manifest: Mapping[str, Any], report: Report) -> N
     """Writes the page, and any verdicts."""
     with staged(folder, manifest) as scratch:
         if report.verdicts is not None:
-            _as_text(report.verdicts).to_csv(
+            as_text(report.verdicts).to_csv(
                 scratch / "verdicts.csv", index=False, float_format="%.8g"
             )
         (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")
 
 
-def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
+def as_text(frame: pd.DataFrame) -> pd.DataFrame:
     """Marks users' text that starts like a formula, which a spreadsheet would run."""
-    names = {"token", "donor_token", "model"} & set(frame)
+    names = _USERS_TEXT & set(frame)
     return frame.assign(
         **{n: frame[n].str.replace(r"^(?=\s*[=+@-]|[\t\r])", "'", regex=True) for n in names}
     )

@@ -16,7 +16,15 @@ from matplotlib.figure import Figure
 from experiments.boards import Board
 
 # Columns of sentences, which read better from the left.
-PROSE = ("Claim", "The paper's claims", "Added controls")
+PROSE = (
+    "Claim",
+    "The paper's claims",
+    "Added controls",
+    "Finding",
+    "First line",
+    "Second line",
+    "Why",
+)
 
 
 @dataclasses.dataclass(frozen=True)

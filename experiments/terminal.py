@@ -23,7 +23,7 @@ def say(*things: object) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes the work done and the total. The bar is on standard error."""
     columns = (
         progress.TextColumn(label, markup=False),
@@ -32,7 +32,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True)) as bar:
+    with progress.Progress(*columns, console=Console(stderr=True), transient=transient) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -209,6 +209,13 @@ def _in_word(character: str) -> bool:
     return character.isalpha() and unicodedata.name(character, "").startswith(_SPACED)
 
 
+def covering(spans: Sequence[tuple[int, int]], start: int, end: int) -> list[int]:
+    """Returns the tokens that hold any of the characters from `start` up to `end`."""
+    # Some tokenizers leave a token's leading space out of its span.
+    before = np.maximum.accumulate([0, *(stop for _, stop in spans)]).tolist()
+    return [i for i, (a, b) in enumerate(spans) if min(a, before[i]) < end and b > start]
+
+
 def holding(
     text: str, occurrence: int | None = None, *, whole: bool = False
 ) -> Callable[[Prompts], list[list[int]]]:
@@ -236,10 +243,7 @@ def holding(
             )
         if not -len(matches) <= index < len(matches):
             return []
-        start, end = matches[index]
-        # Some tokenizers leave a token's leading space out of its span.
-        before = np.maximum.accumulate([0, *(stop for _, stop in spans)]).tolist()
-        held = [i for i, (a, b) in enumerate(spans) if min(a, before[i]) < end and b > start]
+        held = covering(spans, *matches[index])
         return held if whole else held[-1:]
 
     shown = repr(text) + ("" if occurrence is None else f", {occurrence}") + ", whole=True" * whole

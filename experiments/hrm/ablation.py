@@ -11,9 +11,10 @@ from analysis.charts import Curve, curves
 from experiments import demo, solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.results import Results, change, grid
-from experiments.hrm.verdicts import HARMLESS, HURTS, Claim, along, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, along, conclude, number, shown
 
 # States have a root mean square of 1, so this is a hundredth of their size.
 NOISE = 0.01

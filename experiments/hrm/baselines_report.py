@@ -10,9 +10,10 @@ from analysis.claims import Sample
 from experiments.hrm import paper
 from experiments.hrm.baselines import NAMES, STUDIED
 from experiments.hrm.bench import Bench
+from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import HELPS, MARGIN, NONE, Claim, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import NONE, Claim, conclude, number, shown
 
 _ONE_PASS = ["transformer", "gru"]
 # Each metric's title, and its scale.

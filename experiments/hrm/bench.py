@@ -16,6 +16,7 @@ from analysis.probes import Labels
 from experiments import terminal
 from experiments.hrm import targets
 from experiments.hrm.protocol import MOST_RECORDED, PAPER_PROBE, Protocol
+from experiments.verdicts import CannotRunError
 from hrm_jax import Reasoner, sudoku
 from hrm_jax.grids import Grids
 
@@ -28,10 +29,6 @@ UNEDITED = {
     "directions": ["probes"],
     "sae": ["probes", "dictionary"],
 }
-
-
-class CannotRunError(Exception):
-    """A study has nothing to measure on this model or data. The report gives the reason."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,14 +1,12 @@
 """`scanlens study`: runs each study, and keeps whatever finishes."""
 
 import dataclasses
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-import interventions as iv
 from analysis.claims import FAILS, HOLDS, OPEN
 from experiments import arguments, loading, output, terminal
 from experiments.hrm import (
@@ -27,10 +25,11 @@ from experiments.hrm import (
     time_shift,
     trajectories,
 )
-from experiments.hrm.bench import Bench, CannotRunError
+from experiments.hrm.bench import Bench
+from experiments.hrm.protocol import MARGIN
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import RULE, UNTESTED
 from experiments.report import Report
+from experiments.verdicts import UNTESTED, CannotRunError, failure, stated_rule
 from hrm_jax import cost
 
 
@@ -78,10 +77,8 @@ def run(command: arguments.Study) -> int:
             reports[name], _ = _study(bench, name, folder / name, manifest)
         # Whatever went wrong, the other studies are worth having.
         except Exception as error:
-            if not isinstance(error, iv.InputError | OSError):
-                traceback.print_exc()
             failed.append(name)
-            reports[name] = _empty(bench, name, f"It failed: {type(error).__name__}: {error}")
+            reports[name] = _empty(bench, name, failure(error))
         output.write_report(folder, manifest, whole := _overview(bench, reports))
     output.announce(folder, whole)
     return 1 if failed else 0
@@ -94,7 +91,7 @@ def _study(
     try:
         results = study.run(bench)
     except CannotRunError as reason:
-        report = _empty(bench, name, f"It could not run. {reason}")
+        report = _empty(bench, name, failure(reason))
     else:
         folder = output.write_results(
             folder, manifest, results.parts, results.rows, results.summary, results.fitted
@@ -121,7 +118,11 @@ def _notes(bench: Bench) -> list[str]:
         f"the released HRM of 27 million parameters on Sudoku-Extreme{task}. All others were "
         f"measured in this run, on one {config.arch.upper()} of {cost.parameters(bench.model):,} "
         f"parameters. A verdict speaks of this model and these puzzles alone.{steps}{quick}",
-        RULE,
+        stated_rule(
+            "puzzle",
+            "Changes are in points of cells right unless a claim says otherwise, and one of under "
+            f"{MARGIN:g} point counts as none.",
+        ),
     ]
 
 

@@ -8,8 +8,9 @@ import interventions as iv
 from analysis import geometry
 from experiments import terminal
 from experiments.hrm import targets
-from experiments.hrm.bench import Bench, CannotRunError
+from experiments.hrm.bench import Bench
 from experiments.hrm.results import Results
+from experiments.verdicts import CannotRunError
 
 SUBSPACE = "subspace"
 RANKS = (1, 4, 16)

@@ -9,9 +9,10 @@ from experiments import solve
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import Bench
 from experiments.hrm.directions import SUBSPACE
+from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, change, mean_change
-from experiments.hrm.verdicts import HARMLESS, HURTS, MARGIN, Claim, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, conclude, number, shown
 
 
 def report(bench: Bench, results: Results) -> Report:

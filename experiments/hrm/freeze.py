@@ -9,9 +9,10 @@ from analysis.charts import Curve, curves
 from experiments import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
+from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.results import Results, change
-from experiments.hrm.verdicts import HARMLESS, HURTS, Claim, along, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, along, conclude, number, shown
 
 
 def run(bench: Bench) -> Results:

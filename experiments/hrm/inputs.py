@@ -18,8 +18,6 @@ _GIVENS, _SEED = (25, 35), 2
 
 def prepare(command: arguments.Study, studies: list[str]) -> Bench:
     """Returns the bench that these studies run on."""
-    if command.quick and command.paper:
-        raise InputError("--quick and --paper set different sizes. Choose one.")
     chosen = (
         protocol.QUICK if command.quick else protocol.PAPER if command.paper else protocol.DEFAULT
     )

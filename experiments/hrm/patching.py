@@ -11,9 +11,10 @@ from analysis.charts import Curve, curves
 from experiments import boards, solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.protocol import HARMLESS, HELPS, HURTS
 from experiments.hrm.results import Results, change, grid
-from experiments.hrm.verdicts import HARMLESS, HELPS, HURTS, Claim, along, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, along, conclude, number, shown
 from hrm_jax.grids import Grids
 
 _NAMES = {

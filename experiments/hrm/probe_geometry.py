@@ -13,8 +13,8 @@ from experiments.hrm import paper
 from experiments.hrm.bench import Bench
 from experiments.hrm.probes import COMPARED, paper_steps
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import Claim, number
 from experiments.report import Section
+from experiments.verdicts import Claim, number
 
 _ONE_CLASS = "one class in training"
 Statistic = Callable[[np.ndarray], float]

@@ -10,9 +10,10 @@ from analysis.charts import Curve, curves
 from experiments.hrm import paper, probe_geometry, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.probes import AS_PAPER, paper_steps
+from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import HELPS, MARGIN, Claim, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, conclude, number, shown
 
 
 class _Scores:

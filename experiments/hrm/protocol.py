@@ -1,4 +1,4 @@
-"""How much each study does: by default, with --quick, and with --paper."""
+"""What counts as a change, and how much each study does by default, with --quick and --paper."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,6 +6,11 @@ from typing import Any
 
 from analysis import AutoencoderRecipe, ProbeRecipe
 
+# The paper's own line between a change that matters and one that does not, in points.
+MARGIN = 1.0
+HURTS: dict[str, Any] = {"below": -MARGIN}
+HELPS: dict[str, Any] = {"above": MARGIN}
+HARMLESS: dict[str, Any] = {"above": -MARGIN, "below": MARGIN}
 # Activations are kept for at most this many puzzles, which is what the paper's SAE saw.
 MOST_RECORDED = 1000
 # The paper's probes: 60 full-batch steps of AdamW on raw activations.

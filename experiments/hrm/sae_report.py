@@ -10,9 +10,10 @@ from analysis.charts import dots
 from analysis.claims import Sample
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, mean_change
-from experiments.hrm.verdicts import HARMLESS, HURTS, MARGIN, Claim, conclude, number, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, conclude, number, shown
 
 _PUBLISHED = {
     "zero": "The whole state, zeroed",

@@ -7,9 +7,10 @@ import interventions as iv
 from analysis.charts import Curve, curves, matrices
 from experiments import solve
 from experiments.hrm.bench import Bench
+from experiments.hrm.protocol import HARMLESS
 from experiments.hrm.results import Results, change
-from experiments.hrm.verdicts import HARMLESS, Claim, along, conclude, shown
 from experiments.report import Report, Section
+from experiments.verdicts import Claim, along, conclude, shown
 
 
 def run(bench: Bench) -> Results:

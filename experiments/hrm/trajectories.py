@@ -9,8 +9,8 @@ from analysis.charts import Curve, curves, paths
 from analysis.claims import Sample
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
-from experiments.hrm.verdicts import NONE, Claim, conclude, shown
 from experiments.report import Report, Section
+from experiments.verdicts import NONE, Claim, conclude, shown
 
 _MOST_PATHS = 200
 _TITLES = {"cosine": "Cosine with the step before", "update": "Size of update", "norm": "Norm"}

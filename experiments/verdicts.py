@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,24 +14,36 @@ from numpy.typing import ArrayLike
 import analysis
 from analysis import claims
 from experiments.report import Report, Section
+from interventions import InputError
 
-# The paper's own line between a change that matters and one that does not, in points.
-MARGIN = 1.0
-HURTS: dict[str, Any] = {"below": -MARGIN}
-HELPS: dict[str, Any] = {"above": MARGIN}
-HARMLESS: dict[str, Any] = {"above": -MARGIN, "below": MARGIN}
 NONE, UNTESTED = "\N{EN DASH}", "Not tested"
-RULE = (
-    "A claim gives a range for one or more means over puzzles. It holds if every interval lies "
-    "inside the range, does not hold if any lies wholly outside, and is otherwise inconclusive. "
-    "The intervals are Student's t, widened by Bonferroni's rule so that all of a study's hold at "
-    "once with 95% confidence. Comparisons are paired by puzzle, except between solved and failed "
-    f"puzzles. A verdict needs {claims.FEWEST_EXAMPLES} puzzles, or {claims.FEWEST_IF_ALIKE} if "
-    f"fewer than {claims.FEWEST_DIFFERING} of them differ from the rest. Of several means, the "
-    "one worst for the claim is shown. Changes are in points of cells right unless a claim says "
-    f"otherwise, and one of under {MARGIN:g} point counts as none. All other intervals and bands "
-    "are 95% bootstraps over puzzles, or Wilson's for a share of puzzles, and each stands alone."
-)
+
+
+class CannotRunError(Exception):
+    """A study has nothing to measure on this model or data. The report gives the reason."""
+
+
+def failure(error: Exception) -> str:
+    """Words why a study has no results. An error that nobody foresaw also prints its traceback."""
+    if isinstance(error, CannotRunError):
+        return f"It could not run. {error}"
+    if not isinstance(error, InputError | OSError):
+        traceback.print_exception(error)
+    return f"It failed: {type(error).__name__}: {error}"
+
+
+def stated_rule(unit: str, margin: str) -> str:
+    """Says how verdicts are reached, given what an example is and what counts as no change."""
+    return (
+        f"A claim gives a range for one or more means over {unit}s. It holds if every interval "
+        "lies inside the range, does not hold if any lies wholly outside, and is otherwise "
+        "inconclusive. The intervals are Student's t, widened by Bonferroni's rule so that all in "
+        f"one table hold at once with 95% confidence. Comparisons are paired by {unit}, unless "
+        f"they are between groups. A verdict needs {claims.FEWEST_EXAMPLES} {unit}s, or "
+        f"{claims.FEWEST_IF_ALIKE} if fewer than {claims.FEWEST_DIFFERING} of them differ from the "
+        f"rest. Of several means, the one worst for the claim is shown. {margin} Other intervals "
+        "and bands are plain 95% ones, mostly bootstraps, and each stands alone."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +61,16 @@ def along(values: xr.DataArray, axis: str, noun: str | None = None) -> dict[str,
 
 
 def shown(values: ArrayLike, digits: int = 1, *, signed: bool = True, seed: int = 0) -> str:
-    """Words a mean over puzzles with its interval, or says why it has none. Booleans give %."""
+    """Words a mean over examples with its interval, or says why it has none. Booleans give %."""
     array = np.asarray(values)
     if not array.size:
-        return "no such puzzles"
+        return "no examples"
     if array.dtype != bool and not np.isfinite(array).all():
         return "not defined"
     scale = 100 if array.dtype == bool else 1
     mean, low, high = scale * np.array(analysis.mean_interval(array, seed=seed))
     if array.size == 1:
-        return f"{number(mean, digits, signed)} (one puzzle)"
+        return f"{number(mean, digits, signed)} (one example)"
     if array.dtype != bool and np.ptp(array) < 1e-9:
         return f"{number(mean, digits, signed)} (all alike)" if mean else "0 (all zero)"
     return "{} [{}, {}]".format(*(number(x, digits, signed) for x in (mean, low, high)))

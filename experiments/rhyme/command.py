@@ -1,0 +1,324 @@
+"""`scanlens study rhyme`: runs the parts on a model, or scores and compares stored results."""
+
+import dataclasses
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import xarray as xr
+
+import convert
+import llm_jax
+from analysis.rhymes import Rule
+from convert import weights
+from experiments import arguments, output, terminal
+from experiments.report import Report, Section
+from experiments.rhyme import (
+    baseline,
+    circuits,
+    circuits_report,
+    comparison,
+    couplets,
+    look_ahead,
+    patching,
+    probes,
+    steering,
+    synthetic,
+)
+from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
+from experiments.rhyme.view import MARGIN, View
+from experiments.verdicts import CannotRunError, failure, stated_rule
+from interventions import InputError, suggest
+from interventions.job import check_number
+
+
+class Part(NamedTuple):
+    """A part's two halves, and the dataset that shows that it has run."""
+
+    run: Callable[[Bench], dict[str, xr.Dataset]]
+    report: Callable[[View], Report]
+    dataset: str
+
+
+PARTS = {
+    "baseline": Part(baseline.run, baseline.report, "baseline"),
+    "probes": Part(probes.run, probes.report, "probes"),
+    "look-ahead": Part(look_ahead.run, look_ahead.report, "look_ahead"),
+    "patching": Part(patching.run, patching.report, "patching"),
+    "circuits": Part(circuits.run, circuits_report.report, "circuits"),
+    "steering": Part(steering.run, steering.report, "steering"),
+}
+SYNTHETIC = {f"synthetic:{route}": route for route in synthetic.ROUTES}
+_NO_EVIDENCE = (
+    "The model does not clearly rhyme above chance, so the rest of this report cannot be read as "
+    "evidence about planning."
+)
+
+
+class Done(NamedTuple):
+    """One model's results, its report, and whether any part failed."""
+
+    view: View
+    report: Report
+    failed: bool = False
+
+
+def run(command: arguments.Study) -> int:
+    """Returns 1 if any part failed."""
+    check_number("--seed", command.seed, 0, 2**32 - 1)
+    rule = Rule(paper=command.paper)
+    if command.rescore:
+        stored, view = _load(command.rescore, rule)
+        job = stored["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
+        manifest = output.describe(job, stored["sources"])
+        folder = output.choose(command.out, "rhyme-rescored", manifest, output.SAME_RESULTS)
+        report = _report(view, _part_reports(view))
+        output.announce(_write(folder, manifest, view, report), report)
+        return 0
+    if command.compare:
+        loaded = {str(folder): _load(folder, rule) for folder in command.compare}
+        job = {
+            "compared": {
+                name: stored["job"]["weights_sha256"] for name, (stored, _) in loaded.items()
+            }
+        }
+        manifest = _manifest(
+            job, rule, ", ".join(view.model for _, view in loaded.values()), "stored results"
+        )
+        folder = output.choose(command.out, "rhyme-compared", manifest, output.SAME_RESULTS)
+        models = [view.model for _, view in loaded.values()]
+        names = models if len(set(models)) == len(models) else list(loaded)
+        done = [Done(view, _report(view, _part_reports(view))) for _, view in loaded.values()]
+        return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        if command.model != "bundled":
+            bench = _bench(command, command.model, rule, Path(scratch))
+            manifest = _describe(command, command.model, bench)
+            folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
+            one, folder = _study(command, command.model, bench, folder, manifest)
+            output.announce(folder, one.report)
+            return int(one.failed)
+        benches = {name: _bench(command, name, rule, Path(scratch)) for name in SYNTHETIC}
+        own = {name: _describe(command, name, bench) for name, bench in benches.items()}
+        manifest = own["synthetic:direct"] | {
+            "sources": own["synthetic:direct"]["sources"] | {"model": "two synthetic decoders"}
+        }
+        manifest["job"] = manifest["job"] | {"models": "both"}
+        folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
+        with output.staged(folder, manifest):
+            pass
+        both = {
+            n: _study(command, n, bench, folder / SYNTHETIC[n], own[n])[0]
+            for n, bench in benches.items()
+        }
+        return _compare(folder, manifest, both, whole=True)
+
+
+def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> Bench:
+    protocol = QUICK if command.quick else PAPER if command.paper else DEFAULT
+    if command.samples is not None:
+        check_number("--samples", command.samples, 1, 10_000)
+        protocol = dataclasses.replace(protocol, samples=command.samples)
+
+    def most(size: int | None) -> int | None:
+        return min((n for n in (size, command.limit) if n is not None), default=None)
+
+    lines = couplets.read_lines(command.data, most(protocol.lines))
+    pairs = couplets.read_pairs(command.pairs, most(protocol.pairs))
+    passages = couplets.read_passages(command.text, most(protocol.passages))
+    if source.startswith("synthetic") and source not in SYNTHETIC and not Path(source).exists():
+        raise InputError(f"There is no model {source}. {suggest(source, SYNTHETIC)}")
+    with terminal.spinner("Loading"):
+        route = SYNTHETIC.get(source)
+        model = convert.load(
+            synthetic.write(scratch / route, route) if route else source, dtype=command.dtype
+        )
+    if not isinstance(model, llm_jax.Decoder):
+        raise InputError(f"The rhyme study needs a Llama, Qwen or Gemma, and {source} is not one.")
+    return Bench(model, lines, pairs, passages, protocol, rule, command.seed)
+
+
+def _manifest(job: Mapping[str, Any], rule: Rule, model: str, data: str) -> dict[str, Any]:
+    return output.describe(
+        {"command": "rhyme", **job, "rule": dataclasses.asdict(rule)},
+        {"model": model, "data": data},
+    )
+
+
+def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, Any]:
+    data = json.dumps([bench.lines, bench.given, bench.passages])
+    job = {
+        "architecture": bench.model.config.model_dump(exclude={"dtype"}, exclude_defaults=True),
+        "weights_sha256": weights.digest(bench.model),
+        "tokenizer_sha256": bench.model.vocabulary.digest(),
+        "data_sha256": hashlib.sha256(data.encode()).hexdigest(),
+        "examples": {
+            "lines": len(bench.lines),
+            "pairs": len(bench.given),
+            "passages": len(bench.passages),
+        },
+        "parts": [name for name in PARTS if name in ("baseline", *(command.part or PARTS))],
+        "protocol": bench.protocol.name,
+        "sampling": {
+            "samples": bench.protocol.samples,
+            "temperature": TEMPERATURE,
+            "most_tokens": MOST_TOKENS,
+            "top_k": "off",
+            "top_p": "off",
+        },
+        "dtype": command.dtype,
+        "seed": command.seed,
+    }
+    files = {"lines": command.data, "pairs": command.pairs, "passages": command.text}
+    named = ", ".join(f"{path or 'model-written'} {kind}" for kind, path in files.items())
+    return _manifest(job, bench.rule, source, named)
+
+
+def _study(
+    command: arguments.Study, source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any]
+) -> tuple[Done, Path]:
+    """Runs each part, and writes all that there is so far after each."""
+    faults = [
+        (pair.clean.where, pair.clean.text, pair.corrupt.word, fault)
+        for pair, fault in zip(bench.given, bench.faults, strict=True)
+    ]
+    pairs = (
+        pd.DataFrame(faults, columns=["place", "line", "target", "fault"])
+        .rename_axis("pair")
+        .to_xarray()
+    )
+    view, reports, failed = View(source, {}, bench.rule, bench.seed), dict[str, Report](), False
+    for name in manifest["job"]["parts"]:
+        terminal.say(f"{source}: {name}")
+        try:
+            view.stored |= PARTS[name].run(bench) | {"pairs": pairs}
+            reports[name] = PARTS[name].report(view)
+        # Whatever went wrong, the other parts are worth having.
+        except Exception as error:
+            if name == "baseline":
+                raise
+            failed |= not isinstance(error, CannotRunError)
+            reports[name] = Report(name.capitalize(), [failure(error)], pd.DataFrame(), [])
+        folder = _write(folder, manifest, view, report := _report(view, reports))
+    return Done(view, report, failed), folder
+
+
+def _part_reports(view: View) -> dict[str, Report]:
+    return {name: part.report(view) for name, part in PARTS.items() if part.dataset in view.stored}
+
+
+def _report(view: View, reports: Mapping[str, Report]) -> Report:
+    findings = [reports["baseline"].findings[0]]
+    findings += [] if baseline.rhymes_above_chance(reports["baseline"]) else [_NO_EVIDENCE]
+    if route := SYNTHETIC.get(view.model):
+        heads = " and ".join(f"L{wire.layer}H{wire.head}" for wire in synthetic.ROUTES[route])
+        findings.insert(
+            0,
+            f"This model is synthetic: it was wired by hand, with a {route} route through {heads}.",
+        )
+    pairs = view["pairs"].to_dataframe()
+    unaligned, sections = pairs[pairs.fault != ""], []
+    findings.append(f"The tokenizer aligns {len(pairs) - len(unaligned)} of {len(pairs)} pairs.")
+    if len(unaligned):
+        table = unaligned.set_axis(["Pair", "First line", "Corrupt word", "Why"], axis=1)
+        sections.append(
+            Section(
+                "Pairs that could not be aligned",
+                "Patching and circuits leave these out.",
+                table=table,
+            )
+        )
+    judged = {
+        name: report.verdicts for name, report in reports.items() if report.verdicts is not None
+    }
+    verdicts = pd.concat(judged, names=["part"]).reset_index(level=0)
+    overview = pd.DataFrame(
+        {"Study": list(reports), "Finding": [r.findings[0] for r in reports.values()]}
+    )
+    return Report(
+        "Where the rhyme is planned",
+        findings,
+        overview,
+        sections,
+        verdicts,
+        _notes(view.rule),
+        dict(reports),
+    )
+
+
+def _notes(rule: Rule) -> list[str]:
+    scoring = "Any pronunciation counts. Repeating the word is an echo, not a rhyme."
+    if rule.paper:
+        scoring = "Rhymes are scored by their rule: first pronunciations only, and an echo counts."
+    return [
+        "This follows Ma and Rui, 'Where's the Plan?' (arXiv 2605.07984). Figures marked Paper are "
+        f"theirs, for the model of the same name and on their own couplets. {scoring}",
+        stated_rule(
+            "example",
+            f"Changes are in percentage points, and one of under {MARGIN:g} counts as none.",
+        ),
+    ]
+
+
+def _write(folder: Path, manifest: Mapping[str, Any], view: View, report: Report) -> Path:
+    folder = output.write_results(folder, manifest, view.stored, *view.tables(), {})
+    output.write_report(folder, manifest, report)
+    return folder
+
+
+def _load(folder: Path, rule: Rule) -> tuple[dict[str, Any], View]:
+    try:
+        manifest = json.loads((folder / output.MANIFEST).read_bytes())
+        job, version = manifest["job"], manifest["format_version"]
+        groups = xr.open_groups(folder / "results.nc", engine="h5netcdf")
+        stored = {name.strip("/") or "baseline": group.load() for name, group in groups.items()}
+        for group in groups.values():
+            group.close()
+        view = View(manifest["sources"]["model"], stored, rule, job["seed"])
+        whole = job["command"] == "rhyme" and "pairs" in stored
+    except (OSError, ValueError, KeyError, TypeError):
+        whole = False
+    if not whole:
+        raise InputError(
+            f"{folder} does not hold one model's results of the rhyme study, or they are damaged."
+        )
+    if version != output.FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version}. Upgrade scanlens.")
+    return manifest, view
+
+
+def _compare(
+    folder: Path, manifest: Mapping[str, Any], done: Mapping[str, Done], *, whole: bool
+) -> int:
+    """Writes the comparison. With `whole`, each model's own report follows on the same page."""
+    section, numbers = comparison.compare({name: each.view for name, each in done.items()})
+    findings, parts = [], {}
+    for name, each in done.items():
+        own = [
+            *each.report.findings,
+            *(r.findings[0] for n, r in each.report.parts.items() if n in ("patching", "circuits")),
+        ]
+        findings.append(f"{name}. {' '.join(own)}")
+        for part, report in each.report.parts.items() if whole else ():
+            parts[f"{name}-{part}"] = dataclasses.replace(report, title=f"{name}: {report.title}")
+    sections = [
+        section,
+        *(
+            dataclasses.replace(s, heading=f"{name}: {s.heading}")
+            for name, each in done.items()
+            for s in each.report.sections
+        ),
+    ]
+    notes = _notes(next(iter(done.values())).view.rule)
+    report = Report(
+        "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, parts
+    )
+    with output.staged(folder, manifest) as scratch:
+        output.as_text(numbers).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+    output.write_report(folder, manifest, report)
+    output.announce(folder, report)
+    return int(any(each.failed for each in done.values()))
