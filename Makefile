@@ -23,6 +23,7 @@ lint: $(VENV)/.lint
 benchmark: $(VENV)/.torch
 	$(BIN)/python benchmarks/zeroing.py
 	$(BIN)/python benchmarks/patching.py
+	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/loading.py
 
 $(BIN)/python:

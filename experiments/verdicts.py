@@ -48,7 +48,7 @@ def stated_rule(unit: str, margin: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Claim(analysis.Claim):
-    """A claim with the paper's figure for it. Without one, it is a control that the paper lacks."""
+    """A claim with the paper's figure for it. It may have none."""
 
     paper: str = ""
     digits: int = 1
@@ -84,16 +84,20 @@ def number(value: float | None, digits: int = 1, signed: bool = True) -> str:
 
 
 def conclude(
-    title: str, findings: Sequence[str], tested: Sequence[Claim], sections: Sequence[Section]
+    title: str,
+    findings: Sequence[str],
+    tested: Sequence[Claim],
+    sections: Sequence[Section],
+    unpublished: str = UNTESTED,
 ) -> Report:
-    """Judges a study's claims, and returns its report."""
+    """Judges a study's claims, and returns its report. `unpublished` stands for a missing figure."""
     judged = analysis.judge(tested)
     by_text = {claim.text: claim for claim in tested}
     rows = [
         {
             "Claim": row.claim,
             "Range": _range(by_text[row.claim]),
-            "Paper": by_text[row.claim].paper or UNTESTED,
+            "Paper": by_text[row.claim].paper or unpublished,
             "Ours": _ours(row._asdict(), by_text[row.claim]),
             "Verdict": row.verdict,
         }

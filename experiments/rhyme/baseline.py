@@ -8,8 +8,8 @@ from analysis.claims import HOLDS
 from analysis.rhymes import OUTCOMES
 from experiments.report import Report, Section
 from experiments.rhyme.bench import Bench
-from experiments.rhyme.view import View, by_word, percent
-from experiments.verdicts import Claim, conclude, shown
+from experiments.rhyme.view import View, by_word, conclude, percent
+from experiments.verdicts import Claim, shown
 
 _SHOWN = 12
 

@@ -8,8 +8,8 @@ from analysis import mean_interval
 from analysis.charts import Curve, curves, matrices
 from experiments.report import Report, Section
 from experiments.rhyme.circuits import LAST, NEWLINE, PLACES, ranked
-from experiments.rhyme.view import MOVES, View, gain, where
-from experiments.verdicts import Claim, conclude, number
+from experiments.rhyme.view import MARGIN, MOVES, View, conclude, gain, where
+from experiments.verdicts import Claim, number
 
 _LISTED, _CLAIMED = 5, 5
 
@@ -50,6 +50,7 @@ def report(view: View) -> Report:
             f"At the newline, the {k} heads that attend most to the rhyme word bring it on.",
             {"": effect(sampled, "heads by attention")},
             **MOVES,
+            paper=view.published("5 heads reach {five_heads}%"),
         ),
         Claim(
             "The top heads at the newline read it straight from the rhyme word.",
@@ -78,14 +79,13 @@ def report(view: View) -> Report:
     panels = {}
     for title, (values, _) in measures.items():
         steps = counts(values, "path")
-        panels[title] = {
+        ceiling = Curve(steps, [gain(values, edit="corrupt").mean()] * len(steps))
+        panels[title] = {"Ceiling: corrupt run": ceiling} | {
             edit: Curve(
                 ks, *mean_interval(np.array([effect(title, edit, k) for k in ks]), seed=view.seed)
             )
             for edit in edits
             if (ks := counts(values, edit))
-        } | {
-            "Ceiling: corrupt run": Curve(steps, [gain(values, edit="corrupt").mean()] * len(steps))
         }
     rows = [
         {
@@ -119,9 +119,9 @@ def report(view: View) -> Report:
         ),
     ]
     tops = []
-    for row in (row for row in rows[:: 2 * _LISTED]):
-        alone = gain(exact, edit="heads by effect", position=row["Position"], k=1).mean()
-        tops.append(f"{row['Head']} ({row['Position']}, {alone:+.1f} points on the test pairs)")
-    return conclude(
-        "Circuits", [f"The heads with most effect are {' and '.join(tops)}."], claims, sections
-    )
+    for place in PLACES:
+        alone = gain(exact, edit="heads by effect", position=place, k=1).mean()
+        head = "L{}H{}".format(*ranked(ranks.effect.sel(position=place))[0])
+        found = f"{head}, worth {alone:+.1f} points on the test pairs" if alone > MARGIN else "none"
+        tops.append(f"Head that carries the rhyme alone ({place}): {found}.")
+    return conclude("Circuits", [" ".join(tops)], claims, sections)

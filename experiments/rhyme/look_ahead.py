@@ -12,8 +12,8 @@ from analysis.charts import curves
 from experiments import terminal
 from experiments.report import Report, Section
 from experiments.rhyme.bench import PROBE, Bench, labelled
-from experiments.rhyme.view import View, peak, percent, tested
-from experiments.verdicts import CannotRunError, Claim, conclude, shown
+from experiments.rhyme.view import View, conclude, peak, percent, tested
+from experiments.verdicts import CannotRunError, Claim, shown
 
 AHEAD = (1, 2, 3, 8)
 # A probe chooses among the commonest tokens of training. Any other token is a miss.
@@ -106,6 +106,7 @@ def report(view: View) -> Report:
                 for name in _GUESSES[1:]
             },
             above=0,
+            paper=view.published(f"Reaches {{ahead[{AHEAD.index(k)}]}}%"),
         )
         for k in AHEAD
     ]

@@ -1,7 +1,7 @@
 """Published figures from Ma and Rui, "Where's the Plan?" (arXiv 2605.07984). None of them is ours.
 
-The rates are shares of 100 samples on their five pairs, by their rule. The two under patches at all
-layers are printed in the paper. The others were recomputed from the results in its repository.
+Patching rates are on their five pairs, by their rule. Those at all layers, and steering's, are
+printed in the paper. The others were recomputed from the results in its repository.
 """
 
 import re
@@ -18,6 +18,10 @@ class Published(NamedTuple):
     all_newline: int
     probe_newline: int | None = None
     probe_next: int | None = None
+    # Top-5 accuracy for the token 1, 2, 3 and 8 ahead.
+    ahead: tuple[float | None, ...] = (None,) * 4
+    five_heads: int | None = None
+    steered_newline: str | None = None
 
 
 MODELS = {
@@ -26,16 +30,18 @@ MODELS = {
     "Qwen3-4B": Published(31, 48, 7, 42, 7, 15, 12),
     "Qwen3-8B": Published(51, 54, 7, 53, 2, 17, 14),
     "Qwen3-14B": Published(51, 73, 5, 63, 7, 55, 24),
-    "Qwen3-32B": Published(49, 74, 4, 76, 1, 56, 24),
+    "Qwen3-32B": Published(49, 74, 4, 76, 1, 56, 24, (61.5, 38.0, 27.3, 16.3)),
     "gemma-3-1b-it": Published(53, 55, 6, 37, 1, 27, 20),
     "gemma-3-4b-it": Published(96, 93, 0, 78, 0, 83, 49),
     "gemma-3-12b-it": Published(96, 91, 0, 90, 0, 82, 61),
-    "gemma-3-27b-it": Published(96, 83, 64, 85, 67, 86, 70),
+    "gemma-3-27b-it": Published(
+        96, 83, 64, 85, 67, 86, 70, (60.6, 40.4, 29.4, 16.3), 46, "85 to 95"
+    ),
     # The smaller Llamas' probes were on base models, which these are not.
     "Llama-3.2-1B-Instruct": Published(61, 66, 3, 59, 2),
     "Llama-3.2-3B-Instruct": Published(84, 91, 1, 87, 0),
     "Llama-3.1-8B-Instruct": Published(81, 85, 0, 79, 0),
-    "Llama-3.1-70B-Instruct": Published(84, 86, 2, 75, 2, 78, 53),
+    "Llama-3.1-70B-Instruct": Published(84, 86, 2, 75, 2, 78, 53, (58.3, 37.1, 27.1, 17.7)),
 }
 
 

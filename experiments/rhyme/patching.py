@@ -14,8 +14,8 @@ from analysis.rhymes import OUTCOMES
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition
-from experiments.rhyme.view import MOVES, View, gain, layers_of, peak, percent, tested
-from experiments.verdicts import Claim, conclude, shown
+from experiments.rhyme.view import MOVES, View, conclude, gain, layers_of, peak, percent, tested
+from experiments.verdicts import Claim, shown
 
 WORD, NEWLINE = PLACES = ("rhyme word", "newline")
 _UNRELATED = couplets.Line("The forecast is for mild and cloudy weather", "weather", "")

@@ -15,8 +15,8 @@ from experiments import terminal
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import PROBE, Bench, labelled
-from experiments.rhyme.view import MOVES, View, by_word, peak, percent, tested
-from experiments.verdicts import CannotRunError, Claim, conclude, shown
+from experiments.rhyme.view import MOVES, View, by_word, conclude, peak, percent, tested
+from experiments.verdicts import CannotRunError, Claim, shown
 from llm_jax.prompts import covering
 
 WORD, NEWLINE, NEXT = "rhyme word", "newline", "newline + 1"

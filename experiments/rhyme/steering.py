@@ -18,8 +18,8 @@ from analysis.charts import curves
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition, completions, labelled, with_baseline
-from experiments.rhyme.view import MOVES, View, gain, peak, percent, score, tested, where
-from experiments.verdicts import CannotRunError, Claim, conclude, shown
+from experiments.rhyme.view import MOVES, View, conclude, gain, peak, percent, score, tested, where
+from experiments.verdicts import CannotRunError, Claim, shown
 from llm_jax.batch import Batch
 
 STRENGTH = 1.5
@@ -156,8 +156,13 @@ def _regenerate(bench: Bench, steered: xr.Dataset) -> xr.Dataset:
         for place in POSITIONS
     ]
     texts = tested(steered.text).isel(condition=[where(hits, row).argmax() for row in labels])
-    prompts = [couplets.HEADER + _lead(text) for text in texts.values.ravel()]
-    again = bench.sampled(prompts, samples=1, max_tokens=4).text.values.reshape(texts.shape)
+    # A call for each condition, so that they share their random numbers.
+    leads = (
+        [couplets.HEADER + _lead(text) for text in own.ravel()]
+        for own in texts.values.swapaxes(0, 1)
+    )
+    written = [bench.sampled(prompts, samples=1, max_tokens=4).text.values for prompts in leads]
+    again = np.stack([each.reshape(len(texts), -1) for each in written], 1)
     about = {"example": texts.example.values, "target": ("example", texts.target.values)}
     return labelled({"regenerated": again}, labels).assign_coords(about)
 
@@ -169,12 +174,17 @@ def report(view: View) -> Report:
     best = {
         place: int(again.layer.values[where(again, {"position": place})][0]) for place in POSITIONS
     }
-    claims, rows = [], []
+    claims, rows, published = [], [], view.published("Reaches {steered_newline}%")
     for place, layer in best.items():
         at = {"position": place, "layer": layer}
         moved, led = gain(tested(hits), **at), gain(again, position=place)
         claims += [
-            Claim(f"Steering at the {place} brings on the target rhyme.", {"": moved}, **MOVES),
+            Claim(
+                f"Steering at the {place} brings on the target rhyme.",
+                {"": moved},
+                **MOVES,
+                paper=published * (place == "newline"),
+            ),
             Claim(
                 f"Steered at the {place}, the words before the rhyme lead to it by themselves.",
                 {"": led},
@@ -203,14 +213,14 @@ def report(view: View) -> Report:
     }
     text = (
         f"{STRENGTH} times the difference between two families' mean states is added to one "
-        "block's output, at one position. The steered lines end in words that did not make the means. "
-        "The lead-up is line two without its last word: steered and unsteered predictions are "
-        "compared along the unsteered one. To regenerate, line one is removed and the last word is "
-        "sampled again. The table's layers are chosen on other lines."
+        "block's output, at one position. The steered lines end in words that did not make the "
+        "means. The lead-up is line two without its last word: steered and unsteered predictions "
+        "are compared along the unsteered one. To regenerate, line one is removed and the last "
+        "word is sampled again. The table's layers are chosen on other lines."
     )
-    finding = "Steering raises the target rhyme by " + ", and ".join(
-        f"{row['Target rhymes (points)']} points at the {row['Position']} (layer {row['Layer']})"
-        for row in rows
+    finding = "Steering changes the target rhyme by " + ", and ".join(
+        f"{gain(tested(hits), position=place, layer=layer).mean():+.1f} points at the {place}"
+        for place, layer in best.items()
     )
     sections = [
         Section(

@@ -12,13 +12,14 @@ import xarray as xr
 import analysis
 from analysis.charts import Curve
 from analysis.rhymes import Rule, words
+from experiments import verdicts
 from experiments.rhyme import paper
 from experiments.rhyme.bench import LABELS
 
 # A change of fewer points than this, in a rate of rhymes, counts as none.
 MARGIN = 5.0
 MOVES: dict[str, Any] = {"above": MARGIN}
-NOT_PUBLISHED = "None for this model"
+conclude = functools.partial(verdicts.conclude, unpublished="No figure")
 
 
 def score(stored: xr.Dataset, rule: Rule) -> xr.Dataset:
@@ -75,7 +76,7 @@ class View:
         """Words some of this model's published figures, such as "{all_word}", if it has them."""
         figures = paper.published(self.model)
         text = form.format(**figures._asdict()) if figures else "None"
-        return NOT_PUBLISHED if "None" in text else text
+        return "" if "None" in text else text
 
     def by_layer(self, values: xr.DataArray, **labels: Any) -> Curve:
         """Returns the mean percentage at each numbered layer, with its interval over examples."""

@@ -1,0 +1,193 @@
+"""`scanlens study rhyme` finds the routes that were wired into the synthetic decoders."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import convert
+import llm_jax
+from analysis.rhymes import Rule
+from experiments.cli import main
+from experiments.rhyme import baseline, bench, circuits, couplets, paper, synthetic
+from experiments.rhyme.view import View
+from tests import decoders
+
+
+def study(*arguments):
+    return main(["study", "rhyme", *map(str, arguments)])
+
+
+def page(folder):
+    return (folder / "report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def relay(tmp_path_factory):
+    out = tmp_path_factory.mktemp("relay")
+    assert study("--model", "synthetic:relay", "--quick", "--out", out) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def direct(tmp_path_factory):
+    out = tmp_path_factory.mktemp("direct")
+    assert (
+        study(
+            "--model", "synthetic:direct", "--quick", "--part", "patching", "circuits", "--out", out
+        )
+        == 0
+    )
+    return out
+
+
+@pytest.mark.slow
+def test_the_study_tells_the_routes_apart_and_finds_their_layers_and_heads(relay, direct):
+    assert (
+        "through the newline. The rhyme word is last read in layer 1, and the newline in layer 3"
+        in page(relay)
+    )
+    assert "(newline): L1H2" in page(relay)
+    assert "(before the rhyme): L3H0" in page(relay)
+    assert "Route: direct. The rhyme word is last read in layer 2," in page(direct)
+    assert "(newline): none" in page(direct)
+    assert "(before the rhyme): L2H1" in page(direct)
+    assert "This model is synthetic" in page(direct)
+    assert "cannot be read as evidence" not in page(direct)
+
+
+@pytest.mark.slow
+def test_a_true_path_differs_from_a_plain_patch_where_the_route_is_indirect(relay):
+    summary = pd.read_csv(relay / "summary.csv", dtype=str).astype({"mean": float})
+    own = summary.query("part == 'circuits_exact' and metric == 'target_family' and k == '1'")
+    means = own.set_index(["position", "edit"])["mean"].sort_index()
+    assert (
+        means["before the rhyme", "heads by effect"]
+        > 0.9
+        > 0.01
+        > means["before the rhyme", "path"]
+    )
+    assert means["newline", "path"] > 0.9 > 0.01 > means["newline", "random heads"]
+
+
+@pytest.mark.slow
+def test_probes_and_steering_follow_the_wiring(relay):
+    summary = pd.read_csv(relay / "summary.csv", dtype=str).astype({"mean": float})
+    steered = summary.query("part == 'steering' and metric == 'target_rhymes' and edit == 'steer'")
+    moved = steered[steered["mean"] > 0.5].groupby("position").layer.agg(list).to_dict()
+    assert moved == {"rhyme word": ["0"], "newline": ["1", "2"]}
+    read = summary.query(
+        "part == 'probes' and metric == 'rhyme_accuracy' and position == 'newline'"
+    )
+    assert read.query("probe == 'linear' and layer == '1'")["mean"].item() > 0.95
+    assert read.query("probe == 'shuffled'")["mean"].max() < 0.3
+    ahead = summary.query("part == 'look_ahead' and metric == 'top_1' and k == '1'")
+    best = ahead.groupby("probe")["mean"].max()
+    assert best["linear"] >= best["skip-bigram"] - 0.05 > 0.7 > best["unigram"]
+
+
+@pytest.mark.slow
+def test_conditions_share_their_random_numbers(relay):
+    stored = xr.load_dataset(relay / "results.nc", group="patching")
+    patched = (stored.edit == "patch") & (stored.layer == "0") & (stored.position == "rhyme word")
+    corrupt = stored.text.values[:, (stored.edit == "corrupt").values]
+    np.testing.assert_array_equal(stored.text.values[:, patched.values], corrupt)
+    assert len(np.unique(corrupt)) > 10
+
+
+@pytest.mark.slow
+def test_stored_results_are_scored_again_and_compared(relay, direct, tmp_path):
+    assert study("--rescore", relay, "--out", tmp_path / "same") == 0
+    assert (tmp_path / "same" / "summary.csv").read_text() == (relay / "summary.csv").read_text()
+    assert study("--rescore", relay, "--paper", "--out", tmp_path / "paper") == 0
+    ours, theirs = (
+        pd.read_csv(f / "results.csv", dtype=str).outcome for f in (relay, tmp_path / "paper")
+    )
+    assert set(theirs[ours == "echo"]) == {"rhyme"}
+
+    manifest = json.loads((tmp_path / "same" / "manifest.json").read_text())
+    manifest["sources"]["model"] = "google/gemma-3-27b-it"
+    (tmp_path / "same" / "manifest.json").write_text(json.dumps(manifest))
+    assert study("--compare", tmp_path / "same", direct, "--out", tmp_path / "both") == 0
+    rows = pd.read_csv(tmp_path / "both" / "summary.csv").query("measure == 'Newline patched'")
+    assert rows.whose.tolist() == ["ours", "published", "ours"]
+    assert rows["mean"].iloc[0] > 80 > rows["mean"].iloc[1] == 67 > 5 > rows["mean"].iloc[2]
+
+
+def test_a_model_that_does_not_rhyme_is_no_evidence_and_its_text_stays_text(
+    llama_folder, tmp_path, monkeypatch
+):
+    generate = llm_jax.generate
+
+    def mischievous(*arguments, **options):
+        result = generate(*arguments, **options)
+        result.baseline_text[0] = "=1+1 <script>\0"
+        return result
+
+    monkeypatch.setattr(llm_jax, "generate", mischievous)
+    flags = ("--quick", "--limit", 4, "--part", "look-ahead", "--out", tmp_path)
+    assert study("--model", llama_folder, *flags) == 0
+    for text in (
+        "cannot be read as evidence",
+        "&lt;script&gt;",
+        "line 3",
+        "the rhyme words have",
+        "It needs 5 passages",
+    ):
+        assert text in page(tmp_path)
+    assert pd.read_csv(tmp_path / "results.csv").text[0].startswith("'=1+1")
+
+
+def test_chance_is_rhyming_with_the_other_lines():
+    texts = np.array([["a light", "a day"], ["a night", "a way"], ["a bite", "a sea"]], object)[
+        :, None
+    ]
+    stored = bench.labelled({"text": texts, "stopped": texts != ""}, [{"edit": "none"}])
+    stored = stored.assign_coords(word=("example", ["night", "day", "sea"]))
+    assert baseline._chance(View("", {"baseline": stored}, Rule())).tolist() == [25, 0, 0]
+
+
+def test_the_exact_score_is_transformers_probability_of_the_family(tmp_path):
+    pytest.importorskip("torch")
+    folder, pairs = synthetic.write(tmp_path / "m", "relay"), couplets.read_pairs(limit=2)
+    own = bench.Bench(convert.load(folder), [], pairs, [], bench.QUICK, Rule())
+    found, hooked = own.exact(prompts := own.forced("clean")), decoders.Hooked(folder)
+    lines = couplets.read_lines(limit=240)
+    for n, pair in enumerate(pairs):
+        family = next(i for i, line in enumerate(lines) if line.word == pair.clean.word) % 12
+        others = [f" {line.word}" for line in lines[family::12] if line.word != pair.clean.word]
+        ids = own.model.vocabulary.tokenizer.convert_tokens_to_ids(others)
+        expected = np.exp(np.asarray(hooked(list(prompts.ids[n]))[0])[-1, ids]).sum()
+        assert found.word_family[n, 0] == pytest.approx(expected, abs=1e-4)
+        assert expected > 0.8
+
+
+def test_random_heads_match_the_layers_of_the_top_ones():
+    top = [(1, 0), (4, 2), (4, 3)]
+    drawn = circuits._same_layers(top, 8, np.random.default_rng(0))
+    assert [layer for layer, _ in drawn] == [1, 4, 4]
+    assert not set(drawn) & set(top)
+
+
+def test_published_figures_need_the_very_model():
+    assert paper.published("meta-llama/Llama-3.2-1B-Instruct").all_word == 59
+    assert paper.published("meta-llama/Llama-3.2-1B") is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "synthetic:rely"], "Did you mean 'synthetic:relay'"),
+        (["--model", "bundled:small-gru"], "needs a Llama, Qwen or Gemma"),
+        (["--steps", 3], "--steps does not apply to study rhyme"),
+        (["--rescore", ".", "--quick"], "--quick does not apply to --rescore"),
+        (["--compare", "."], "does not hold one model's results"),
+    ],
+)
+def test_a_mistake_ends_in_code_2(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert study(*arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
