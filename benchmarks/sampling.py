@@ -77,7 +77,7 @@ def main() -> None:
     _, seconds, compiling = timed(lambda: ours(temperature=TEMPERATURE, samples=SAMPLES))
     rate = len(cells) * SAMPLES / seconds
     print(
-        f"scanlens: {rate:.1f} samples a second in {len(cells)} cells, and {compiling:.1f} s to compile"
+        f"scanlens: {rate:.1f} samples a second in {len(cells)} cells; compiling {compiling:.1f} s"
     )
     sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "top_p": 1.0}
     ways = {

@@ -90,7 +90,7 @@ def conclude(
     sections: Sequence[Section],
     unpublished: str = UNTESTED,
 ) -> Report:
-    """Judges a study's claims, and returns its report. `unpublished` stands for a missing figure."""
+    """Judges claims, and returns their report. `unpublished` stands for a missing figure."""
     judged = analysis.judge(tested)
     by_text = {claim.text: claim for claim in tested}
     rows = [

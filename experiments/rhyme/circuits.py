@@ -142,7 +142,7 @@ class _Test:
         )
         # On a true path, a head keeps its clean query, and only what it reads at the word changes.
         used = sorted({layer for layer, _ in by_effect[: max(bench.protocol.top)]})
-        word = {"donor": corrupt, "position": couplets.rhyme_word}
+        word: dict[str, Any] = {"donor": corrupt, "position": couplets.rhyme_word}
         edits = [iv.compose(*(iv.patch(site, layer=n, **word) for site in "kv")) for n in used]
         read = _recorded(bench, clean, iv.record("z", layer=used, **at), edits)
         return cls(

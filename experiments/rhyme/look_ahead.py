@@ -1,6 +1,7 @@
 """How far ahead can any token be read, in general text? This is the yardstick for the rhyme."""
 
 import collections
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
     if len(bench.passages) < 5:
         raise CannotRunError(f"It needs 5 passages, and has {len(bench.passages)}.")
     count, openings = bench.protocol.continued, llm_jax.encode(bench.model, bench.passages)
-    options = {"temperature": 0, "samples": 1, "stop": (), "stop_at_eos": False}
+    options: dict[str, Any] = {"temperature": 0, "samples": 1, "stop": (), "stop_at_eos": False}
     written = bench.write(openings, max_tokens=count, **options).baseline_tokens.values[:, 0]
     ids = [[*opening, *more] for opening, more in zip(openings.ids, written.tolist(), strict=True)]
     # From the opening's last token on, all that follows is the model's own.
@@ -44,7 +45,7 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
     if len(common) < 2:
         raise CannotRunError("The model's greedy text has only one token.")
 
-    guesses = []
+    guesses: list[tuple[str, int | str, int, np.ndarray]] = []
     with terminal.spinner("Fitting probes"):
         where = {"layer": bench.layers, "position": slice(-count - 1, -max(AHEAD))}
         prompts = llm_jax.encode(bench.model, ids)
@@ -81,7 +82,7 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
 
 def _skip_bigrams(now: np.ndarray, later: np.ndarray, common: list[int]) -> dict[int, list[int]]:
     """Returns the tokens that most often follow each token, filled up with common ones."""
-    following = collections.defaultdict(lambda: common)
+    following: dict[Any, list[int]] = collections.defaultdict(lambda: common)
     counts = pd.DataFrame({"now": now.ravel(), "later": later.ravel()}).value_counts().reset_index()
     for token, rows in counts.groupby("now"):
         following[token] = list(dict.fromkeys([*rows.later, *common]))[: len(common)]

@@ -1,6 +1,7 @@
 """Put the corrupt run's residual into the clean run, and see which word line two rhymes with."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,7 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
         found = []
         for name, position in positions.items():
             for layer in [*layers, "all"]:
-                at = {"layer": layer, "position": position}
+                at: dict[str, Any] = {"layer": layer, "position": position}
                 edits = {"patch": iv.patch("resid_pre", donor=donor, **at)}
                 if name in PLACES:
                     edits["zero"] = iv.zero("resid_pre", **at)

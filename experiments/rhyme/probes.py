@@ -1,7 +1,6 @@
 """Can the coming rhyme be read from the residual stream, before the model writes it?"""
 
 import collections
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -95,7 +94,7 @@ def _padded(guesses: np.ndarray) -> np.ndarray:
 
 
 def _look_up(
-    rule: rhymes.Rule, first: Sequence[str], coming: np.ndarray, test: np.ndarray
+    rule: rhymes.Rule, first: np.ndarray, coming: np.ndarray, test: np.ndarray
 ) -> np.ndarray:
     """Guesses from the rhyme word alone: what followed the training words that rhyme with it."""
     seen = [
@@ -105,11 +104,11 @@ def _look_up(
     ]
     overall = collections.Counter(last for _, last in seen)
     guesses = {}
-    for word in set(np.array(first)[test]):
+    for word in set(first[test]):
         alike = collections.Counter(last for other, last in seen if rule.alike(word, other))
         order = sorted(overall, key=lambda last: (-alike[last], -overall[last]))
         guesses[word] = _padded(np.array(order))
-    return np.array([guesses[word] for word in np.array(first)[test]])
+    return np.array([guesses[word] for word in first[test]])
 
 
 def report(view: View) -> Report:

@@ -89,7 +89,8 @@ def _weights(route: str, families: np.ndarray) -> dict[str, np.ndarray]:
     states = np.array([0, 0, 1, 1, 2, 3, 0, 4, *[5] * len(families)])
     embedding[np.arange(len(states)), _STATE + states] = 1
     head = np.zeros_like(embedding)
-    for state, following in enumerate([7, 4, 5, 6, words, 3]):
+    successors: list[int | slice] = [7, 4, 5, 6, words, 3]
+    for state, following in enumerate(successors):
         head[following, _STATE + state] = 40
     head[words, _PLANNED] = 7 * np.eye(12)[families]
     head[words, _SPARE] = rng.normal(0, 0.1, (len(families), 16))
