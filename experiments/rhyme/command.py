@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,47 +16,19 @@ import llm_jax
 from analysis.rhymes import Rule
 from convert import weights
 from experiments import arguments, output, terminal
-from experiments.report import Report, Section
+from experiments.report import Report
 from experiments.rhyme import (
-    baseline,
-    circuits,
-    circuits_report,
     comparison,
     couplets,
-    look_ahead,
-    patching,
-    probes,
-    steering,
+    parts,
     synthetic,
 )
 from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
-from experiments.rhyme.view import MARGIN, View
-from experiments.verdicts import CannotRunError, failure, stated_rule
+from experiments.rhyme.parts import PARTS, SYNTHETIC
+from experiments.rhyme.view import View
+from experiments.verdicts import CannotRunError, failure
 from interventions import InputError, suggest
 from interventions.job import check_number
-
-
-class Part(NamedTuple):
-    """A part's two halves, and the dataset that shows that it has run."""
-
-    run: Callable[[Bench], dict[str, xr.Dataset]]
-    report: Callable[[View], Report]
-    dataset: str
-
-
-PARTS = {
-    "baseline": Part(baseline.run, baseline.report, "baseline"),
-    "probes": Part(probes.run, probes.report, "probes"),
-    "look-ahead": Part(look_ahead.run, look_ahead.report, "look_ahead"),
-    "patching": Part(patching.run, patching.report, "patching"),
-    "circuits": Part(circuits.run, circuits_report.report, "circuits"),
-    "steering": Part(steering.run, steering.report, "steering"),
-}
-SYNTHETIC = {f"synthetic:{route}": route for route in synthetic.ROUTES}
-_NO_EVIDENCE = (
-    "The model does not clearly rhyme above chance, so the rest of this report cannot be read as "
-    "evidence about planning."
-)
 
 
 class Done(NamedTuple):
@@ -76,7 +48,7 @@ def run(command: arguments.Study) -> int:
         job = stored["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
         manifest = output.describe(job, stored["sources"])
         folder = output.choose(command.out, "rhyme-rescored", manifest, output.SAME_RESULTS)
-        report = _report(view, _part_reports(view))
+        report = parts.gather(view, parts.part_reports(view))
         output.announce(_write(folder, manifest, view, report), report)
         return 0
     if command.compare:
@@ -92,7 +64,9 @@ def run(command: arguments.Study) -> int:
         folder = output.choose(command.out, "rhyme-compared", manifest, output.SAME_RESULTS)
         models = [view.model for _, view in loaded.values()]
         names = models if len(set(models)) == len(models) else list(loaded)
-        done = [Done(view, _report(view, _part_reports(view))) for _, view in loaded.values()]
+        done = [
+            Done(view, parts.gather(view, parts.part_reports(view))) for _, view in loaded.values()
+        ]
         return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
     with tempfile.TemporaryDirectory() as scratch:
         if command.model != "bundled":
@@ -192,10 +166,14 @@ def _study(
         .to_xarray()
     )
     view, reports, failed = View(source, {}, bench.rule, bench.seed), dict[str, Report](), False
+    # The folder holds this very job, so what it has is kept and not run again.
+    if (folder / "results.nc").exists():
+        view.stored |= _load(folder, bench.rule)[1].stored
     for name in manifest["job"]["parts"]:
         terminal.say(f"{source}: {name}")
         try:
-            view.stored |= PARTS[name].run(bench) | {"pairs": pairs}
+            if PARTS[name].dataset not in view.stored:
+                view.stored |= PARTS[name].run(bench) | {"pairs": pairs}
             reports[name] = PARTS[name].report(view)
         # Whatever went wrong, the other parts are worth having.
         except Exception as error:
@@ -203,65 +181,8 @@ def _study(
                 raise
             failed |= not isinstance(error, CannotRunError)
             reports[name] = Report(name.capitalize(), [failure(error)], pd.DataFrame(), [])
-        folder = _write(folder, manifest, view, report := _report(view, reports))
+        folder = _write(folder, manifest, view, report := parts.gather(view, reports))
     return Done(view, report, failed), folder
-
-
-def _part_reports(view: View) -> dict[str, Report]:
-    return {name: part.report(view) for name, part in PARTS.items() if part.dataset in view.stored}
-
-
-def _report(view: View, reports: Mapping[str, Report]) -> Report:
-    findings = [reports["baseline"].findings[0]]
-    findings += [] if baseline.rhymes_above_chance(reports["baseline"]) else [_NO_EVIDENCE]
-    if route := SYNTHETIC.get(view.model):
-        heads = " and ".join(f"L{wire.layer}H{wire.head}" for wire in synthetic.ROUTES[route])
-        findings.insert(
-            0,
-            f"This model is synthetic: it was wired by hand, with a {route} route through {heads}.",
-        )
-    pairs = view["pairs"].to_dataframe()
-    unaligned, sections = pairs[pairs.fault != ""], []
-    findings.append(f"The tokenizer aligns {len(pairs) - len(unaligned)} of {len(pairs)} pairs.")
-    if len(unaligned):
-        table = unaligned.set_axis(["Pair", "First line", "Corrupt word", "Why"], axis=1)
-        sections.append(
-            Section(
-                "Pairs that could not be aligned",
-                "Patching and circuits leave these out.",
-                table=table,
-            )
-        )
-    judged = {
-        name: report.verdicts for name, report in reports.items() if report.verdicts is not None
-    }
-    verdicts = pd.concat(judged, names=["part"]).reset_index(level=0)
-    overview = pd.DataFrame(
-        {"Study": list(reports), "Finding": [r.findings[0] for r in reports.values()]}
-    )
-    return Report(
-        "Where the rhyme is planned",
-        findings,
-        overview,
-        sections,
-        verdicts,
-        _notes(view.rule),
-        dict(reports),
-    )
-
-
-def _notes(rule: Rule) -> list[str]:
-    scoring = "Any pronunciation counts. Repeating the word is an echo, not a rhyme."
-    if rule.paper:
-        scoring = "Rhymes are scored by their rule: first pronunciations only, and an echo counts."
-    return [
-        "This follows Ma and Rui, 'Where's the Plan?' (arXiv 2605.07984). Figures marked Paper are "
-        f"theirs, for the model of the same name and on their own couplets. {scoring}",
-        stated_rule(
-            "example",
-            f"Changes are in percentage points, and one of under {MARGIN:g} counts as none.",
-        ),
-    ]
 
 
 def _write(folder: Path, manifest: Mapping[str, Any], view: View, report: Report) -> Path:
@@ -296,7 +217,7 @@ def _compare(
 ) -> int:
     """Writes the comparison. With `whole`, each model's own report follows on the same page."""
     section, numbers = comparison.compare({name: each.view for name, each in done.items()})
-    findings, parts = [], {}
+    findings, pages = [], {}
     for name, each in done.items():
         own = [
             *each.report.findings,
@@ -304,7 +225,7 @@ def _compare(
         ]
         findings.append(f"{name}. {' '.join(own)}")
         for part, report in each.report.parts.items() if whole else ():
-            parts[f"{name}-{part}"] = dataclasses.replace(report, title=f"{name}: {report.title}")
+            pages[f"{name}-{part}"] = dataclasses.replace(report, title=f"{name}: {report.title}")
     sections = [
         section,
         *(
@@ -313,7 +234,7 @@ def _compare(
             for s in each.report.sections
         ),
     ]
-    notes = _notes(next(iter(done.values())).view.rule)
+    notes = parts.notes(next(iter(done.values())).view.rule)
     report = Report(
         "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, parts
     )

@@ -139,6 +139,11 @@ def test_a_model_that_does_not_rhyme_is_no_evidence_and_its_text_stays_text(
         assert text in page(tmp_path)
     assert pd.read_csv(tmp_path / "results.csv").text[0].startswith("'=1+1")
 
+    before = (tmp_path / "results.csv").read_text()
+    monkeypatch.setattr(llm_jax, "generate", None)
+    assert study("--model", llama_folder, *flags) == 0
+    assert (tmp_path / "results.csv").read_text() == before
+
 
 def test_chance_is_rhyming_with_the_other_lines():
     texts = np.array([["a light", "a day"], ["a night", "a way"], ["a bite", "a sea"]], object)[
