@@ -52,7 +52,6 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--pairs", type=int, default=2)
     flags = parser.parse_args()
-    iv.use_cpu_cores()
     model, pairs = convert.load(flags.model), couplets.read_pairs(limit=flags.pairs)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype="float32")
     clean, corrupt = (

@@ -19,6 +19,8 @@ _LANES_ON_ACCELERATOR = 256
 # Tokens that a packed sweep runs at once, and that it holds, if the sequences are short.
 _TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (128, 4096), (1024, 65_536)
 _SEQUENCES_IN_A_PACK = 32
+# Generation holds more sequences than it feeds, so that blocks stay full as some of them stop.
+_BLOCKS_HELD = 5
 # Each device holds its own copy of the weights.
 _MOST_CPU_DEVICES = 16
 
@@ -85,10 +87,12 @@ def tokens_per_device(
     return min(chunk, tokens), tokens
 
 
-def sequences_per_device(devices: Sequence[jax.Device], *, per_sequence: int, shared: int) -> int:
-    """Returns how many sequences a device generates at once. Each adds one token to a step."""
+def sequences_per_device(
+    devices: Sequence[jax.Device], *, per_sequence: int, shared: int
+) -> tuple[int, int]:
+    """Returns how many sequences a device feeds at once in generation, and how many it holds."""
     suits = _TOKENS_ON_CPU[0] if devices[0].platform == "cpu" else _LANES_ON_ACCELERATOR
-    return min(suits, _how_many_fit(devices, per_sequence, shared))
+    return suits, min(_BLOCKS_HELD * suits, _how_many_fit(devices, per_sequence, shared))
 
 
 def _how_many_fit(devices: Sequence[jax.Device], needed: int, shared: int) -> int:

@@ -44,14 +44,10 @@ class Written(NamedTuple):
     log_probs: Float[Array, "*sample written"]
 
 
-def _over_lanes(program: Program, run: Any, whole: Any, by_lane: Any) -> Any:
+def _on_devices(program: Program, run: Any, whole: Any, by_lane: Any) -> Any:
     with jax.default_matmul_precision(program.precision):
         return jax.shard_map(
-            jax.vmap(run, (None, 0), axis_name="row"),
-            mesh=program.mesh,
-            in_specs=(WHOLE, BY_LANE),
-            out_specs=BY_LANE,
-            check_vma=False,
+            run, mesh=program.mesh, in_specs=(WHOLE, BY_LANE), out_specs=BY_LANE, check_vma=False
         )(whole, by_lane)
 
 
@@ -67,20 +63,30 @@ def prefill(
         x, cache, kept = pass_.layers(lane.example, lambda name, layer, x: _padded(x, lane.example))
         return Prefill(cache, x[lane.example.scored], kept)
 
-    return _over_lanes(program, run, shared, (lanes, donors))
+    return _on_devices(program, jax.vmap(run, (None, 0)), shared, (lanes, donors))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def decode(
-    program: Program, most: int, shared: Shared, request: Request, lanes: Lane, read: Prefill
+    program: Program,
+    most: int,
+    block: int,
+    shared: Shared,
+    request: Request,
+    lanes: Lane,
+    read: Prefill,
+    used: Bool[ArrayLike, "lane"],
 ) -> Written:
-    """Writes up to `most` tokens for each sample. The samples share their prompt's cache."""
+    """Writes up to `most` tokens for each sample of the lanes in use, from their prompt's cache.
 
-    def run(whole: tuple[Shared, Request], own: tuple[Lane, Prefill]) -> Written:
-        writer = _Writer(program, most, *whole, *own)
-        return jax.vmap(writer.write, axis_name="sample")(whole[1].samples)
+    Each round feeds only the sequences that have not stopped, `block` at a time. Every block has
+    that one size, so a sequence's rounding does not depend on when the others stop.
+    """
 
-    return _over_lanes(program, run, (shared, request), (lanes, read))
+    def run(whole: tuple[Shared, Request], own: tuple[Lane, Prefill, Array]) -> Written:
+        return _Writer(program, most, block, *whole, *own[:2]).write(own[2])
+
+    return _on_devices(program, run, (shared, request), (lanes, read, used))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,64 +130,88 @@ class _Pass:
         return x, dict.fromkeys(donating, x)
 
 
+class _State(NamedTuple):
+    """One device's sequences, with a lane's samples side by side."""
+
+    written: Written
+    cache: dict[str, Float[Array, "sequence layer written kv_head channel"]]
+    done: Bool[Array, "sequence"]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Writer:
     program: Program
     most: int
+    block: int
     shared: Shared
     request: Request
-    lane: Lane
+    lanes: Lane
     read: Prefill
 
-    def write(self, sample: Any) -> Written:
-        def going(state: Any) -> Bool[Array, ""]:
-            count, _, _, done = state
-            # One scalar for the whole device, so that the loop needs no select on the cache.
-            return (count < self.most) & (jax.lax.psum((~done).astype(int), ("row", "sample")) > 0)
-
-        def advance(state: Any) -> Any:
-            count, written, own, done = state
-            x, own = self._feed(count - 1, written.tokens[count - 1].clip(0), own)
-            written, done = self._choose(sample, count, x, written, done)
-            return count + 1, written, own, done
-
-        written = Written(jnp.full(self.most, -1), jnp.zeros(self.most))
-        written, done = self._choose(sample, jnp.int32(0), self.read.last, written, jnp.bool(False))
-        own = {
-            name: jnp.zeros((len(x), self.most, *x.shape[2:]), x.dtype)
+    def write(self, used: Bool[Array, "lane"]) -> Written:
+        done = jnp.repeat(~used, jnp.size(self.request.samples))
+        written = Written(jnp.full((len(done), self.most), -1), jnp.zeros((len(done), self.most)))
+        cache = {
+            name: jnp.zeros((len(done), x.shape[1], self.most, *x.shape[3:]), x.dtype)
             for name, x in self.read.cache.items()
         }
-        return jax.lax.while_loop(going, advance, (jnp.int32(1), written, own, done))[1]
+        _, state = jax.lax.while_loop(
+            lambda at: (at[0] < self.most) & ~at[1].done.all(),
+            lambda at: (at[0] + 1, self._round(*at)),
+            (jnp.int32(1), self._round(None, _State(written, cache, done))),
+        )
+        return jax.tree.map(lambda x: x.reshape(len(used), -1, self.most), state.written)
 
-    def _feed(self, index: Array, token: Array, own: Cache) -> tuple[Array, Cache]:
-        """Runs the written token of this index. `own` is the cache of the written tokens."""
-        example, put = self.lane.example, jax.lax.dynamic_update_slice_in_dim
-        length = example.scored[0] + 1
+    def _round(self, index: Array | None, state: _State) -> _State:
+        """Adds the token of this index to each live sequence. None is the first token."""
+        count, at = len(state.done), jnp.int32(0) if index is None else index
+        size = min(self.block, count)
+        # Places past the live sequences hold `count`, and what is computed for them is dropped.
+        (live,) = jnp.nonzero(~state.done, size=-(-count // size) * size, fill_value=count)
+
+        def advance(number: Array, state: _State) -> _State:
+            rows = jax.lax.dynamic_slice_in_dim(live, number * size, size)
+            one = functools.partial(self._next, index, state)
+            token, log_prob, new = jax.vmap(one)(rows.clip(max=count - 1))
+            chosen = Written(token, log_prob)
+            return _State(
+                jax.tree.map(
+                    lambda x, y: x.at[rows, at].set(y, mode="drop"), state.written, chosen
+                ),
+                state.cache
+                | {
+                    n: state.cache[n].at[rows, :, at - 1].set(x[:, :, 0], mode="drop")
+                    for n, x in new.items()
+                },
+                state.done.at[rows].set(self.request.stops[token], mode="drop"),
+            )
+
+        return jax.lax.fori_loop(0, -(-(~state.done).sum() // size), advance, state)
+
+    def _next(self, index: Array | None, state: _State, row: Array) -> tuple[Array, Array, Cache]:
+        """Returns a sequence's next token, its log-probability, and its last token's cache."""
+        number, sample = jnp.divmod(row, jnp.size(self.request.samples))
+        lane = jax.tree.map(lambda x: x[number], self.lanes)
+        example, put = lane.example, jax.lax.dynamic_update_slice_in_dim
+        length, at = example.scored[0] + 1, 0 if index is None else index
+        none = [None] * len(self.program.slots)
+        pass_ = _Pass(self.program, self.shared, lane, (length + at - 1)[None], none)
 
         def recall(name: str, layer: Array, x: Array) -> Array:
-            prompt = _padded(self.read.cache[name][layer], example)
-            return put(prompt, put(own[name][layer], x, index, 0), length, 0)
+            prompt = _padded(self.read.cache[name][number, layer], example)
+            return put(prompt, put(state.cache[name][row, layer], x, at - 1, 0), length, 0)
 
-        fed = example._replace(tokens=example.tokens.at[length + index].set(token))
-        x, new, _ = self._pass(length + index).layers(fed, recall)
-        return x, {name: put(own[name], new[name], index, 1) for name in own}
-
-    def _choose(
-        self, sample: Array, index: Array, x: Array, written: Written, done: Array
-    ) -> tuple[Written, Array]:
-        tap = Tap(self._pass(index).visit, {"layer": jnp.int32(0)})
-        output = self.shared.model.read(x, tap)  # type: ignore[attr-defined]
+        x, new = self.read.last[number], Cache()
+        if index is not None:
+            last = state.written.tokens[row, at - 1].clip(0)
+            fed = example._replace(tokens=example.tokens.at[length + at - 1].set(last))
+            x, new, _ = pass_.layers(fed, recall)
+        output = self.shared.model.read(x, Tap(pass_.visit, {"layer": jnp.int32(0)}))  # type: ignore[attr-defined]
         key = jax.random.key(self.shared.seed)
-        for data in (self.lane.index, sample, index):
+        for data in (lane.index, jnp.asarray(self.request.samples)[sample], at):
             key = jax.random.fold_in(key, data)
         token = self.request.sampler(output.logits[0], key)
-        tokens = written.tokens.at[index].set(jnp.where(done, -1, token))
-        log_probs = written.log_probs.at[index].set(jnp.where(done, 0, output.log_probs[0, token]))
-        return Written(tokens, log_probs), done | self.request.stops[token]
-
-    def _pass(self, position: Array) -> _Pass:
-        none = [None] * len(self.program.slots)
-        return _Pass(self.program, self.shared, self.lane, position[None], none)
+        return token, output.log_probs[0, token], new
 
 
 def _padded(x: Array, example: Batch) -> Array:

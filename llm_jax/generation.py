@@ -155,14 +155,15 @@ class _Runner:
         stacked = 3 * activations["k"] + sum(
             2 * activations[s.site] for s in job.program.slots if s.run
         )
-        at_once = sequences_per_device(
+        self._block, held = sequences_per_device(
             job.devices,
             per_sequence=2 * job.program.steps * stacked + sum(activations.values()),
             shared=size_in_bytes(job.shared),
         )
-        self._turn = -(-samples // -(-samples // at_once))
+        self._turn = -(-samples // -(-samples // held))
         needed = -(-job.examples.count * len(self._conditions) // len(job.devices))
-        self.lanes = job.lanes or min(at_once // self._turn, 1 << (needed - 1).bit_length())
+        suits = 1 << ((held // self._turn).bit_length() - 1)
+        self.lanes = job.lanes or min(suits, 1 << (needed - 1).bit_length())
 
     def launch(self, sampler: Sampler, stops: Any) -> Iterator[tuple[Any, Any, list[Written]]]:
         """Yields examples, their conditions, and what each turn wrote for them."""
@@ -191,8 +192,9 @@ class _Runner:
             prefilled = read(own, donors)._replace(kept={})
             turns = np.arange(-(-self._samples // self._turn) * self._turn).reshape(-1, self._turn)
             requests = (Request(sampler, stops, turn) for turn in turns)
-            parts = [decode(program, self._most, shared, each, own, prefilled) for each in requests]
             used = min(lanes, rows - first)
+            sizes, live = (self._most, self._block), np.arange(lanes) < used
+            parts = [decode(program, *sizes, shared, r, own, prefilled, live) for r in requests]
             yield examples[:used], conditions[:used], parts
             for condition in self._unedited:
                 yield examples[:used], np.where(index == 0, condition, conditions)[:used], parts
