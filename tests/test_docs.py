@@ -17,6 +17,7 @@ CODE = {
 
 
 @pytest.mark.parametrize("name", CODE)
+@pytest.mark.slow
 def test_the_code_runs(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")

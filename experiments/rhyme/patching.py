@@ -16,7 +16,7 @@ from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition
 from experiments.rhyme.view import MOVES, View, conclude, gain, layers_of, peak, percent, tested
-from experiments.verdicts import Claim, shown
+from experiments.verdicts import NONE, Claim, shown
 
 WORD, NEWLINE = PLACES = ("rhyme word", "newline")
 _UNRELATED = couplets.Line("The forecast is for mild and cloudy weather", "weather", "")
@@ -27,9 +27,10 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
     """Patches each block's input at each position, and all blocks' at once."""
     pairs = bench.pairs
     clean, corrupt = (bench.encode(pairs, side, "start") for side in ("clean", "corrupt"))
-    positions = {WORD: couplets.rhyme_word, NEWLINE: couplets.newline}
+    positions: dict[str, couplets.Selector] = {WORD: couplets.rhyme_word}
     if couplets.from_newline(-1)(clean) != couplets.rhyme_word_end(clean):
         positions["newline - 1"] = couplets.from_newline(-1)
+    positions[NEWLINE] = couplets.newline
     positions |= {f"newline + {offset}": couplets.from_newline(offset) for offset in (1, 2, 3)}
     unrelated = llm_jax.encode(bench.model, _UNRELATED.prompt("with showers later on"))
     sources = {WORD: couplets.rhyme_word_end, NEWLINE: couplets.newline}
@@ -117,7 +118,7 @@ def report(view: View) -> Report:
     cases = {"Clean run": {"edit": "none"}, "Corrupt run": {"edit": "corrupt"}}
     cases |= {name: labels | {"layer": "all"} for name, labels in by_position.items()}
     rows = [
-        {"Run": name, "Paper": view.published(published[name]) if name in published else ""}
+        {"Run": name, "Paper": view.published(published.get(name, "")) or NONE}
         | {
             f"Corrupt: {outcome}": shown(
                 percent(scored.target_outcome == outcome, **labels), signed=False, seed=view.seed

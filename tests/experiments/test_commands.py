@@ -64,6 +64,7 @@ def test_the_demo_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
     assert not re.search(r'(src|href)="(?!data:)', page)
 
 
+@pytest.mark.slow
 def test_the_demo_can_run_again_but_never_over_other_work(tmp_path, capsys):
     quick = ("demo", "--limit", 1, "--steps", 2)
     assert scanlens(*quick) == scanlens(*quick) == scanlens(*quick, "--seed", 1) == 0
@@ -122,6 +123,7 @@ def test_verify_reports_each_step(capsys):
     assert shown.count("True") == 3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
     command = ("train", TINY, "--dtype", "bfloat16", "--out")
     assert scanlens(*command, "whole") == scanlens(*command, "parts", "--until", 3) == 0

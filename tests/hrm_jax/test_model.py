@@ -121,6 +121,7 @@ def test_one_and_four_devices_agree(trained, puzzles):
     np.testing.assert_allclose(one.y, four.y, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_edits_of_a_trained_model_match_upstream(trained, puzzles):
     states = ["z_H", "z_L"]
     edits = [

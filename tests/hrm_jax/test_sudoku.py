@@ -59,6 +59,7 @@ def test_the_solver_settles_nearly_empty_boards_and_knows_when_to_give_up(monkey
 
 
 @pytest.mark.parametrize("givens", [(22, 22), (26, 30), (40, 45), (81, 81)])
+@pytest.mark.slow
 def test_generated_puzzles_have_their_givens_and_one_solution(givens):
     made = sudoku.generate(3 if givens[0] == 22 else 25, givens, seed=1)
     assert (made.givens.min(), made.givens.max()) == givens

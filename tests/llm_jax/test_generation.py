@@ -136,3 +136,15 @@ def test_mistakes_are_named(llama, arguments, message, compilations):
     with pytest.raises(iv.InputError, match=message):
         llm_jax.generate(llama, IDS, **arguments)
     assert not compilations
+
+
+def test_a_sample_does_not_depend_on_how_many_others_there_are_or_when_they_stop(llama):
+    how = {
+        "max_tokens": 8,
+        "temperature": 1.0,
+        "stop": list(range(60)),
+        "devices": jax.devices()[:1],
+    }
+    many, few = (llm_jax.generate(llama, [[5, 6, 7], [8, 9]], samples=n, **how) for n in (150, 20))
+    assert set(many.length.values.ravel()) == set(range(1, 9))
+    np.testing.assert_array_equal(many.tokens[:, :20], few.tokens)

@@ -65,6 +65,7 @@ def test_a_batch_equals_each_prompt_alone(gemma):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("record", [(), WHOLE])
+@pytest.mark.slow
 def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, record):
     model = convert.load(gemma_folder, dtype=dtype)
     data = prompts(model, 3, 9, 6)
