@@ -24,6 +24,10 @@ _NAMES = {
     "row": "z_H, in one row's cells",
     "masked": "z_H, on boards that lack one row",
 }
+_MASKED = (
+    " Its row-masked one is on made-up inputs. Ours blanks one row of each solution, and patches "
+    "all of z_H."
+)
 
 
 def _windows(bench: Bench) -> dict[str, range]:
@@ -160,9 +164,9 @@ def report(bench: Bench, results: Results) -> Report:
         Section(
             "Spans of steps (A.7)",
             "Each puzzle keeps its own input and takes its states from the next puzzle's run. "
-            "Changes are in points. The paper's figures are for one pair after 8 steps, and its "
-            "row-masked one is on made-up inputs. Ours for that row blanks one row of each "
-            "solution, and patches all of z_H.",
+            "Changes are in points. The paper's figures are for one pair after 8 steps."
+            + _MASKED
+            * bench.is_sudoku,
             table=pd.DataFrame(rows),
         ),
         Section(

@@ -236,7 +236,7 @@ def _compare(
     ]
     notes = parts.notes(next(iter(done.values())).view.rule)
     report = Report(
-        "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, parts
+        "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, pages
     )
     with output.staged(folder, manifest) as scratch:
         output.as_text(numbers).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")

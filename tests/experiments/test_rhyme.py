@@ -145,6 +145,14 @@ def test_a_model_that_does_not_rhyme_is_no_evidence_and_its_text_stays_text(
     assert (tmp_path / "results.csv").read_text() == before
 
 
+def test_the_default_is_both_synthetic_decoders_in_one_report(tmp_path):
+    assert study("--limit", 12, "--samples", 2, "--part", "baseline", "--out", tmp_path) == 0
+    for route in ("direct", "relay"):
+        assert f"synthetic:{route}: Baseline" in page(tmp_path)
+        assert pd.read_csv(tmp_path / route / "results.csv").rhymes.mean() > 0.8
+    assert page(tmp_path).count("This model is synthetic") == 2
+
+
 def test_chance_is_rhyming_with_the_other_lines():
     texts = np.array([["a light", "a day"], ["a night", "a way"], ["a bite", "a sea"]], object)[
         :, None
