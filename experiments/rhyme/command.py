@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +17,7 @@ from analysis.rhymes import Rule
 from convert import weights
 from experiments import arguments, output, terminal
 from experiments.report import Report
-from experiments.rhyme import (
-    comparison,
-    couplets,
-    parts,
-    synthetic,
-)
+from experiments.rhyme import comparison, couplets, parts, synthetic
 from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
 from experiments.rhyme.parts import PARTS, SYNTHETIC
 from experiments.rhyme.view import View
@@ -44,52 +39,56 @@ def run(command: arguments.Study) -> int:
     check_number("--seed", command.seed, 0, 2**32 - 1)
     rule = Rule(paper=command.paper)
     if command.rescore:
-        stored, view = _load(command.rescore, rule)
-        job = stored["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
-        manifest = output.describe(job, stored["sources"])
-        folder = output.choose(command.out, "rhyme-rescored", manifest, output.SAME_RESULTS)
-        report = parts.gather(view, parts.part_reports(view))
-        output.announce(_write(folder, manifest, view, report), report)
-        return 0
+        return _rescore(command.rescore, rule, command.out)
     if command.compare:
-        loaded = {str(folder): _load(folder, rule) for folder in command.compare}
-        job = {
-            "compared": {
-                name: stored["job"]["weights_sha256"] for name, (stored, _) in loaded.items()
-            }
-        }
-        manifest = _manifest(
-            job, rule, ", ".join(view.model for _, view in loaded.values()), "stored results"
-        )
-        folder = output.choose(command.out, "rhyme-compared", manifest, output.SAME_RESULTS)
-        models = [view.model for _, view in loaded.values()]
-        names = models if len(set(models)) == len(models) else list(loaded)
-        done = [
-            Done(view, parts.gather(view, parts.part_reports(view))) for _, view in loaded.values()
-        ]
-        return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
+        return _compare_stored(command.compare, rule, command.out)
     with tempfile.TemporaryDirectory() as scratch:
-        if command.model != "bundled":
-            bench = _bench(command, command.model, rule, Path(scratch))
-            manifest = _describe(command, command.model, bench)
-            folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
-            one, folder = _study(command, command.model, bench, folder, manifest)
-            output.announce(folder, one.report)
-            return int(one.failed)
-        benches = {name: _bench(command, name, rule, Path(scratch)) for name in SYNTHETIC}
-        own = {name: _describe(command, name, bench) for name, bench in benches.items()}
-        manifest = own["synthetic:direct"] | {
-            "sources": own["synthetic:direct"]["sources"] | {"model": "two synthetic decoders"}
-        }
-        manifest["job"] = manifest["job"] | {"models": "both"}
+        if command.model == "bundled":
+            return _both_synthetic(command, rule, Path(scratch))
+        bench = _bench(command, command.model, rule, Path(scratch))
+        manifest = _describe(command, command.model, bench)
         folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
-        with output.staged(folder, manifest):
-            pass
-        both = {
-            n: _study(command, n, bench, folder / SYNTHETIC[n], own[n])[0]
-            for n, bench in benches.items()
-        }
-        return _compare(folder, manifest, both, whole=True)
+        done, folder = _study(command.model, bench, folder, manifest)
+    output.announce(folder, done.report)
+    return int(done.failed)
+
+
+def _rescore(source: Path, rule: Rule, out: Path | None) -> int:
+    stored, view = _load(source, rule)
+    job = stored["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
+    manifest = output.describe(job, stored["sources"])
+    folder = output.choose(out, "rhyme-rescored", manifest, output.SAME_RESULTS)
+    report = parts.gather(view, parts.part_reports(view))
+    output.announce(_write(folder, manifest, view, report), report)
+    return 0
+
+
+def _compare_stored(sources: Sequence[Path], rule: Rule, out: Path | None) -> int:
+    manifests, views = zip(*(_load(source, rule) for source in sources), strict=True)
+    models = [view.model for view in views]
+    job = {"compared_sha256": _digest([each["job"] for each in manifests])}
+    manifest = _manifest(job, rule, ", ".join(models), "stored results")
+    folder = output.choose(out, "rhyme-compared", manifest, output.SAME_RESULTS)
+    names = models if len(set(models)) == len(models) else map(str, sources)
+    done = (Done(view, parts.gather(view, parts.part_reports(view))) for view in views)
+    return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
+
+
+def _both_synthetic(command: arguments.Study, rule: Rule, scratch: Path) -> int:
+    benches = {name: _bench(command, name, rule, scratch) for name in SYNTHETIC}
+    own = {name: _describe(command, name, bench) for name, bench in benches.items()}
+    job = {"compared_sha256": _digest([each["job"] for each in own.values()])}
+    data = own["synthetic:direct"]["sources"]["data"]
+    manifest = _manifest(job, rule, "two synthetic decoders", data)
+    folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
+    with output.staged(folder, manifest):
+        pass
+    done = {n: _study(n, bench, folder / SYNTHETIC[n], own[n])[0] for n, bench in benches.items()}
+    return _compare(folder, manifest, done, whole=True)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> Bench:
@@ -124,12 +123,11 @@ def _manifest(job: Mapping[str, Any], rule: Rule, model: str, data: str) -> dict
 
 
 def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, Any]:
-    data = json.dumps([bench.lines, bench.given, bench.passages])
     job = {
         "architecture": bench.model.config.model_dump(exclude={"dtype"}, exclude_defaults=True),
         "weights_sha256": weights.digest(bench.model),
         "tokenizer_sha256": bench.model.vocabulary.digest(),
-        "data_sha256": hashlib.sha256(data.encode()).hexdigest(),
+        "data_sha256": _digest([bench.lines, bench.given, bench.passages]),
         "examples": {
             "lines": len(bench.lines),
             "pairs": len(bench.given),
@@ -153,7 +151,7 @@ def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, 
 
 
 def _study(
-    command: arguments.Study, source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any]
+    source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any]
 ) -> tuple[Done, Path]:
     """Runs each part, and writes all that there is so far after each."""
     faults = [

@@ -132,6 +132,7 @@ def test_a_converted_decoder_verifies(gemma_folder, tmp_path, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The cache is moved by XDG_CACHE_HOME.")
+@pytest.mark.slow
 def test_a_second_run_finds_its_programs_in_the_cache(llama_folder, tmp_path):
     (tmp_path / "pairs.jsonl").write_text(json.dumps(PAIRS[0]))
     script = f"""

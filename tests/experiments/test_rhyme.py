@@ -11,9 +11,10 @@ import convert
 import llm_jax
 from analysis.rhymes import Rule
 from experiments.cli import main
-from experiments.rhyme import baseline, bench, circuits, couplets, paper, synthetic
+from experiments.rhyme import baseline, bench, circuits, couplets, paper, parts, synthetic
 from experiments.rhyme.view import View
 from tests import decoders
+from tests.support import DATA
 
 
 def study(*arguments):
@@ -145,12 +146,20 @@ def test_a_model_that_does_not_rhyme_is_no_evidence_and_its_text_stays_text(
     assert (tmp_path / "results.csv").read_text() == before
 
 
+@pytest.mark.slow
 def test_the_default_is_both_synthetic_decoders_in_one_report(tmp_path):
     assert study("--limit", 12, "--samples", 2, "--part", "baseline", "--out", tmp_path) == 0
     for route in ("direct", "relay"):
         assert f"synthetic:{route}: Baseline" in page(tmp_path)
         assert pd.read_csv(tmp_path / route / "results.csv").rhymes.mean() > 0.8
     assert page(tmp_path).count("This model is synthetic") == 2
+
+
+@pytest.mark.slow
+def test_results_of_format_1_are_still_scored_whole(tmp_path):
+    assert study("--rescore", DATA / "format-1" / "rhyme", "--out", tmp_path) == 0
+    assert set(pd.read_csv(tmp_path / "verdicts.csv").part) == set(parts.PARTS)
+    assert "(newline): L1H2" in page(tmp_path)
 
 
 def test_chance_is_rhyming_with_the_other_lines():

@@ -125,6 +125,7 @@ def test_saved_probes_and_autoencoders_give_the_same_results_again(whole, tmp_pa
     pd.testing.assert_frame_equal(rows_of(tmp_path), rows_of(whole / "sae"))
 
 
+@pytest.mark.slow
 def test_a_maze_model_that_solves_nothing_gets_reasons_and_not_nan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["puzzles", "--task", "maze", "--side", "6", "--count", "3", "--out", "m.csv"]) == 0

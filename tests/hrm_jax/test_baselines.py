@@ -64,6 +64,7 @@ def test_the_gru_is_torchs():
     np.testing.assert_allclose(two_steps(model), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_flat_models_gradient_flows_through_its_last_pass_alone():
     model = make("recurrent", L_layers=1)
     start, x = model.init(EXAMPLE), model.embed(EXAMPLE)

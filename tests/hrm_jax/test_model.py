@@ -46,6 +46,7 @@ def test_bfloat16_computes_the_same_thing_more_coarsely(name):
 
 
 @pytest.mark.parametrize("name", RANDOM_MODELS)
+@pytest.mark.slow
 def test_every_site_holds_what_it_names_and_an_edit_there_takes_effect(name):
     batch, _ = reference(name)
     model, (config, tensors) = convert.load(DATA / name), upstream.read(locate(DATA / name))
@@ -81,6 +82,7 @@ def test_every_site_holds_what_it_names_and_an_edit_there_takes_effect(name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_null_edits_and_self_patches_change_not_one_bit(dtype, puzzles):
     model = convert.load(DATA / "hrm-rope", dtype=dtype)
     edits = [
@@ -106,6 +108,7 @@ def test_a_late_start_equals_a_full_run_bit_for_bit(trained, puzzles):
     np.testing.assert_array_equal(y[:, :2], y[:, 2:])
 
 
+@pytest.mark.slow
 def test_one_and_four_devices_agree(trained, puzzles):
     edits = [
         iv.zero("z_H", step=2),

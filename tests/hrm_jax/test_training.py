@@ -133,6 +133,7 @@ def test_a_slot_keeps_its_puzzle_until_it_halts(history):
     assert max(state.slots.steps.max() for state in states) == 3
 
 
+@pytest.mark.slow
 def test_exploration_keeps_eager_slots_going(puzzles):
     trainer = Trainer(
         tiny_run(batch=250, objective={"exploration": 0.3, "never_halt": 0.2}),

@@ -45,6 +45,7 @@ def test_each_condition_has_its_own_values_and_composed_parts_add_up():
     np.testing.assert_allclose(found[:, 3:], found[:, :2] + found[:, 2:3], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_integrated_gradients_on_hrm_add_up_to_the_effect_of_each_step(trained, puzzles):
     def metrics(output, example, unedited):
         return {"objective": puzzles.objective(output, example)}

@@ -51,6 +51,7 @@ def test_cached_generation_equals_rerunning_with_hooks(gemma, hooked):
         iv.compose(iv.mean("z", head=2), iv.add("logits", np.arange(300) / 100)),
     ],
 )
+@pytest.mark.slow
 def test_a_sweep_gives_generated_tokens_the_same_probability(gemma, edit):
     options = {"max_tokens": 6, "temperature": 2.0, "stop_at_eos": False}
     written = llm_jax.generate(gemma, IDS, edit, **options).isel(draw=0)
@@ -60,6 +61,7 @@ def test_a_sweep_gives_generated_tokens_the_same_probability(gemma, edit):
         np.testing.assert_allclose(written[f"{prefix}log_probs"].sum("at_token"), scored, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_draws_depend_on_the_seed_example_and_sample_alone(llama):
     def tokens(ids=IDS, edits=None, **options):
         options = {"max_tokens": 5, "temperature": 1.0, "top_p": 0.9, "samples": 70, **options}
@@ -138,6 +140,7 @@ def test_mistakes_are_named(llama, arguments, message, compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_sample_does_not_depend_on_how_many_others_there_are_or_when_they_stop(llama):
     how = {
         "max_tokens": 8,

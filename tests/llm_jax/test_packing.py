@@ -46,6 +46,7 @@ def assert_same(ours, theirs, atol=2e-5):
 @pytest.mark.parametrize(
     ("lengths", "devices", "lanes"), [((3, 9, 2, 6, 5), 4, 5), ((70, 33, 2, 4, 5), 1, None)]
 )
+@pytest.mark.slow
 def test_packed_rows_equal_whole_rows(gemma, lengths, devices, lanes):
     data, donor = prompts(gemma, *lengths), prompts(gemma, *lengths, seed=1)
     edits = every_kind(donor)
@@ -79,6 +80,7 @@ def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, record)
         assert ((result[name] == result[f"baseline_{name}"]) == result.present).all()
 
 
+@pytest.mark.slow
 def test_a_mean_counts_each_real_token_once(gemma):
     data = prompts(gemma, 2, 9, 5)
     kept = iv.sweep(gemma, data, record=iv.record("mlp_out", layer=1, position="prompt")).mlp_out

@@ -142,6 +142,7 @@ def test_attribution_equals_autograd(gemma, hooked):
     close(result.attribution[0], (changes * nudges.grad).sum((1, 3)).numpy())
 
 
+@pytest.mark.slow
 def test_integrated_gradients_add_up_to_the_effect_of_each_layer(gemma):
     result = llm_jax.attribution_patch(gemma, PAIRS, "attn_out", integrate=192)
     exact = llm_jax.patch(gemma, PAIRS, "attn_out", position="prompt")
