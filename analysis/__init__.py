@@ -7,6 +7,7 @@ from analysis.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
 from analysis.claims import Claim, Groups, compare, judge
 from analysis.heatmaps import heatmap
 from analysis.origin import Origin
+from analysis.plotting import plot
 from analysis.probe_fitting import ProbeRecipe, fit_probes
 from analysis.probes import Probes, shuffled
 from analysis.statistics import Estimate, corrected_interval, mean_interval, summarise
@@ -32,6 +33,7 @@ __all__ = [
     "held_out",
     "judge",
     "mean_interval",
+    "plot",
     "pooled",
     "shuffled",
     "summarise",

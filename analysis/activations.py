@@ -1,6 +1,7 @@
 """Activations kept on disk, and read a block at a time by whatever is fitted to them."""
 
 import dataclasses
+import itertools
 import math
 import os
 import shutil
@@ -15,11 +16,12 @@ from jaxtyping import Bool, Float, Int
 
 import interventions as iv
 from analysis.origin import Origin
+from analysis.recorded import Recorded
 from interventions.records import Record
 from interventions.sites import step_axis
 
 _EXAMPLES_IN_A_SWEEP = 64
-_BYTES_IN_A_BLOCK = 8 << 20
+_BYTES_IN_A_BLOCK, _BYTES_HELD = 8 << 20, 512 << 20
 # These read or number other examples, so a block at a time would not be the same edit.
 _ACROSS_EXAMPLES = {"mean", "resample", "patch", "noise"}
 _UNEVEN = "Among prompts of mixed lengths, select only positions that all of them have."
@@ -48,7 +50,7 @@ class Activations:
     `steps` numbers the second axis, which holds a decoder's layers; by default from 0.
     """
 
-    values: Float[np.ndarray, "example step position width"]
+    values: Float[Any, "example step position width"]
     origin: Origin = dataclasses.field(default_factory=Origin)
     steps: tuple[int, ...] = ()
 
@@ -61,6 +63,12 @@ class Activations:
             )
         object.__setattr__(self, "steps", tuple(map(int, self.steps or range(shape[1]))))
 
+    @classmethod
+    def of(cls, record: xr.DataArray, origin: Origin | None = None) -> "Activations":
+        """Wraps one condition's record from a sweep. One that was streamed stays on disk."""
+        values: Any = Recorded.of(record)
+        return cls(values, origin or Origin(), values.steps)
+
     def __len__(self) -> int:
         return len(self.values)
 
@@ -72,6 +80,8 @@ class Activations:
         if missing := set(steps) - set(self.steps):
             raise iv.InputError(f"Step {min(missing)} is not among those kept, {self.steps}.")
         chosen = [self.steps.index(step) for step in steps]
+        if isinstance(self.values, Recorded):
+            return dataclasses.replace(self, values=self.values.at(chosen), steps=tuple(steps))
         values = _on_disk((len(self), len(chosen), *self.values.shape[2:]))
         for examples in self.blocks():
             values[examples] = self.values[examples[:, None], chosen]
@@ -89,6 +99,31 @@ class Activations:
         examples = np.arange(len(self)) if chosen is None else np.flatnonzero(chosen)
         size = max(_BYTES_IN_A_BLOCK // (4 * math.prod(self.values.shape[1:])), 1)
         return (examples[first : first + size] for first in range(0, len(examples), size))
+
+    def draws(
+        self, examples: Int[np.ndarray, "example"], size: int, count: int, rng: np.random.Generator
+    ) -> Iterator[Float[np.ndarray, "vector width"]]:
+        """Yields batches of vectors, drawn with replacement from all steps and positions.
+
+        A record on disk is read by whole examples, so one that is large is drawn from a random
+        part at a time. `count`, the batches that will be taken, is spread over the parts.
+        """
+        _, steps, positions, width = self.values.shape
+        size, parts = min(size, len(examples) * steps * positions), 1
+        if isinstance(self.values, Recorded):
+            parts = min(
+                -(-4 * len(examples) * steps * positions * width // _BYTES_HELD), len(examples)
+            )
+        while True:
+            for part in np.array_split(rng.permutation(examples) if parts > 1 else examples, parts):
+                source, vectors = self, len(part) * steps * positions
+                if isinstance(self.values, Recorded):
+                    source, part = Activations(self.values[part]), np.arange(len(part))
+                turns = max(min(vectors // size, count // parts), 1)
+                for _ in range(turns) if parts > 1 else itertools.count():
+                    drawn = np.sort(rng.integers(vectors, size=size))
+                    example, *rest = np.unravel_index(drawn, (len(part), steps, positions))
+                    yield source.read((part[example], *rest))
 
     def spread(self, chosen: Bool[np.ndarray, "example"]) -> Float[np.ndarray, "2 step width"]:
         """Returns each channel's mean and variance at each step, over the chosen examples."""
@@ -123,9 +158,10 @@ def collect(
     where: Mapping[str, Any] | None = None,
     record: Sequence[Record] = (),
     progress: Callable[[int, int], None] | None = None,
+    out: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Collected:
-    """Runs a model a block of examples at a time, and keeps some sites in temporary files.
+    """Runs a model and keeps some sites on disk: in temporary files, or as Zarr in `out`.
 
     Args:
         model: Anything that `sweep` takes.
@@ -134,36 +170,43 @@ def collect(
         edit: One condition to run under.
         where: Selectors, as for `record`.
         record: Other records, which go in the result.
-        progress: Called with the examples done and their total.
+        progress: Called with the work done and the total.
+        out: A sweep's output folder. The same call resumes from it, or just opens it.
         **options: For `sweep`.
     """
     sites, where = [sites] if isinstance(sites, str) else sites, where or {}
-    if kinds := {term.kind for term in edit.terms} & _ACROSS_EXAMPLES if edit else None:
-        raise iv.InputError(f"collect cannot run {kinds.pop()}. Record it with sweep instead.")
+    if kinds := {term.kind for term in edit.terms} & _ACROSS_EXAMPLES if edit and not out else None:
+        raise iv.InputError(f"collect cannot run {kinds.pop()} without out=, a folder.")
     origins = {site: Origin.of(model, site, where) for site in sites}
-    names = {site: f"kept_{number}" for number, site in enumerate(sites)}
+    names = {site: site if out else f"kept_{number}" for number, site in enumerate(sites)}
     # The step axis must stay an axis, even if one step is chosen.
     axis = step_axis(model.sites)
     if isinstance(where.get(axis), int | np.integer):
         where = {**where, axis: [where[axis]]}
     kept = [iv.record(site, name=name, **where) for site, name in names.items()]
+
+    def run(examples: Any, **more: Any) -> tuple[dict[str, Activations], xr.Dataset]:
+        result = iv.sweep(model, examples, edit, record=[*kept, *record], **more, **options)
+        if result.attrs["grid"] != "[]":
+            raise iv.InputError("collect runs one condition, so its edit cannot hold each.")
+        own = [prefix + name for name in names.values() for prefix in ("", "baseline_")]
+        return {
+            s: Activations.of(result[n], origins[s]) for s, n in names.items()
+        }, result.drop_vars(own)
+
+    if out:
+        return Collected(*run(data, out=out, progress=progress))
     count, found, parts = _count(data), dict[str, Activations](), []
     for first in range(0, max(count, 1), _EXAMPLES_IN_A_SWEEP):
         block = slice(first, first + _EXAMPLES_IN_A_SWEEP)
-        result = iv.sweep(model, _take(data, block), edit, record=[*kept, *record], **options)
-        if result.attrs["grid"] != "[]":
-            raise iv.InputError("collect runs one condition, so its edit cannot hold each.")
-        for site, name in names.items():
-            values = result[name]
-            steps = values[values.dims[1]].values if model.sites[site].loops else [0]
-            shaped = values.values.reshape(len(values), len(steps), -1, values.shape[-1])
+        activations, scores = run(_take(data, block))
+        for site, part in activations.items():
+            shape = part.values.shape[1:]
             if site not in found:
-                space = _on_disk((count, *shaped.shape[1:]))
-                found[site] = Activations(space, origins[site], tuple(steps))
-            if shaped.shape[1:] != found[site].values.shape[1:]:
+                found[site] = dataclasses.replace(part, values=_on_disk((count, *shape)))
+            if shape != found[site].values.shape[1:]:
                 raise iv.InputError(_UNEVEN)
-            found[site].values[block] = shaped
-        scores = result.drop_vars([p + name for name in names.values() for p in ("", "baseline_")])
+            found[site].values[block] = part.values[np.arange(len(part))]
         parts.append(scores.assign_coords(example=first + scores.example))
         if progress:
             progress(min(block.stop, count), count)

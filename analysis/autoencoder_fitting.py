@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -66,7 +65,7 @@ def fit_autoencoder(
     if train.dtype != bool or train.shape != (len(activations),) or not train.any():
         raise InputError(f"train is a boolean mask that chooses among {len(activations)} examples.")
     rng = np.random.default_rng(seed)
-    batches = _batches(activations, np.flatnonzero(train), recipe.batch, rng)
+    batches = activations.draws(np.flatnonzero(train), recipe.batch, recipe.updates, rng)
     first = next(batches)
     # Training sees unit variance, so one rate suits activations of any size.
     centre, scale = first.mean(0), float(first.var(0).mean() ** 0.5) or 1.0
@@ -90,18 +89,6 @@ def fit_autoencoder(
     return dataclasses.replace(
         fitted, encoder_bias=scale * fitted.encoder_bias, centre=centre + scale * fitted.centre
     )
-
-
-def _batches(
-    activations: Activations, examples: np.ndarray, size: int, rng: np.random.Generator
-) -> Iterator[Batch]:
-    """Yields vectors drawn at random, with replacement, from all steps and positions."""
-    shape = (len(examples), *activations.values.shape[1:3])
-    size = min(size, int(np.prod(shape)))
-    while True:
-        drawn = np.sort(rng.integers(np.prod(shape), size=size))
-        example, step, position = np.unravel_index(drawn, shape)
-        yield activations.read((examples[example], step, position))
 
 
 @functools.partial(jax.jit, donate_argnums=1)

@@ -7,10 +7,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from analysis.display import Plot
+from analysis.heatmaps import signed
 from analysis.plots import STYLES, panels_for
 from analysis.statistics import Estimate, mean_interval
 
@@ -30,7 +31,7 @@ class Curve(NamedTuple):
         return cls(values[values.dims[0]].values, *mean_interval(values.values, seed=seed))
 
 
-def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str = "") -> Figure:
+def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str = "") -> Plot:
     """Plots curves by name, in panels by title. A name has one style in all panels."""
     figure, axes = panels_for(len(panels), columns=2 if len(panels) in (2, 4) else 3)
     names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
@@ -55,10 +56,10 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str =
     return figure
 
 
-def dots(panels: Mapping[str, Mapping[str, Estimate]], xlabel: str) -> Figure:
+def dots(panels: Mapping[str, Mapping[str, Estimate]], xlabel: str) -> Plot:
     """Plots named estimates one below the other, in panels side by side that share the names."""
     names = list(dict.fromkeys(name for rows in panels.values() for name in rows))
-    figure = Figure(figsize=(9.6, 1.1 + 0.27 * len(names)), layout="constrained")
+    figure = Plot((9.6, 1.1 + 0.27 * len(names)))
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for panel, (title, rows), (colour, marker) in zip(axes, panels.items(), STYLES, strict=False):
         panel.axvline(0, color="#555555", linewidth=0.8)
@@ -75,13 +76,13 @@ def dots(panels: Mapping[str, Mapping[str, Estimate]], xlabel: str) -> Figure:
 
 def matrices(
     panels: Mapping[str, Float[np.ndarray, "row column"]], xlabel: str, ylabel: str, label: str
-) -> Figure:
+) -> Plot:
     """Plots matrices of changes on one colour scale, with 0 as white."""
-    figure = Figure(figsize=(9.6, 4.2), layout="constrained")
+    figure = Plot((9.6, 4.2))
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     reach = max(np.abs(values).max() for values in panels.values()) or 1
     for panel, (title, values) in zip(axes, panels.items(), strict=True):
-        image = panel.imshow(values, "RdBu", vmin=-reach, vmax=reach, origin="lower", aspect="auto")
+        image = signed(panel, values, reach, "RdBu")
         panel.set(title=title, xlabel=xlabel)
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
@@ -90,7 +91,7 @@ def matrices(
     return figure
 
 
-def paths(groups: Mapping[str, Float[np.ndarray, "path step 2"]], labels: Sequence[str]) -> Figure:
+def paths(groups: Mapping[str, Float[np.ndarray, "path step 2"]], labels: Sequence[str]) -> Plot:
     """Plots each group's paths in a plane, and then all together. A dot starts, a cross ends."""
     figure, axes = panels_for(len(groups) + 1, columns=3)
     for panel, (name, points), (colour, _) in zip(axes, groups.items(), STYLES, strict=False):

@@ -1,73 +1,137 @@
 """Heatmaps of a grid of edits, with token labels."""
 
-import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
+from analysis.display import Plot
 from analysis.statistics import corrected_interval
 from interventions import InputError, suggest
+from interventions.results import swept
 
-_MOST_LABELS, _LONGEST_TOKEN = 64, 14
+_MOST_LABELS, _LONGEST_TOKEN, _MOST_MARKED = 64, 14, 20_000
+# Of the scale's end. Paler cells read as zero with or without colour.
+_STRIPED_FROM = 0.1
 
 
-def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Figure:
+def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Plot:
     """Plots a metric's mean change from the baseline, over a sweep's one or two dimensions.
 
     A dot marks each cell whose interval, corrected for the number of cells, leaves out 0.
-    A cell that no example has is grey.
+    Negative cells are striped, and a cell that no example has is grey.
     """
     if metric not in result.data_vars or f"baseline_{metric}" not in result:
         names = [str(name) for name in result.data_vars if f"baseline_{name}" in result]
         raise InputError(f"The result has no {metric!r}. {suggest(metric, names)}")
     change = result[metric].astype(float) - result[f"baseline_{metric}"]
-    grid = [name for name in json.loads(result.attrs["grid"]) if name in change.dims]
-    if len(grid) not in (1, 2) or change.ndim != len(grid) + 1:
+    if len(grid := swept(result)) not in (1, 2) or change.ndim != len(grid) + 1:
         raise InputError(f"A heatmap takes one or two dimensions. Select from {change.dims[1:]}.")
-    values = change.transpose(*grid, "example").values
-    shape = (-1, values.shape[-2])
-    estimate = corrected_interval(values.reshape(-1, values.shape[-1]))
-    mean, low, high = (x.reshape(shape) for x in estimate)
+    return heatmaps({"": change.transpose(*grid, "example")}, change_in(metric))
 
-    rows, columns = mean.shape
-    size = np.clip(2.5 + 0.4 * columns, 7, 14), np.clip(1.8 + 0.13 * rows, 2.4, 9)
-    figure = Figure(figsize=size, layout="constrained")
-    panel = figure.subplots()
-    panel.set_facecolor("#b0b0b0")
-    reach = np.abs(np.nan_to_num(mean)).max() or 1
-    image = panel.imshow(
-        mean, "RdBu_r", vmin=-reach, vmax=reach, aspect="auto", origin="lower", interpolation="none"
-    )
-    y, x = np.nonzero((low > 0) | (high < 0))
-    panel.scatter(x, y, s=5, c=np.where(np.abs(mean[y, x]) > 0.6 * reach, "white", "black"))
-    labels, every = _labels(result, grid[-1]), -(-columns // _MOST_LABELS)
-    slant: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
-    slant = slant if max(map(len, labels)) > 3 else {}
-    panel.set_xticks(range(0, columns, every), labels[::every], parse_math=False, **slant)
-    panel.set(xlabel=grid[-1], yticks=[])
-    if len(grid) == 2:
-        ticks = np.array(MaxNLocator(integer=True).tick_values(0, rows - 1), int)
-        ticks = np.unique(ticks[(ticks >= 0) & (ticks < rows)])
-        panel.set_yticks(ticks, np.array(_labels(result, grid[0]))[ticks], parse_math=False)
-        panel.set_ylabel(grid[0])
-    label = "estimated change" if metric == "attribution" else f"change in {metric}"
-    figure.colorbar(image, ax=panel, label=label)
+
+def change_in(metric: str) -> str:
+    """Names the difference between a metric and its baseline."""
+    return "estimated change" if metric == "attribution" else f"change in {metric}"
+
+
+def heatmaps(panels: Mapping[str, xr.DataArray], label: str, *, changes: bool = True) -> Plot:
+    """Plots means over the last axis, `example`, by title and on one scale."""
+    first = next(iter(panels.values()))
+    *axes, _ = map(str, first.dims)
+    stacked = np.stack([x.values for x in panels.values()])
+    columns, across = first.shape[-2], min(len(panels), 2)
+    estimate = corrected_interval(stacked.reshape(-1, stacked.shape[-1]))
+    means, lows, highs = (x.reshape(len(panels), -1, columns) for x in estimate)
+    rows, down = means.shape[1], -(-len(panels) // across)
+    width = np.clip(2.5 + 0.4 * columns * across, 7, 14 if columns <= _MOST_LABELS else 9.6)
+    figure = Plot((width, down * np.clip(1.8 + 0.13 * rows, 2.4, 9 / across)))
+    grid = list(figure.subplots(down, across, squeeze=False).flat)
+    while len(grid) > len(panels):
+        grid.pop().remove()
+    reach = np.abs(np.nan_to_num(means)).max() or 1
+    names = [labels(first, axis) for axis in axes]
+    for panel, title, mean, low, high in zip(grid, panels, means, lows, highs, strict=True):
+        image = signed(panel, mean, reach)
+        figure.details[image] = {"rows": names[0] if axes[1:] else [""], "columns": names[-1]}
+        figure.details[image] |= {"low": low, "high": high}
+        y, x = np.nonzero(((low > 0) | (high < 0)) & (changes and mean.size <= _MOST_MARKED))
+        panel.scatter(x, y, s=5, c=np.where(np.abs(mean[y, x]) > 0.6 * reach, "white", "black"))
+        label_axes(panel, axes, names, _MOST_LABELS // across)
+        panel.set_title(title, fontsize=11, parse_math=False)
+    figure.colorbar(image, ax=grid, label=label, shrink=1 / down)
     return figure
 
 
-def _labels(result: xr.Dataset, axis: str) -> list[str]:
+def signed(
+    panel: Axes, values: Float[np.ndarray, "row column"], reach: float, colours: str = "RdBu_r"
+) -> AxesImage:
+    """Draws values with 0 as white. Negative ones are striped, so the sign needs no colour."""
+    panel.set_facecolor("#b0b0b0")
+    image = panel.imshow(
+        values,
+        colours,
+        vmin=-reach,
+        vmax=reach,
+        aspect="auto",
+        origin="lower",
+        interpolation="none",
+    )
+    places = np.argwhere((values < -_STRIPED_FROM * reach) & (values.size <= _MOST_MARKED))
+    squares: Any = places[:, None, ::-1] + np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+    stripes = PolyCollection(squares, facecolor="none", edgecolor="white", hatch="///", linewidth=0)
+    panel.add_collection(stripes, autolim=False)
+    return image
+
+
+def label_axes(panel: Axes, axes: Sequence[str], names: Sequence[list[str]], most: int) -> None:
+    """Names a heatmap's one or two axes, and labels at most so many columns."""
+    every = -(-len(names[-1]) // most)
+    slant: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
+    every = every if max(map(len, names[-1])) > 3 else -(-len(names[-1]) // (most // 2))
+    slant = slant if max(map(len, names[-1])) > 3 else {}
+    panel.set_xticks(range(0, len(names[-1]), every), names[-1][::every], parse_math=False, **slant)
+    panel.set(xlabel=axes[-1], yticks=[])
+    if len(axes) == 2:
+        rows = len(names[0])
+        ticks = np.array(MaxNLocator(integer=True).tick_values(0, rows - 1), int)
+        ticks = np.unique(ticks[(ticks >= 0) & (ticks < rows)])
+        ticks = ticks if all(map(str.isdigit, names[0])) or rows > 24 else np.arange(rows)
+        panel.set_yticks(ticks, np.array(names[0])[ticks], parse_math=False)
+        panel.set_ylabel(axes[0])
+
+
+def labels(values: xr.DataArray, axis: str) -> list[str]:
     """Returns an axis's labels, with the first example's token; "…" means that others differ."""
-    labels = list(map(str, result[axis].values))
-    if "token" not in result.coords or axis not in result.token.dims:
-        return labels
-    columns = (result[name].transpose(axis, "example").values for name in ("token", "donor_token"))
+    if axis == "condition":
+        return _conditions(values)
+    found = list(map(str, values[axis].values))
+    if not {"token", "donor_token"} <= set(values.coords) or axis not in values.token.dims:
+        return found
+    columns = (values[name].transpose(axis, "example").values for name in ("token", "donor_token"))
     for number, (tokens, donors) in enumerate(zip(*columns, strict=True)):
         if pairs := [
             pair for pair in zip(tokens.tolist(), donors.tolist(), strict=True) if pair[0]
         ]:
             shown = " ← ".join(repr(token[:_LONGEST_TOKEN]) for token in dict.fromkeys(pairs[0]))
-            labels[number] = f"{shown}{' …' * (len(set(pairs)) > 1)}  {labels[number]}"
-    return labels
+            found[number] = f"{shown}{' …' * (len(set(pairs)) > 1)}  {found[number]}"
+    return found
+
+
+def _conditions(values: xr.DataArray) -> list[str]:
+    own = {n: x.values for n, x in values.coords.items() if x.dims == ("condition",)}
+    del own["condition"]
+    return [describe(dict(zip(own, row, strict=True))) for row in zip(*own.values(), strict=True)]
+
+
+def describe(condition: Mapping[Any, Any]) -> str:
+    """Returns a condition's labels as words, like "zero z_H, step 3"."""
+    given = {name: label for name, label in condition.items() if label != ""}
+    what = " ".join(str(given.pop(name)) for name in ("edit", "site") if name in given)
+    return ", ".join(filter(None, [what, *(f"{name} {label}" for name, label in given.items())]))

@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from analysis.display import Plot
 from analysis.statistics import Estimate
 
 # Told apart by marker as well as by colour.
@@ -28,10 +28,10 @@ STYLES = (
 
 def panels_for(
     count: int, *, columns: int = 2, sharey: bool = False
-) -> tuple[Figure, list[mpl.axes.Axes]]:
+) -> tuple[Plot, list[mpl.axes.Axes]]:
     """Returns a figure as wide as a report, and its panels in rows."""
     rows, columns = -(-count // columns), min(count, columns)
-    figure = Figure(figsize=(9.6, 3.4 + 2.5 * (rows - 1)), layout="constrained")
+    figure = Plot((9.6, 3.4 + 2.5 * (rows - 1)))
     panels = list(figure.subplots(rows, columns, sharey=sharey, squeeze=False).flat)
     while len(panels) > count:
         panels.pop().remove()
@@ -45,7 +45,7 @@ def panels_for(
     return figure, panels
 
 
-def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
+def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Plot:
     """Plots each site's paired change against the edited step, with "all" set apart.
 
     Args:
@@ -77,7 +77,7 @@ def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
     return figure
 
 
-def level_by_step(estimates: Mapping[str, Estimate]) -> Figure:
+def level_by_step(estimates: Mapping[str, Estimate]) -> Plot:
     """Plots shares after each step, with their intervals: a panel for each title."""
     figure, panels = panels_for(len(estimates))
     colour, marker = STYLES[0]
@@ -88,7 +88,7 @@ def level_by_step(estimates: Mapping[str, Estimate]) -> Figure:
     return figure
 
 
-def recovery(edited: xr.DataArray, baseline: xr.DataArray, label: str) -> Figure:
+def recovery(edited: xr.DataArray, baseline: xr.DataArray, label: str) -> Plot:
     """Plots a share after each step, for an edit at each step: a panel for each site.
 
     Args:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 import interventions as iv
 
 RESAMPLES = 4000
-_VALUES_AT_ONCE = 4_000_000
+_VALUES_AT_ONCE, _CELLS_AT_ONCE = 4_000_000, 2000
 
 
 class Estimate(NamedTuple):
@@ -36,7 +36,12 @@ def mean_interval(values: Shaped[np.ndarray, "*batch example"], *, seed: int = 0
         wilson = np.vectorize(
             lambda hits: tuple(scipy.stats.binomtest(hits, count).proportion_ci(method="wilson"))
         )
-        return Estimate(mean, *wilson(values.sum(-1)))
+        hits, places = np.unique(values.sum(-1), return_inverse=True)
+        return Estimate(mean, *np.array(wilson(hits))[:, places.reshape(mean.shape)])
+    if values.ndim == 2 and len(values) > _CELLS_AT_ONCE:
+        starts = range(0, len(values), _CELLS_AT_ONCE)
+        parts = [mean_interval(values[first:][:_CELLS_AT_ONCE], seed=seed) for first in starts]
+        return Estimate(*np.concatenate(parts, axis=1))
     # A resample is a count for each example, so all rows' means are one matrix product.
     rng, rows = np.random.default_rng(seed), values.astype(np.float64)
     at_once = max(_VALUES_AT_ONCE // count, 1)
@@ -81,19 +86,21 @@ def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
         changes = values.astype(np.float64) - values[0]
         columns = {"metric": metric, "examples": pd.notna(values).sum(1)}
         columns |= where_known(values, seed)._asdict()
-        names = ("change", "change_low", "change_high")
-        columns |= dict(zip(names, where_known(changes, seed), strict=True))
+        paired = ("change", "change_low", "change_high")
+        columns |= dict(zip(paired, where_known(changes, seed), strict=True))
         _, low, high = np.pad(corrected_interval(changes[1:]), ((0, 0), (1, 0)))
         parts.append(conditions.assign(**columns, corrected_low=low, corrected_high=high))
-    return pd.concat(parts, ignore_index=True)
+    names = "edit site metric examples mean low high change corrected_low corrected_high"
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=names.split())
 
 
 def where_known(values: Shaped[np.ndarray, "cell example"], seed: int) -> Estimate:
     """Returns `mean_interval` of each cell's values that are not NaN."""
     found = np.full((3, len(values)), np.nan)
-    patterns, pattern_of = np.unique(pd.notna(values), axis=0, return_inverse=True)
-    for number, known in enumerate(patterns):
-        if known.any():
-            cells = pattern_of.ravel() == number
+    patterns: dict[bytes, list[int]] = {}
+    for cell, known in enumerate(pd.notna(values)):
+        patterns.setdefault(known.tobytes(), []).append(cell)
+    for pattern, cells in patterns.items():
+        if (known := np.frombuffer(pattern, bool)).any():
             found[:, cells] = mean_interval(values[cells][:, known], seed=seed)
     return Estimate(*found)

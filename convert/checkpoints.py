@@ -1,16 +1,19 @@
-"""`load` and `save`, for every format."""
+"""`load`, `outline` and `save`, for every format."""
 
 import contextlib
+import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import jax
+
 from convert import huggingface, native, upstream, weights
-from convert.sources import locate
+from convert.sources import holds_decoder, locate
 from hrm_jax import PuzzleModel, Reasoner
-from interventions import InputError, suggest
+from interventions import InputError, meshes, suggest
 from llm_jax import Decoder
 from llm_jax.config import DType
 
@@ -18,7 +21,14 @@ Format = Literal["orbax", "torch"]
 PathLike = str | os.PathLike[str]
 
 
-def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None = None) -> Any:
+def load(
+    source: PathLike,
+    *,
+    dtype: DType = "float32",
+    config: PathLike | None = None,
+    mesh: meshes.Shape | None = None,
+    devices: Sequence[jax.Device] | None = None,
+) -> Any:
     """Loads a puzzle model or a `Decoder`. It needs no torch, and runs no code from the files.
 
     Args:
@@ -27,24 +37,53 @@ def load(source: PathLike, *, dtype: DType = "float32", config: PathLike | None 
             to a hub id to choose a reasoner's file.
         dtype: The type to compute in, whatever the checkpoint was trained in.
         config: An upstream reasoner's YAML, if it is not beside the weights.
+        mesh: Such as "2x4": two copies of the weights, each split over four devices. By default
+            they are split only as far as a device's memory demands.
+        devices: Those of the mesh. By default, all local devices.
     """
+    split = functools.partial(meshes.split, shape=mesh, devices=devices)
+    return _read(source, dtype, config, split, values=True)
+
+
+def outline(
+    source: PathLike,
+    *,
+    dtype: DType = "float32",
+    config: PathLike | None = None,
+    mesh: meshes.Shape | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    memory: int | None = None,
+) -> Any:
+    """Returns a model for `estimate`. A decoder's weights are neither downloaded nor read.
+
+    `memory` stands in for the bytes that a device has. The other arguments are those of `load`.
+    """
+    split = functools.partial(meshes.split, shape=mesh, devices=devices, memory=memory)
+    return _read(source, dtype, config, split, values=False)
+
+
+def _read(
+    source: PathLike, dtype: str, config: PathLike | None, split: meshes.Split, *, values: bool
+) -> Any:
     if dtype not in get_args(DType):
         raise InputError(f"There is no dtype {dtype!r}. {suggest(dtype, get_args(DType))}")
-    path, change = locate(source), {"dtype": dtype}
+    path, change = locate(source, weights=values), {"dtype": dtype}
     try:
         if config and path.is_dir():
             raise InputError(f"{source} holds its own config, so {config} would not be used.")
-        if path.is_dir() and not (path / native.DESCRIPTION).is_file():
-            return huggingface.read(path, dtype)
-        if path.is_dir() and native.holds_decoder(path):
-            return native.read_decoder(path, dtype)
+        ours = (path / native.DESCRIPTION).is_file()
+        if holds_decoder(path):
+            read = native.read_decoder if ours else huggingface.read
+            return (read if values else huggingface.outline)(path, dtype, split)
         if dtype == "float16":
             raise InputError("There is no dtype 'float16' for HRM or TRM. Use bfloat16 or float32.")
-        if not path.is_dir():
+        if ours:
+            found, arrays = native.read(path)
+            model = weights.fill(weights.blueprint(found.model_copy(update=change)), arrays)
+        else:
             found, tensors = upstream.read(path, Path(config) if config else None)
-            return upstream.from_state_dict(found.model_copy(update=change), tensors)
-        found, arrays = native.read(path)
-        return weights.fill(weights.blueprint(found.model_copy(update=change)), arrays)
+            model = upstream.from_state_dict(found.model_copy(update=change), tensors)
+        return weights.spread(model, split)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 

@@ -1,10 +1,10 @@
-"""Hugging Face's names for a decoder's tensors, and streaming them onto the device."""
+"""Hugging Face's names for a decoder's tensors, and streaming them onto the devices."""
 
 import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 from convert import weights
-from interventions import InputError
+from interventions import InputError, hosts
+from interventions.meshes import Split
 from llm_jax import Config, Decoder
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -57,27 +58,75 @@ def tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
         yield from zip(theirs, weight[None] if name in _OUTSIDE else weight, strict=True)
 
 
-def assemble(config: Config, stored: Mapping[str, Stored]) -> tuple[Config, dict[str, Array]]:
-    """Checks every tensor, then reads them one at a time and sends each full stack to the device.
-
-    A weight keeps its stored type, unless the type to compute in is narrower.
-    """
+def assemble(
+    config: Config, stored: Mapping[str, Stored], split: Split
+) -> tuple[Config, dict[str, Array]]:
+    """Checks every tensor, then reads them one at a time and sends them to the devices."""
     config, stored = _settle_head(config, _text_tower(stored))
     table, shapes = names(config), config.shapes() | config.layer_shapes()
     weights.check_shapes({each: shapes[name] for name in table for each in table[name]}, stored)
-    found = {}
+    kinds = {
+        name: functools.reduce(jnp.promote_types, (stored[each].dtype for each in theirs))
+        for name, theirs in table.items()
+    }
+
+    def read(name: str, dtype: np.dtype) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            tensor = stored[name].read().astype(dtype, copy=False)
+        if not np.isfinite(tensor).all():
+            raise InputError(f"The tensor {name} is not finite in {dtype}.")
+        return tensor
+
+    found, described = {}, outline(config, kinds, split)
     # Reading a tensor takes room for a copy of it, so the largest go while there is most room.
     for name in sorted(table, key=lambda name: -math.prod(shapes[name])):
-        dtype = functools.reduce(jnp.promote_types, (stored[each].dtype for each in table[name]))
-        dtype = min(dtype, jnp.dtype(config.dtype), key=lambda kind: kind.itemsize)
-        stack = _aligned(config.shapes()[name], dtype)
-        for each, place in zip(table[name], stack.reshape(-1, *shapes[name]), strict=True):
-            with np.errstate(over="ignore"):
-                place[...] = stored[each].read()
-            if not np.isfinite(place).all():
-                raise InputError(f"The tensor {each} is not finite in {dtype}.")
-        found[name] = jax.device_put(stack, may_alias=True).block_until_ready()
+        like = described[name]
+        parts = map(functools.partial(read, dtype=like.dtype), table[name])
+        found[name] = (_in_shards if like.sharding else _whole)(like, parts).block_until_ready()
     return config, {name: found[name] for name in table}
+
+
+def outline(
+    config: Config, stored: Mapping[str, Any], split: Split
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Describes each weight. It keeps its stored type, unless that to compute in is narrower."""
+    described = {
+        name: jax.ShapeDtypeStruct(
+            shape, min(map(jnp.dtype, (stored[name], config.dtype)), key=lambda t: t.itemsize)
+        )
+        for name, shape in config.shapes().items()
+    }
+    shardings = split(described, config.split_axes())
+    return {name: x.update(sharding=shardings.get(name)) for name, x in described.items()}
+
+
+def _whole(like: jax.ShapeDtypeStruct, tensors: Iterator[np.ndarray]) -> Array:
+    stack = _aligned(like.shape, like.dtype)
+    for layer, tensor in enumerate(tensors):
+        stack.reshape(-1, *tensor.shape)[layer] = tensor
+    return jax.device_put(stack, may_alias=True)
+
+
+def _in_shards(like: jax.ShapeDtypeStruct, tensors: Iterator[np.ndarray]) -> Array:
+    """Fills a weight on the devices. Each gets only its own part, and the host holds one tensor."""
+    stack = None
+    for layer, tensor in enumerate(tensors):
+        if tensor.shape == like.shape:
+            return hosts.place(tensor, like.sharding)
+        # As bits, since a CPU would widen a whole 16-bit stack to write into it.
+        bits = hosts.place(tensor.view(f"uint{8 * tensor.itemsize}")[None], like.sharding)
+        if stack is None:
+            stack = jnp.zeros(like.shape, bits.dtype, device=like.sharding)
+        stack = _set_layer(stack, bits, layer).block_until_ready()
+    return _as_floats(stack, like.dtype)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_layer(stack: Array, tensor: Array, layer: int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, tensor, layer, 0)
+
+
+_as_floats = jax.jit(jax.lax.bitcast_convert_type, static_argnums=1)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -14,6 +14,7 @@ from convert import decoder_config, decoder_tensors
 from convert.decoder_config import CONFIG, read_json
 from convert.decoder_tensors import Stored
 from interventions import InputError
+from interventions.meshes import Split
 from llm_jax import Decoder
 from llm_jax.vocabulary import VOCABULARY_FILES, Vocabulary
 
@@ -22,7 +23,7 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float
 _SHARD_BYTES = 4_000_000_000
 
 
-def read(folder: Path, dtype: str) -> Decoder:
+def read(folder: Path, dtype: str, split: Split) -> Decoder:
     """Loads a decoder, a tensor at a time."""
     config = decoder_config.parse(read_json(folder / CONFIG), folder / CONFIG, dtype)
     stored: dict[str, Stored] = {}
@@ -30,7 +31,18 @@ def read(folder: Path, dtype: str) -> Decoder:
         if twice := stored.keys() & (found := _contents(shard)).keys():
             raise InputError(f"{shard} holds {min(twice)}, and so does another shard.")
         stored |= found
-    return Decoder(*decoder_tensors.assemble(config, stored), Vocabulary(folder.absolute()))
+    return Decoder(*decoder_tensors.assemble(config, stored, split), Vocabulary(folder.absolute()))
+
+
+def outline(folder: Path, dtype: str, split: Split) -> Decoder:
+    """Describes a decoder from config.json alone, which one of our checkpoints has too."""
+    values = read_json(folder / CONFIG)
+    config = decoder_config.parse(values, folder / CONFIG, dtype)
+    said = [values.get("dtype"), values.get("torch_dtype")]
+    stored = dict.fromkeys(config.shapes(), next((k for k in said if k in _DTYPES.values()), dtype))
+    return Decoder(
+        config, decoder_tensors.outline(config, stored, split), Vocabulary(folder.absolute())
+    )
 
 
 def write(folder: Path, model: Decoder) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import PyTree
@@ -15,6 +16,7 @@ import llm_jax
 from convert import decoder_tensors, huggingface, weights
 from hrm_jax import Config, PuzzleModel
 from interventions import InputError
+from interventions.meshes import Split
 from llm_jax import Decoder
 from llm_jax.vocabulary import Vocabulary
 
@@ -37,7 +39,7 @@ def write(folder: Path, model: PuzzleModel | Decoder, training: PyTree = None) -
     for part, tree in parts.items():
         arrays = {name: np.asarray(leaf) for name, leaf in weights.flatten(tree).items()}
         in_chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-        ocp.PyTreeCheckpointer().save((folder / part).absolute(), arrays, save_args=in_chunks)
+        _checkpointer().save((folder / part).absolute(), arrays, save_args=in_chunks)
         # Orbax leaves the writer's absolute path in its marker, and checkpoints get shared.
         for marker in (folder / part).glob("commit_success.txt"):
             marker.write_text("Complete.\n", encoding="utf-8")
@@ -61,11 +63,11 @@ def read(folder: Path) -> tuple[Config, dict[str, np.ndarray]]:
     return config, read_part(folder, "weights")
 
 
-def read_decoder(folder: Path, dtype: str) -> Decoder:
+def read_decoder(folder: Path, dtype: str, split: Split) -> Decoder:
     """Returns a decoder, read a tensor at a time."""
     description, path = _description(folder), (folder / "weights").absolute()
     values = {**description.get("config", {}), "dtype": dtype}
-    config, reader = llm_jax.Config.checked(values, folder / DESCRIPTION), ocp.PyTreeCheckpointer()
+    config, reader = llm_jax.Config.checked(values, folder / DESCRIPTION), _checkpointer()
 
     def read_tensor(name: str) -> np.ndarray:
         with _reading(path):
@@ -77,14 +79,22 @@ def read_decoder(folder: Path, dtype: str) -> Decoder:
             name: decoder_tensors.Stored(x.shape, x.dtype, functools.partial(read_tensor, name))
             for name, x in reader.metadata(path).item_metadata.tree.items()
         }
-    return Decoder(*decoder_tensors.assemble(config, stored), Vocabulary(folder.absolute()))
+    return Decoder(*decoder_tensors.assemble(config, stored, split), Vocabulary(folder.absolute()))
 
 
 def read_part(folder: Path, part: str) -> dict[str, np.ndarray]:
     """Returns a reasoner's "weights" or "training" arrays, checked against their digest."""
     description, path = _description(folder), (folder / part).absolute()
     with _reading(path):
-        return _checked(ocp.PyTreeCheckpointer().restore(path), description["sha256"][part], path)
+        return _checked(_checkpointer().restore(path), description["sha256"][part], path)
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """Returns one that works alone. By default Orbax waits for every process of a cluster."""
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 @contextlib.contextmanager

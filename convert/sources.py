@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import hrm_jax
-from convert import decoder_config, huggingface
+from convert import decoder_config, huggingface, native
 from convert.native import DESCRIPTION
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
 from interventions import InputError, suggest
@@ -20,8 +20,11 @@ BASELINES = {
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<file>[\w./-]+))?")
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
-    """Returns one of our checkpoint folders, a Hugging Face folder, or an upstream weights file."""
+def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
+    """Returns one of our checkpoint folders, a Hugging Face folder, or an upstream weights file.
+
+    Without `weights`, those of a decoder are not downloaded.
+    """
     if source == "bundled":
         return BUNDLED
     if isinstance(source, str) and source.startswith("bundled:"):
@@ -35,11 +38,16 @@ def locate(source: str | os.PathLike[str]) -> Path:
         return path
     # A mistyped path under a folder that exists is not sent to the hub.
     if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)) and not path.parent.exists():
-        return _download(hub["repo"], hub["file"])
+        return _download(hub["repo"], hub["file"], weights)
     raise InputError(
         f"There is no model at {source}. Give a checkpoint file or folder, a hub id such as "
         "sapientinc/HRM-checkpoint-sudoku-extreme, or bundled."
     )
+
+
+def holds_decoder(path: Path) -> bool:
+    """Says whether what `locate` found is a decoder."""
+    return path.is_dir() and (not (path / DESCRIPTION).is_file() or native.holds_decoder(path))
 
 
 def steps_in(folder: Path) -> list[Path]:
@@ -67,7 +75,7 @@ def _in_folder(folder: Path) -> Path:
     )
 
 
-def _download(repo: str, file: str | None) -> Path:
+def _download(repo: str, file: str | None, weights: bool) -> Path:
     wanted = [Path(file)] if file else [Path(name) for name in WEIGHT_NAMES]
     configs = [wanted[0].with_name(name) for name in (*CONFIG_NAMES, decoder_config.CONFIG)]
     folder = _fetch(repo, [path.as_posix() for path in wanted + configs])
@@ -78,8 +86,8 @@ def _download(repo: str, file: str | None) -> Path:
         # An architecture that cannot run is refused before its weights are fetched.
         decoder_config.parse(decoder_config.read_json(config), repo)
         # The weights come last, so a cache that has them has all the rest.
-        _fetch(repo, list(VOCABULARY_FILES))
-        return _fetch(repo, [huggingface.INDEX, "model*.safetensors"])
+        folder = _fetch(repo, list(VOCABULARY_FILES))
+        return _fetch(repo, [huggingface.INDEX, "model*.safetensors"]) if weights else folder
     raise InputError(
         f"{repo} has no file named {' or '.join(map(str, wanted))}, and no decoder's config.json. "
         f"If it is an HRM or TRM, name its weights as {repo}:FILE."

@@ -10,10 +10,13 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from hrm_jax import Config, PuzzleModel, build
-from interventions import InputError
+from interventions import InputError, hosts
+from interventions.meshes import Split
 from interventions.trees import digest, flatten
 
-__all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten"]
+__all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten", "spread"]
+
+_SPLIT_AXES = {"qkv": -1, "out": -2, "gate_up": -1, "down": -2}
 
 
 def blueprint(config: Config) -> PuzzleModel:
@@ -27,6 +30,20 @@ def fill(like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
     check({name: leaf.shape for name, leaf in wanted.items()}, arrays)
     leaves = [jnp.asarray(arrays[name], leaf.dtype) for name, leaf in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def spread(model: PuzzleModel, split: Split) -> PuzzleModel:
+    """Splits a puzzle model's matrices over devices, if the mesh asks for it."""
+    leaves = flatten(model)
+    axes = {
+        name: leaf.ndim + _SPLIT_AXES[part]
+        for name, leaf in leaves.items()
+        if (part := name.rpartition(".")[2]) in _SPLIT_AXES
+    }
+    if not (shardings := split(leaves, axes)):
+        return model
+    placed = [hosts.place(leaf, shardings[name]) for name, leaf in leaves.items()]
+    return jax.tree.unflatten(jax.tree.structure(model), placed)
 
 
 def check(shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, np.ndarray]) -> None:

@@ -39,6 +39,58 @@ class Running:
     """For random edits and for intervals."""
     dtype: DType = "float32"
     """The type to compute in."""
+    mesh: str | None = None
+    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Distributed:
+    """The flags of every command that can run on several hosts."""
+
+    coordinator: str | None = None
+    """For several hosts: HOST:PORT of process 0, or auto on a Cloud TPU."""
+    processes: int | None = None
+    """How many processes there are."""
+    process: int | None = None
+    """This one's number, from 0."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep(Distributed):
+    """Run any sweep from a file. Run the same command again to resume."""
+
+    spec: Positional[Annotated[Path, arg(metavar="SPEC")]]
+    """A TOML file."""
+    dry_run: bool = False
+    """Check the file and print its rows, FLOPs, memory and disk. No decoder's weights load."""
+    device_memory: float | None = None
+    """For --dry-run: plan for accelerators of this many GB."""
+    shard: str | None = None
+    """i/n runs only part i, from 0, of n, into a subfolder. See merge."""
+    mesh: str | None = None
+    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
+    model: str | None = None
+    """In place of the file's."""
+    data: str | None = None
+    """In place of the file's."""
+    limit: int | None = None
+    """In place of the file's."""
+    seed: int | None = None
+    """In place of the file's."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """In place of the file's."""
+    out: Path | None = None
+    """The folder for results; by default one under runs/."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Merge:
+    """Join the shards of a sweep, and write its results. Gaps and overlaps are refused."""
+
+    shards: Positional[Annotated[tuple[Path, ...], arg(metavar="DIR [DIR ...]")]]
+    """The shards' folders, or the --out that holds them."""
+    out: Path | None = None
+    """The folder for results; by default the one that holds the shards."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +152,7 @@ class Solve(Running):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Patch:
+class Patch(Distributed):
     """Map where a decoder carries the difference between pairs of prompts."""
 
     model: str
@@ -141,6 +193,8 @@ class Patch:
     """For intervals."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The type to compute in."""
+    mesh: str | None = None
+    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
     out: Path | None = None
     """The folder for results; by default one under runs/."""
 
@@ -180,7 +234,7 @@ class Verify:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Train:
+class Train(Distributed):
     """Train a reasoner. Run the same command again to resume."""
 
     config: Positional[Annotated[str, arg(metavar="CONFIG")]]
@@ -217,4 +271,4 @@ class Puzzles:
     """A new file; by default, standard output."""
 
 
-Command = Demo | Solve | Study | Patch | Convert | Verify | Train | Puzzles
+Command = Demo | Solve | Study | Patch | Sweep | Merge | Convert | Verify | Train | Puzzles

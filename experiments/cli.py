@@ -1,13 +1,19 @@
 """The entry point of `scanlens`."""
 
+import contextlib
+import errno
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tyro
 
-from experiments.arguments import Command
+from experiments.arguments import Command, Demo, Merge, Patch, Study, Sweep, Train
+
+_RESUMABLE = (Demo, Study, Patch, Sweep, Merge, Train)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,22 +26,68 @@ def main(argv: Sequence[str] | None = None) -> int:
         args=argv,
         config=(tyro.conf.FlagCreatePairsOff,),
     )
-    # Imported only now, because JAX takes seconds to load.
-    from experiments import commands
-    from interventions import InputError
+    with _plain_manners():
+        return _run(command)
 
+
+class _TerminatedError(KeyboardInterrupt):
+    """SIGTERM, which is how a scheduler pre-empts a job."""
+
+
+def _terminate(*_: object) -> None:
+    raise _TerminatedError
+
+
+@contextlib.contextmanager
+def _plain_manners() -> Iterator[None]:
+    """Prints warnings without their source, and lets SIGTERM commit what is finished."""
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain(message)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _complain(message: object) -> None:
+    print(f"scanlens: {message}", file=sys.stderr)
+
+
+def _run(command: Command) -> int:
+    again = " Run the same command again to go on." * isinstance(command, _RESUMABLE)
+    try:
+        # Imported only now, because JAX takes seconds to load.
+        from experiments import cluster, commands
+        from interventions import InputError
+    except KeyboardInterrupt as stop:
+        return _stopped(stop, "")
     try:
         return commands.run(command)
     except InputError as error:
-        print(f"scanlens: {error}", file=sys.stderr)
+        _complain(error)
+        code = 2
     except BrokenPipeError:
         # The reader has all that it wants; keep Python from complaining as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        code = 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        print(f"scanlens: {where}{error.strerror or error}.", file=sys.stderr)
-    except KeyboardInterrupt:
-        print("scanlens: interrupted.", file=sys.stderr)
-        return 130
-    return 2
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        _complain(f"{where}{error.strerror or error}.{f' Make room.{again}' * full}")
+        code = 2
+    except KeyboardInterrupt as stop:
+        code = _stopped(stop, again)
+    except Exception as error:
+        if not cluster.is_joined():
+            raise
+        cause = str(error).partition("\n")[0][:300]
+        _complain(f"This process or another has failed, so all stop.{again} The error: {cause}")
+        code = 1
+    return cluster.abandon(code) if cluster.is_joined() else code
+
+
+def _stopped(stop: KeyboardInterrupt, advice: str) -> int:
+    terminated = isinstance(stop, _TerminatedError)
+    _complain(f"{'terminated' if terminated else 'interrupted'}.{advice}")
+    return 128 + (signal.SIGTERM if terminated else signal.SIGINT)

@@ -15,10 +15,11 @@ import analysis
 import convert
 import interventions as iv
 from convert import checkpoints
-from experiments import arguments, demo, loading, output, patching, solve, terminal, train
+from experiments import arguments, demo, folders, loading, output, patching, solve, terminal, train
 from experiments.hrm import command as studies
 from experiments.report import Report
 from experiments.rhyme import command as rhyme
+from experiments.sweep import command as sweeps
 from hrm_jax import maze, sudoku, tasks
 from hrm_jax.grids import Grids
 
@@ -37,6 +38,10 @@ def run(command: arguments.Command) -> int:
             _solve(command)
         case arguments.Patch():
             patching.run(command)
+        case arguments.Sweep():
+            sweeps.run(command)
+        case arguments.Merge():
+            sweeps.merge(command)
         case arguments.Convert():
             checkpoints.require_free(command.destination)
             model = convert.load(command.source, config=command.config)
@@ -90,15 +95,14 @@ def _sweep(
         puzzles = tasks.read(model.config, command.data, command.limit)
     options |= {"steps": steps, "seed": command.seed}
     job = loading.job(name, model, puzzles, command) | options
-    manifest = output.describe(job, {"model": command.model, "data": command.data})
-    folder = None
-    if command.out or default_folder:
-        folder = output.choose(command.out, default_folder or name, manifest, output.SAME_RESULTS)
-    with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
-        result = sweep(model, puzzles, progress=progress, **options)
-    summary = analysis.summarise(result, seed=command.seed)
-    report = report_on(result, summary, puzzles)
-    output.publish(folder, manifest, result, iv.table(result), summary, report)
+    manifest = folders.describe(job, {"model": command.model, "data": command.data})
+    claim = folders.claimed(command.out, default_folder or name, manifest)
+    with claim if command.out or default_folder else contextlib.nullcontext() as folder:
+        with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
+            result = sweep(model, puzzles, progress=progress, out=folder, **options)
+        summary = analysis.summarise(result, seed=command.seed)
+        report = report_on(result, summary, puzzles)
+        output.publish(folder, manifest, result, iv.table(result), summary, report)
     return result, puzzles
 
 

@@ -1,22 +1,26 @@
-"""What every command that runs a model on puzzles does first."""
+"""What every command that runs a model does first."""
 
 from typing import Any
 
 import convert
 import interventions as iv
-from convert import weights
-from experiments import arguments, terminal
+from convert import sources, weights
+from experiments import arguments, cluster, terminal
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
 from interventions.job import MOST_STEPS, check_number
+from llm_jax import Decoder
 
 
 def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
     """Returns the model, and the steps to run it for."""
     check_number("--seed", command.seed, 0, 2**32 - 1)
+    cluster.simulate(command.mesh)
     iv.use_cpu_cores()
     with terminal.spinner("Loading"):
-        model = convert.load(command.model, dtype=command.dtype, config=command.config)
+        model = convert.load(
+            command.model, dtype=command.dtype, config=command.config, mesh=command.mesh
+        )
     if not isinstance(model, PuzzleModel):
         raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
     steps = model.num_steps if command.steps is None else command.steps
@@ -25,14 +29,28 @@ def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
     return model, steps
 
 
+def is_reasoner(source: str) -> bool:
+    """Says whether a checkpoint is a puzzle model's, without starting JAX."""
+    return not sources.holds_decoder(sources.locate(source, weights=False))
+
+
+def fingerprint(model: PuzzleModel | Decoder) -> dict[str, Any]:
+    """Returns the part of a manifest that a model decides."""
+    is_decoder = isinstance(model, Decoder)
+    return {
+        "architecture": model.config.model_dump(exclude={"dtype"}, exclude_defaults=is_decoder),
+        "weights_sha256": weights.digest(model),
+        **({"tokenizer_sha256": model.vocabulary.digest()} if isinstance(model, Decoder) else {}),
+    }
+
+
 def job(
     name: str, model: PuzzleModel, puzzles: Grids, command: arguments.Running
 ) -> dict[str, Any]:
     """Returns the part of a manifest that these inputs decide."""
     return {
         "command": name,
-        "architecture": model.config.model_dump(exclude={"dtype"}),
-        "weights_sha256": weights.digest(model),
+        **fingerprint(model),
         "data_sha256": weights.digest(puzzles),
         "examples": len(puzzles),
         "dtype": command.dtype,

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+import jax
 import pandas as pd
 import xarray as xr
 
@@ -13,18 +14,36 @@ import analysis
 import convert
 import interventions as iv
 import llm_jax
-from convert import weights
-from experiments import arguments, output, patching_report, terminal
+from experiments import (
+    arguments,
+    cluster,
+    folders,
+    loading,
+    output,
+    patching_report,
+    selectors,
+    terminal,
+)
 
 _MOST_INDICES = 1_000_000
+_NOT_THE_JOB = ("model", "data", "limit", "out", "mesh", "coordinator", "processes", "process")
+_METHODS: dict[str, Any] = {
+    "exact": llm_jax.patch,
+    "attribution": llm_jax.attribution_patch,
+    "path": llm_jax.path_patch,
+}
 
 
 def run(command: arguments.Patch) -> None:
     """Loads, checks the output folder, patches, writes the files and prints the summary."""
     where, method = _selectors(command), _method(command)
     pairs = llm_jax.read_pairs(command.data, command.limit)
+    cluster.simulate(command.mesh, command.processes)
+    cluster.join(command)
     with terminal.spinner("Loading"):
-        model = convert.load(command.model, dtype=command.dtype)
+        model = convert.load(
+            command.model, dtype=command.dtype, mesh=command.mesh, devices=jax.devices()
+        )
     if not isinstance(model, llm_jax.Decoder):
         raise iv.InputError(f"patch needs a Llama, Qwen or Gemma, and {command.model} is not one.")
     site = command.site or ("z" if command.method == "path" else "resid_pre")
@@ -34,28 +53,26 @@ def run(command: arguments.Patch) -> None:
     flags = {k: v for k, v in dataclasses.asdict(command).items() if v not in (None, ())}
     job = {
         "command": "patch",
-        "architecture": model.config.model_dump(exclude={"dtype"}, exclude_defaults=True),
-        "weights_sha256": weights.digest(model),
-        "tokenizer_sha256": model.vocabulary.digest(),
+        **loading.fingerprint(model),
         "data_sha256": hashlib.sha256(json.dumps(pairs).encode()).hexdigest(),
         "examples": len(pairs),
-        **{k: v for k, v in flags.items() if k not in ("model", "data", "limit", "out")},
+        **{k: v for k, v in flags.items() if k not in _NOT_THE_JOB},
         "site": site,
     }
-    manifest = output.describe(job, {"model": command.model, "data": str(command.data)})
-    folder = output.choose(command.out, "patch", manifest, output.SAME_RESULTS)
+    manifest = folders.describe(job, {"model": command.model, "data": str(command.data)})
     where |= {"direction": command.direction, "chat": command.chat, "mid_word": command.mid_word}
-    with terminal.progress_bar(f"Patching {len(pairs):,} pairs") as progress:
-        where |= method | {"progress": progress, "seed": command.seed}
-        if command.method == "path":
-            result = llm_jax.path_patch(model, pairs, **where)
-        elif command.method == "attribution":
-            result = llm_jax.attribution_patch(model, pairs, site, **where)
-        else:
-            result = llm_jax.patch(model, pairs, site, **where)
-    summary = analysis.summarise(result, seed=command.seed)
-    report = patching_report.report(result, summary, pairs)
-    output.publish(folder, manifest, result, _rows(result), summary, report)
+    where |= method | {"seed": command.seed, "devices": jax.devices()}
+    where |= {} if command.method == "path" else {"site": site}
+    with folders.claimed(command.out, "patch", manifest) as folder:
+        with terminal.progress_bar(f"Patching {len(pairs):,} pairs") as progress:
+            result = _METHODS[command.method](model, pairs, progress=progress, out=folder, **where)
+
+        def publish() -> None:
+            summary = analysis.summarise(result, seed=command.seed)
+            report = patching_report.report(result, summary, pairs)
+            output.publish(folder, manifest, result, _rows(result), summary, report)
+
+        cluster.hosts().decide(publish)
 
 
 def _selectors(command: arguments.Patch) -> dict[str, Any]:
@@ -83,17 +100,7 @@ def _selectors(command: arguments.Patch) -> dict[str, Any]:
 def _selector(axis: str, text: str) -> Any:
     if (word := text.strip().lower()) in ("each", "all"):
         return iv.each if word == "each" else word
-    indices: list[int] = []
-    for part in word.split(","):
-        if not (match := re.fullmatch(r"\s*(?:(-?\d{1,6})|(\d{1,6})\s*-\s*(\d{1,6}))\s*", part)):
-            raise iv.InputError(
-                f"--{axis} takes each, all, or numbers like 0,5,10-15; not {text!r}."
-            )
-        low, high = int(match[1] or match[2]), int(match[1] or match[3])
-        if high < low:
-            raise iv.InputError(f"--{axis} has the range {part.strip()}, which runs backwards.")
-        indices += range(low, high + 1)
-    return iv.each(indices)
+    return iv.each(selectors.indices(text, f"--{axis}"))
 
 
 def _method(command: arguments.Patch) -> dict[str, Any]:

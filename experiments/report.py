@@ -1,23 +1,20 @@
 """A self-contained HTML report: sections of text, figures, boards and tables."""
 
-import base64
 import dataclasses
 import functools
-import io
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
-import matplotlib as mpl
 import pandas as pd
-from matplotlib.figure import Figure
 
+from analysis.display import Plot
 from experiments.boards import Board
 
 # Columns of sentences, which read better from the left.
 PROSE = (
     "Claim",
+    "Condition",
     "The paper's claims",
     "Added controls",
     "Finding",
@@ -33,14 +30,14 @@ class Section:
 
     heading: str
     text: str
-    figure: Figure | None = None
+    figure: Plot | None = None
     boards: Sequence[Sequence[Board]] = ()
     table: pd.DataFrame | None = None
 
     @functools.cached_property
     def image(self) -> str | None:
-        """The figure as a data URL, drawn once however many pages show it."""
-        return _data_url(self.figure) if self.figure else None
+        """The figure as HTML, drawn once however many pages show it."""
+        return self.figure.html(self.heading) if self.figure else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,18 +70,6 @@ class Report:
         )
         page = environment.get_template("report.html")
         return page.render(report=self, manifest=manifest, prose=PROSE)
-
-
-def _data_url(figure: Figure) -> str:
-    svg = io.BytesIO()
-    # Text stays text, so the browser draws the tokens that matplotlib's font lacks.
-    with (
-        mpl.rc_context({"svg.hashsalt": "scanlens", "svg.fonttype": "none"}),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing|.*does not support .* natively")
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
 def with_interval(

@@ -1,6 +1,8 @@
 """Progress bars, tables and boards for the terminal."""
 
 import contextlib
+import sys
+import time
 from collections.abc import Callable, Iterator
 
 import pandas as pd
@@ -12,6 +14,7 @@ from rich.text import Text
 from experiments.boards import Board
 from experiments.report import PROSE
 
+_SECONDS_BETWEEN_LINES = 60
 _STYLES = {"given": "bold", "right": "cyan", "wrong": "bold red underline", "blank": "dim"}
 _STYLES |= {"wall": "dim", "end": "bold green", "path": "cyan", "missed": "bold red"}
 
@@ -34,7 +37,17 @@ def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[i
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=transient) as bar:
         task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        logged = time.monotonic()
+
+        def update(done: int, total: int) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, total=total)
+            # A log file would otherwise show nothing until the end.
+            if not bar.console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LINES:
+                print(f"{label}: {done / total:.1%}", file=sys.stderr, flush=True)
+                logged = time.monotonic()
+
+        yield update
 
 
 def spinner(label: str) -> contextlib.AbstractContextManager[object]:

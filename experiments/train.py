@@ -1,8 +1,8 @@
 """`scanlens train`: reads a config, then trains, saves and resumes."""
 
+import functools
 import math
 import shutil
-import tomllib
 from pathlib import Path
 
 import jax
@@ -11,11 +11,12 @@ import pandas as pd
 
 import hrm_jax
 from convert import checkpoints, native, sources, weights
-from experiments import arguments, output, terminal
+from experiments import arguments, cluster, folders, output, terminal
 from hrm_jax import tasks
 from hrm_jax.grids import Grids
 from hrm_jax.training import Run, Trainer, TrainState
 from interventions import InputError, suggest
+from interventions.hosts import fetch
 
 CONFIGS = Path(hrm_jax.__file__).parent / "configs"
 LOG = "log.csv"
@@ -28,10 +29,7 @@ def read_config(name: str) -> Run:
     path = shipped.get(name, Path(name))
     if not path.is_file():
         raise InputError(f"{name} is neither a file nor a shipped config. {suggest(name, shipped)}")
-    try:
-        run = Run.checked(tomllib.loads(path.read_text(encoding="utf-8-sig")), name)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{name} is not valid TOML: {error}") from None
+    run = Run.read(path)
     if run.data.path and name not in shipped:
         data = run.data.model_copy(update={"path": path.parent / run.data.path.expanduser()})
         return run.model_copy(update={"data": data})
@@ -43,16 +41,22 @@ def train(command: arguments.Train) -> None:
     run = _with_flags(read_config(command.config), command)
     if command.until is not None and command.until < 1:
         raise InputError(f"--until must be at least 1, not {command.until}.")
+    cluster.join(command)
     puzzles = _puzzles(run)
-    trainer = Trainer(run, puzzles)
+    trainer = Trainer(run, puzzles, jax.devices())
     settings = run.model_dump(mode="json", exclude={"save_every": True, "data": {"path"}})
-    manifest = output.describe(
+    manifest = folders.describe(
         {"command": "train", **settings, "data_sha256": weights.digest(puzzles)},
         {"config": command.config, "data": str(run.data.path or "generated")},
     )
-    folder = output.choose(command.out, f"train-{Path(command.config).stem}", manifest, ("job",))
-    state, log = _resume(trainer, folder)
-    end = min(command.until or run.updates, run.updates)
+    name = f"train-{Path(command.config).stem}"
+    with folders.claimed(command.out, name, manifest, anywhere=True) as folder:
+        done = _train(trainer, folder, min(command.until or run.updates, run.updates))
+    terminal.say(f"Trained for {done:,} updates. Use it with --model {folder}")
+
+
+def _train(trainer: Trainer, folder: Path, end: int) -> int:
+    run, (state, log) = trainer.run, _resume(trainer, folder)
     with terminal.progress_bar("Training") as progress:
         while (done := int(state.done)) < end:
             progress(done, end)
@@ -64,11 +68,9 @@ def train(command: arguments.Train) -> None:
                 raise InputError(f"The loss is not finite by update {stop}. Lower the rate.")
             log.append({"update": stop, **scores})
             if stop % run.save_every == 0 or stop == end:
-                with output.staged(folder, manifest) as scratch:
-                    pd.DataFrame(log).to_csv(scratch / LOG, index=False, float_format="%.6g")
-                _save(state, folder)
+                cluster.hosts().decide(functools.partial(_save, fetch(state), log, folder))
                 terminal.say(f"Saved update {stop:,} of {run.updates:,}, loss {scores['loss']:.3f}")
-    terminal.say(f"Trained for {int(state.done):,} updates. Use it with --model {folder}")
+    return done
 
 
 def _with_flags(run: Run, command: arguments.Train) -> Run:
@@ -98,16 +100,30 @@ def _puzzles(run: Run) -> Grids:
 
 
 def _resume(trainer: Trainer, folder: Path) -> tuple[TrainState, list[dict]]:
-    if not (saved := sources.steps_in(folder)):
+    """Reads the last checkpoint in the first process, and gives it to any others."""
+    hosts, like = cluster.hosts(), jax.eval_shape(trainer.start)
+    arrays = {name: np.zeros(x.shape, x.dtype) for name, x in weights.flatten(like).items()}
+
+    def read() -> tuple[str, list[dict]] | None:
+        if not (saved := sources.steps_in(folder)):
+            return None
+        stored = weights.fill(like, native.read_part(saved[-1], "training"))
+        arrays.update({name: np.array(x) for name, x in weights.flatten(stored).items()})
+        log = pd.read_csv(folder / LOG).to_dict("records") if (folder / LOG).exists() else []
+        return str(saved[-1]), log
+
+    if not (found := hosts.decide(read)):
         return trainer.start(), []
-    state = weights.fill(jax.eval_shape(trainer.start), native.read_part(saved[-1], "training"))
-    terminal.say(f"Resuming from {saved[-1]}")
-    log = pd.read_csv(folder / LOG).to_dict("records") if (folder / LOG).exists() else []
-    return state, [row for row in log if row["update"] <= int(state.done)]
+    hosts.share(list(arrays.values()))
+    terminal.say(f"Resuming from {found[0]}")
+    state = weights.fill(like, arrays)
+    return state, [row for row in found[1] if row["update"] <= int(state.done)]
 
 
-def _save(state: TrainState, folder: Path) -> None:
+def _save(state: TrainState, log: list[dict], folder: Path) -> None:
     """Adds a checkpoint. Earlier ones keep their model but give up the state for resuming."""
+    with output.staged(folder) as scratch:
+        pd.DataFrame(log).to_csv(scratch / LOG, index=False, float_format="%.6g")
     earlier = sources.steps_in(folder)
     with checkpoints.new_folder(folder / f"step_{int(state.done)}") as scratch:
         native.write(scratch, state.trained_model(), state)

@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from hrm_jax.base import Output
+from interventions.store.fingerprint import known_as
 
 MOST_PUZZLES = 10_000_000
 
 
+@known_as("solution_log_prob")
 def solution_log_prob(output: Output, puzzle: "Grids") -> Float[Array, ""]:
     """Returns the mean log-probability of the right token over the cells."""
     return jnp.take_along_axis(output.log_probs, puzzle.labels[:, None], -1).mean()

@@ -61,12 +61,14 @@ class Attention(nnx.Module):
         if config.positions == "rope":
             q, k = rope(q, config.rope_theta), rope(k, config.rope_theta)
         q, k, v = tap("q", q), tap("k", k), tap("v", v)
-        # Heads go first before each product: XLA picks slower layouts for the einsums on a CPU.
-        q, k, v = q.swapaxes(0, 1), k.transpose(1, 2, 0), v.swapaxes(0, 1)
-        scores = jnp.matmul(q, k, preferred_element_type=jnp.float32)
-        pattern = tap("pattern", jax.nn.softmax(scores * config.head_width**-0.5).astype(x.dtype))
-        z = tap("z", (pattern @ v).swapaxes(0, 1))
-        return linear(z.reshape(x.shape), self.out)
+        scale = config.head_width**-0.5
+        if (z := tap.attention("pattern", q, k, v, scale)) is None:
+            # Heads go first: XLA picks slower layouts for the einsums on a CPU.
+            q, k, v = q.swapaxes(0, 1), k.transpose(1, 2, 0), v.swapaxes(0, 1)
+            scores = jnp.matmul(q, k, preferred_element_type=jnp.float32)
+            pattern = tap("pattern", jax.nn.softmax(scores * scale).astype(x.dtype))
+            z = (pattern @ v).swapaxes(0, 1)
+        return linear(tap("z", z).reshape(x.shape), self.out)
 
 
 class GatedMLP(nnx.Module):

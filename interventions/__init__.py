@@ -23,7 +23,9 @@ from interventions.lens import lens
 from interventions.records import Labelled, record
 from interventions.results import table
 from interventions.sites import Model, Site, State
-from interventions.sweep import sweep
+from interventions.store import Shelf
+from interventions.store.reading import merge, open_results
+from interventions.sweep import estimate, sweep
 from interventions.tap import Tap
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "InputError",
     "Labelled",
     "Model",
+    "Shelf",
     "Site",
     "State",
     "Tap",
@@ -39,10 +42,13 @@ __all__ = [
     "attribute",
     "compose",
     "each",
+    "estimate",
     "freeze",
     "lens",
     "mean",
+    "merge",
     "noise",
+    "open_results",
     "patch",
     "project_out",
     "record",

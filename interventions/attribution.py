@@ -3,26 +3,29 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from interventions.binding import Bound
-from interventions.devices import lanes_per_device, size_in_bytes
+from interventions.devices import size_in_bytes
+from interventions.driver import Progress, drive
 from interventions.edits import Edit
 from interventions.errors import InputError
 from interventions.gates import Gated, Objective, gate_gradients
 from interventions.job import Job, check_number, prepare
 from interventions.program import BY_LANE, UNEDITED, Rows, Scores, Shared
 from interventions.records import Labelled
-from interventions.results import Results
-from interventions.runner import lanes_of, one_behind, shared_of
+from interventions.runner import lanes_of, shared_of
 from interventions.sites import Model
-from interventions.sweep import counter
+from interventions.store import Out, fingerprint
+
+# One backward pass: the example, the variant, the step that moves, and how far.
+Point = tuple[int, int, int, float]
 
 
 def attribute(
@@ -37,7 +40,8 @@ def attribute(
     precision: str = "highest",
     lanes: int | None = None,
     devices: Sequence[jax.Device] | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
+    out: Out = None,
 ) -> xr.Dataset:
     """Estimates each condition's effect as (edited - unedited activation) times the gradient.
 
@@ -67,22 +71,64 @@ def attribute(
             "Attribution needs an edit, and cannot estimate freeze, restore or under, which act "
             "only on a run that has already changed. Use sweep for those."
         )
-    count, conditions = job.examples.count, len(job.grid.conditions)
-    results = Results(job, _scores(np.zeros(1), np.zeros(1)))
-    slots = [_Slot(job, number, objective, integrate) for number in range(len(job.program.slots))]
-    shared, advance = shared_of(job), counter(progress, sum(slot.work for slot in slots))
-    effects, unedited = np.zeros((count, conditions + 1)), np.zeros(count)
-    for slot in slots:
-        slot.add_to(effects, unedited, shared, advance)
-    if not effects.any():
+
+    def options_of_job() -> dict[str, Any]:
+        traced = fingerprint.of_function(
+            objective, fingerprint.output_of(job), job.examples.take(0)
+        )
+        return {"objective": traced, "integrate": integrate}
+
+    start = functools.partial(_Attributor, objective=objective, integrate=integrate)
+    attrs = {"integrate": integrate}
+    result = drive(job, start, out=out, progress=progress, attrs=attrs, options=options_of_job)
+    if not result.attribution.fillna(0).any():
         raise InputError(
             "Every attribution is exactly 0. Either the edits change nothing, or the objective "
             "has no gradient, as with an argmax or a count."
         )
-    examples, columns = np.indices(effects.shape).reshape(2, -1)
-    scores = _scores(effects.ravel(), (unedited[:, None] + effects).ravel())
-    results.add(Rows(examples, np.where(columns < conditions, columns, UNEDITED), scores))
-    return results.dataset({**job.describe(slots[0].lanes), "integrate": integrate})
+    return result
+
+
+class _Attributor:
+    """A worker that takes a block of examples through every slot, and then has their rows."""
+
+    def __init__(self, job: Job, objective: Objective, integrate: int) -> None:
+        self._job, numbers = job, range(len(job.program.slots))
+        self._slots = [_Slot(job, number, objective, integrate) for number in numbers]
+        self.score_shapes = _scores(np.zeros(1), np.zeros(1))
+        self.sizes = (self._slots[0].lanes,)
+        self.work = job.examples.count * sum(slot.passes for slot in self._slots)
+        self._sums: dict[int, Float[np.ndarray, "column"]] = {}
+
+    def launch(self, todo: Bool[np.ndarray, "example column"]) -> Iterator[tuple[Any, int]]:
+        job, shared = self._job, shared_of(self._job)
+        passes = sum(slot.passes for slot in self._slots)
+        # Enough examples to fill the lanes, and no more, so that they finish soon.
+        lanes = self.sizes[0] * job.copies
+        size = lanes // math.gcd(lanes, *(slot.passes for slot in self._slots))
+        for first in range(0, job.examples.count, size):
+            block = np.arange(first, min(first + size, job.examples.count))
+            if not todo[block].any():
+                yield None, len(block) * passes
+                continue
+            for number, slot in enumerate(self._slots):
+                for points, outputs in slot.launch(block, shared):
+                    yield (number, points, outputs), len(points)
+            yield (None, block, None), 0
+
+    def rows(self, outputs: tuple[Any, Any, Any]) -> Iterator[Rows]:
+        (number, points, found), conditions = outputs, len(self._job.grid.conditions)
+        if number is not None:
+            for point, value, gradient in zip(points, *found, strict=False):
+                # The last place holds the unedited objective.
+                sums = self._sums.setdefault(int(point[0]), np.zeros(conditions + 1))
+                self._slots[number].add_to(sums, point, value, gradient)
+            return
+        effects = np.stack([self._sums.pop(example) for example in points.tolist()])
+        unedited, effects[:, -1] = effects[:, -1:].copy(), 0
+        rows, columns = np.indices(effects.shape).reshape(2, -1)
+        scores = _scores(effects.ravel(), (unedited + effects).ravel())
+        yield Rows(points[rows], np.where(columns < conditions, columns, UNEDITED), scores)
 
 
 def _scores(effects: Float[np.ndarray, "row"], estimates: Float[np.ndarray, "row"]) -> Scores:
@@ -115,42 +161,29 @@ class _Slot:
             variants.setdefault(key, []).append(condition)
         self._variants = list(variants.values())
         self._integrate, self._stepped = integrate, bool(site.loops)
-        self.work = job.examples.count * sum(len(self._points(v)) for v in self._variants)
+        self.passes = sum(len(self._points(variant)) for variant in self._variants)
         activations = [size_in_bytes(x) for x in job.layout.activations.values()]
         inner = max(
             math.prod(job.layout.sizes[name][loop] for loop in each.loops[1:])
             for name, each in job.layout.sites.items()
         )
-        suits = lanes_per_device(
-            job.devices,
-            widest=max(activations),
-            per_lane=inner * (sum(activations) + 3 * job.program.steps * max(activations)),
-            shared=size_in_bytes(job.shared),
-        )
-        self.lanes = job.lanes or suits
+        per_lane = inner * (sum(activations) + 3 * job.program.steps * max(activations))
+        self.lanes = job.room.lanes(widest=max(activations), per_lane=per_lane, given=job.lanes)
 
     def add_to(
-        self,
-        effects: np.ndarray,
-        unedited: np.ndarray,
-        shared: Shared,
-        advance: Callable[[int], None],
+        self, sums: Float[np.ndarray, "column"], point: Point, value: float, gradient: np.ndarray
     ) -> None:
-        """Adds to the effects, by example and condition, and fills in the unedited objective."""
-        for rows, (values, gradients) in one_behind(self._launch(shared)):
-            for (example, variant, step, share), value, gradient in zip(
-                rows, values, gradients, strict=False
-            ):
-                if not share:
-                    unedited[example] = value
-                    if self._integrate:
-                        continue
-                steps = slice(step, step + 1) if share and self._stepped else slice(None)
-                for condition in self._variants[variant]:
-                    first, *rest = self._masks(self._usage.bound[condition], example)
-                    picked = gradient[steps][np.ix_(first[steps], *rest)]
-                    effects[example, condition] += picked.sum(dtype=float) / max(self._integrate, 1)
-            advance(len(rows))
+        """Adds one backward pass to an example's effects, and fills in its unedited objective."""
+        example, variant, step, share = point
+        if not share:
+            sums[-1] = value
+            if self._integrate:
+                return
+        steps = slice(step, step + 1) if share and self._stepped else slice(None)
+        for condition in self._variants[variant]:
+            first, *rest = self._masks(self._usage.bound[condition], example)
+            picked = gradient[steps][np.ix_(first[steps], *rest)]
+            sums[condition] += picked.sum(dtype=float) / max(self._integrate, 1)
 
     def _points(self, variant: list[int]) -> list[tuple[int, float]]:
         """Returns the step to move and how far, for each backward pass. The first moves nothing."""
@@ -164,14 +197,15 @@ class _Slot:
         own = (mask[example] if mask.ndim == 2 else mask for mask in masks)
         return [mask[:size] for mask, size in zip(own, self._axes.values(), strict=True)]
 
-    def _launch(self, shared: Shared) -> Iterator[tuple[list[Any], Any]]:
-        job, lanes = self._job, self.lanes * len(self._job.devices)
-        waiting = (
+    def launch(
+        self, block: Int[np.ndarray, "example"], shared: Shared
+    ) -> Iterator[tuple[list[Point], Any]]:
+        """Starts the backward passes of some examples, and yields each call's and its outputs."""
+        job, lanes = self._job, self.lanes * self._job.copies
+        waiting: Iterator[Any] = (
             (example, number, *point)
             for number, variant in enumerate(self._variants)
-            for example, point in itertools.product(
-                range(job.examples.count), self._points(variant)
-            )
+            for example, point in itertools.product(block.tolist(), self._points(variant))
         )
 
         @functools.lru_cache(1)

@@ -137,13 +137,10 @@ def _mean(term: Term, layout: Layout, masks: dict[str, np.ndarray]) -> Keep:
 
 def check_fit(term: Term, op: ops.Op, layout: Layout) -> None:
     """Refuses an op whose arrays do not fit its site, without running it."""
-    site, whole = layout.site(term.site), layout.activations[term.site]
-    sizes = dict(zip(site.axes, whole.shape, strict=True))
-    if layout.positions:
-        sizes.pop("position", None)
-    x = jax.ShapeDtypeStruct(tuple(sizes.values()), whole.dtype)
-    axes = ", ".join(f"{axis}: {size}" for axis, size in sizes.items())
-    token = " for one token" if len(sizes) < whole.ndim else ""
+    x, names = layout.operand(term.site), layout.site(term.site).axes
+    token = " for one token" if x.ndim < len(names) else ""
+    names = tuple(axis for axis in names if not token or axis != "position")
+    axes = ", ".join(f"{axis}: {size}" for axis, size in zip(names, x.shape, strict=True))
     misfit = f"{term!r} does not fit its site, whose axes{token} are ({axes})"
     try:
         y = jax.eval_shape(lambda op, x: op(x, ops.Context(None, jax.random.key(0))), op, x)

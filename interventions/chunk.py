@@ -33,7 +33,7 @@ from interventions.sites import step_axis
 from interventions.tap import Coordinates, Tap
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="spare", keep_unused=True)
 def run_chunk(
     program: Program,
     shared: Shared,
@@ -42,12 +42,13 @@ def run_chunk(
     baseline: Trace | None,
     donors: Sequence[Array | None],
     references: Sequence[PyTree],
+    spare: Trace | None,
 ) -> tuple[Trace, Scores]:
     """Runs lanes for the steps from `span[0]` up to `span[1]`; the rest are their baseline's.
 
     `donors` has, for each slot, what the donor's run kept. `references` has the output of the
-    reference's run, if there is one. With None for those and the baseline, this serves only to
-    find the shapes of a trace.
+    reference's run, if there is one. `spare` gives up its buffers to the new trace. With None for
+    all those and the baseline, this serves only to find the shapes of a trace.
     """
     run = jax.vmap(
         lambda *arguments: _Run(program, *arguments).run(),
@@ -55,14 +56,8 @@ def run_chunk(
         out_axes=(1, 0),
         axis_name="row",
     )
-    with jax.default_matmul_precision(program.precision):
-        return jax.shard_map(
-            run,
-            mesh=program.mesh,
-            in_specs=(WHOLE, WHOLE, BY_LANE, *[BY_STEP_AND_LANE] * 3),
-            out_specs=(BY_STEP_AND_LANE, BY_LANE),
-            check_vma=False,
-        )(shared, span, lanes, baseline, donors, references)
+    takes, gives = (WHOLE, WHOLE, BY_LANE, *[BY_STEP_AND_LANE] * 3), (BY_STEP_AND_LANE, BY_LANE)
+    return program.on_devices(run, takes, gives, shared, span, lanes, baseline, donors, references)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +142,7 @@ class _Run:
             selections, model = self.lane.selections, self.shared.model
             return x, {number: keep(x, selections, model) for number, keep in keeps.items()}
 
-        return Tap(visit, {step_axis(self.shared.model.sites): index})
+        return Tap(visit, {step_axis(self.shared.model.sites): index}, fusing=self.program.fusing)
 
     def _edit(self, number: int, x: Array, at: Coordinates, held: Kept) -> Array:
         slot, size = self.program.slots[number], self.program.positions

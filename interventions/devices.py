@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import psutil
@@ -32,8 +33,7 @@ def use_cpu_cores() -> None:
     number of devices has been set, or where JAX is installed for a GPU or TPU. Other JAX code
     in the process gets one core for each device that it uses.
     """
-    flagged = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if flagged or jax.config.values["jax_num_cpu_devices"] > 0:
+    if cpu_count_is_set():
         return
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if accelerated and jax.config.values["jax_platforms"] != "cpu":
@@ -48,66 +48,82 @@ def use_cpu_cores() -> None:
             os.environ.setdefault("PJRT_NPROC", "1")
 
 
-def lanes_per_device(
-    devices: Sequence[jax.Device], *, widest: int, per_lane: int, shared: int
-) -> int:
-    """Returns the most lanes, as a power of two, that suit a device and fit in its memory.
+def cpu_count_is_set() -> bool:
+    """Says whether JAX has been told how many CPU devices to make."""
+    flagged = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return flagged or jax.config.values["jax_num_cpu_devices"] > 0
 
-    It does not depend on the number of examples, nor on what else is running: another size
-    rounds differently, and the recurrence can amplify that.
 
-    Args:
-        devices: All that will run.
-        widest: Bytes in one example's largest activation.
-        per_lane: Bytes that a lane keeps between calls.
-        shared: Bytes of weights, and of all else that the lanes share.
+class Room(NamedTuple):
+    """What one device has for rows of work.
+
+    Attributes:
+        shared: Bytes of weights, and of all else that the rows share.
+        halvings: How often chunks have proved too large for it.
     """
-    suits = _LANES_ON_ACCELERATOR
-    if devices[0].platform == "cpu":
-        suits = min(max(_CPU_CACHE_BYTES // widest, _FEWEST_ON_CPU), _MOST_ON_CPU)
-    fits = _how_many_fit(devices, per_lane + 8 * widest, shared)
-    return 1 << (min(suits, fits).bit_length() - 1)
+
+    on_cpu: bool
+    memory: int
+    shared: int
+    halvings: int = 0
+
+    def lanes(self, *, widest: int, per_lane: int, given: int | None) -> int:
+        """Returns the most lanes, as a power of two, that suit a device and fit in its memory.
+
+        It does not depend on the number of examples, nor on what else is running: another size
+        rounds differently, and the recurrence can amplify that.
+
+        Args:
+            widest: Bytes in one example's largest activation.
+            per_lane: Bytes that a lane keeps between calls.
+            given: The user's choice.
+        """
+        suits = _LANES_ON_ACCELERATOR
+        if self.on_cpu:
+            suits = min(max(_CPU_CACHE_BYTES // widest, _FEWEST_ON_CPU), _MOST_ON_CPU)
+        fits = self._how_many_fit(per_lane + 8 * widest)
+        return self.halved(given or 1 << (min(suits, fits).bit_length() - 1))
+
+    def tokens(self, *, length: int, fewest: int, per_token: int) -> tuple[int, int]:
+        """Returns how many tokens it runs at once in a packed sweep, and how many it holds.
+
+        Args:
+            length: Tokens in a sequence.
+            fewest: Sequences that it must hold.
+            per_token: Bytes of one token's activations in a step.
+        """
+        chunk, tokens = _TOKENS_ON_CPU if self.on_cpu else _TOKENS_ON_ACCELERATOR
+        fits = self._how_many_fit(fewest * length * per_token) * fewest * length
+        tokens = self.halved(min(max(tokens, _SEQUENCES_IN_A_PACK * length), fits))
+        tokens = max(tokens, fewest * length)
+        return min(chunk, tokens), tokens
+
+    def sequences(self, *, per_sequence: int) -> tuple[int, int]:
+        """Returns how many sequences it feeds at once in generation, and how many it holds."""
+        suits = _TOKENS_ON_CPU[0] if self.on_cpu else _LANES_ON_ACCELERATOR
+        held = min(_BLOCKS_HELD * suits, self._how_many_fit(per_sequence))
+        return self.halved(suits), self.halved(held)
+
+    def halved(self, count: int) -> int:
+        """Returns a size after all the halvings."""
+        return max(int(count) >> self.halvings, 1)
+
+    def _how_many_fit(self, needed: int) -> int:
+        if self.shared + needed > self.memory:
+            raise InputError(
+                f"The weights and one row need about {(self.shared + needed) / 1e9:.1f} GB, and a "
+                f"device has {self.memory / 1e9:.1f} GB. Record less, run fewer steps, shorten "
+                "prompts, or split the weights over more devices."
+            )
+        return max((self.memory - self.shared) // 2 // needed, 1)
 
 
-def tokens_per_device(
-    devices: Sequence[jax.Device], *, length: int, fewest: int, per_token: int, shared: int
-) -> tuple[int, int]:
-    """Returns how many tokens a device runs at once in a packed sweep, and how many it holds.
-
-    Args:
-        devices: All that will run.
-        length: Tokens in a sequence.
-        fewest: Sequences that a device must hold.
-        per_token: Bytes of one token's activations in a step.
-        shared: Bytes of weights, and of all else that the tokens share.
-    """
-    chunk, tokens = _TOKENS_ON_CPU if devices[0].platform == "cpu" else _TOKENS_ON_ACCELERATOR
-    fits = _how_many_fit(devices, fewest * length * per_token, shared) * fewest * length
-    tokens = max(min(max(tokens, _SEQUENCES_IN_A_PACK * length), fits), fewest * length)
-    return min(chunk, tokens), tokens
-
-
-def sequences_per_device(
-    devices: Sequence[jax.Device], *, per_sequence: int, shared: int
-) -> tuple[int, int]:
-    """Returns how many sequences a device feeds at once in generation, and how many it holds."""
-    suits = _TOKENS_ON_CPU[0] if devices[0].platform == "cpu" else _LANES_ON_ACCELERATOR
-    return suits, min(_BLOCKS_HELD * suits, _how_many_fit(devices, per_sequence, shared))
-
-
-def _how_many_fit(devices: Sequence[jax.Device], needed: int, shared: int) -> int:
-    if shared + needed > (memory := _memory(devices)):
-        raise InputError(
-            f"The weights and one row need about {(shared + needed) / 1e9:.1f} GB, and a device "
-            f"has {memory / 1e9:.1f} GB. Record less, run fewer steps, or shorten prompts."
-        )
-    return max((memory - shared) // 2 // needed, 1)
-
-
-def _memory(devices: Sequence[jax.Device]) -> int:
-    if devices[0].platform == "cpu":
-        return psutil.virtual_memory().total // len(devices)
-    return devices[0].memory_stats()["bytes_limit"]
+def memory_of(devices: Sequence[jax.Device]) -> int:
+    """Returns the bytes that each device can hold. CPU devices share their host's."""
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    if local[0].platform == "cpu":
+        return psutil.virtual_memory().total // len(local)
+    return local[0].memory_stats()["bytes_limit"]
 
 
 def size_in_bytes(tree: PyTree) -> int:

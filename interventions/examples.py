@@ -39,6 +39,10 @@ class Examples:
         """Returns the examples at these places in the pool."""
         return jax.tree.map(lambda leaf: leaf[indices], self._pool)
 
+    def donors_apart(self) -> PyTree:
+        """Returns the pool without the sweep's own examples."""
+        return self.take(np.arange(self.count, _length(self._pool)))
+
     def donors(self, donor: Any) -> Int[np.ndarray, "example"]:
         """Returns each example's donor as a place in the pool; one array for one argument."""
         key = int(donor) if isinstance(donor, int | np.integer) else ("object", id(donor))

@@ -64,14 +64,7 @@ def gate_gradients(
 
         return jax.value_and_grad(value)(row.gates)
 
-    with jax.default_matmul_precision(program.precision):
-        return jax.shard_map(
-            jax.vmap(one, (None, 0)),
-            mesh=program.mesh,
-            in_specs=(WHOLE, BY_LANE),
-            out_specs=BY_LANE,
-            check_vma=False,
-        )(shared, rows)
+    return program.on_devices(jax.vmap(one, (None, 0)), (WHOLE, BY_LANE), BY_LANE, shared, rows)
 
 
 def _forward(

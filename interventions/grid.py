@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from interventions.each import Each, Label, scalar_label
@@ -30,8 +30,11 @@ class Grid:
     shape: Mapping[str, int]
 
 
-def expand(edits: Edit | Sequence[Edit], layout: Layout) -> Grid:
-    """Returns the grid of one edit, or the grids of several laid along `condition`."""
+def expand(edits: Edit | Sequence[Edit], layout: Layout, admit: Callable[[int], None]) -> Grid:
+    """Returns the grid of one edit, or the grids of several laid along `condition`.
+
+    `admit` is told the number of conditions before they are made, and may refuse them.
+    """
     listed: list[Any] = list(edits) if isinstance(edits, list | tuple) else [edits]
     if not listed or not all(isinstance(edit, Edit) for edit in listed):
         raise InputError(f"Expected an edit such as zero(site), or a list of them; got {edits!r}.")
@@ -41,6 +44,7 @@ def expand(edits: Edit | Sequence[Edit], layout: Layout) -> Grid:
         raise InputError(
             f"This sweep has {total:,} conditions; the limit is {MOST_CONDITIONS:,}. Split it."
         )
+    admit(total)
     conditions = [
         _condition(edit, labels, dict(zip(labels, cell, strict=True)), layout)
         for edit, labels in zip(listed, dimensions, strict=True)

@@ -1,18 +1,20 @@
 """Checks a model, data and edits against each other, on the host, before anything compiles."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
+from interventions import meshes
+from interventions.devices import Room, memory_of
 from interventions.edits import Edit, compose
 from interventions.errors import InputError, suggest
 from interventions.examples import Examples
 from interventions.grid import Grid, donors_of, expand
+from interventions.hosts import Hosts
 from interventions.layout import Layout, survey
 from interventions.plan import Plan, plan
 from interventions.program import Program, Shared
@@ -24,7 +26,12 @@ _PRECISIONS = ("highest", "high", "default")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Work that is known to be valid. `program` has its slots, and measures nothing yet."""
+    """Work that is known to be valid. `program` has its slots, and measures nothing yet.
+
+    Attributes:
+        shard: Its number among the parts of a sweep, and their count.
+        own: The examples of that part. The plan's groups hold its conditions.
+    """
 
     examples: Examples
     references: Int[np.ndarray, "example"] | None
@@ -34,22 +41,46 @@ class Job:
     program: Program
     shared: Shared
     lanes: int | None
+    room: Room
+    shard: tuple[int, int]
+    own: range
 
     @property
-    def devices(self) -> list[jax.Device]:
-        """All that will run."""
-        return list(self.program.mesh.devices.flat)
+    def copies(self) -> int:
+        """How many copies of the weights run side by side."""
+        return self.program.mesh.shape[meshes.LANE]
+
+    @property
+    def hosts(self) -> Hosts:
+        """The processes that run it."""
+        return Hosts(self.program.mesh.devices.flat)
+
+    def halved(self, times: int) -> "Job":
+        """Returns the job with chunks that have been halved this often."""
+        return dataclasses.replace(self, room=self.room._replace(halvings=times))
+
+    def wanted(self) -> Bool[np.ndarray, "example column"]:
+        """Marks this shard's rows. The unedited columns follow the conditions."""
+        conditions = len(self.grid.conditions)
+        columns = conditions + 1 + (self.references is not None)
+        wanted = np.zeros((self.examples.count, columns), bool)
+        wanted[self.own.start : self.own.stop, [*self.plan.order, *range(conditions, columns)]] = (
+            True
+        )
+        return wanted
 
     def describe(self, lanes: int) -> dict[str, Any]:
         """Returns what a result records of how it was computed."""
+        devices = self.program.mesh.devices
         return {
-            "steps": self.program.steps,
+            "steps": int(self.program.steps),
             "step_axis": self.layout.step_axis,
             "seed": int(self.shared.seed),
-            "dtype": str(next(iter(self.layout.activations.values())).dtype),
+            "dtype": self.layout.dtype,
             "precision": self.program.precision,
-            "lanes": lanes,
-            "devices": f"{len(self.devices)} x {self.devices[0].device_kind}",
+            "lanes": int(lanes),
+            "devices": f"{devices.size} x {devices.flat[0].device_kind}",
+            "mesh": f"{self.copies}x{devices.size // self.copies}",
         }
 
 
@@ -65,14 +96,27 @@ def prepare(
     steps: int | None = None,
     halt: bool = False,
     reference: Any = None,
+    shard: tuple[int, int] = (0, 1),
+    memory: int | None = None,
+    admit: Callable[[int, int], None] | None = None,
 ) -> Job:
-    """Returns a job, or raises the first mistake. The arguments are those of `sweep`."""
+    """Returns a job, or raises the first mistake.
+
+    `memory` stands in for an accelerator's, and `admit` may refuse the numbers of examples and
+    conditions before those are made. The other arguments are those of `sweep`.
+    """
     steps = model.num_steps if steps is None else steps
     check_number("steps", steps, 1, getattr(model, "most_steps", MOST_STEPS))
     check_number("seed", seed, 0, 2**32 - 1)
     check_number("lanes", 1 if lanes is None else lanes, 1, 2**20)
     if precision not in _PRECISIONS:
         raise InputError(f"There is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
+    if not isinstance(shard, tuple) or len(shard) != 2:
+        raise InputError(
+            f"A shard is its number and the count of them, like (0, 4); not {shard!r}."
+        )
+    check_number("The count of shards", shard[1], 1, 1_000_000)
+    check_number("A shard's number", shard[0], 0, shard[1] - 1)
     if halt and not hasattr(model, "halts"):
         raise InputError("halt=True needs a model with a `halts` method.")
 
@@ -80,15 +124,32 @@ def prepare(
     examples = Examples(model, data, [reference, *donors_of(edits)])
     references = None if reference is None else examples.donors(reference)
     layout = survey(model, examples.take(0), steps, examples.positions)
-    grid = expand(edits, layout)
+    grid = expand(edits, layout, lambda count: admit(examples.count, count) if admit else None)
     planned = plan(grid.conditions, layout, examples, seed=seed, halt=halt)
+    own, planned = _part(shard, examples.count, planned)
     slots = tuple(usage.slot for usage in planned.usages)
-    mesh = Mesh(np.array(devices or jax.local_devices()), ("lane",))
+    mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
     program = Program(steps, size, slots, precision, mesh, halt=halt)
     leaves = [usage.shared for usage in planned.usages]
     shared = Shared(model, np.uint32(seed), leaves, [None] * len(slots))
-    return Job(examples, references, layout, grid, planned, program, shared, lanes)
+    on_cpu = not memory and mesh.devices.flat[0].platform == "cpu"
+    memory = memory or memory_of(list(mesh.devices.flat))
+    room = Room(on_cpu, memory, meshes.bytes_on_a_device(shared, mesh))
+    return Job(
+        examples, references, layout, grid, planned, program, shared, lanes, room, shard, own
+    )
+
+
+def _part(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, Plan]:
+    """Returns a shard's stretch of the examples or, if those are too few, its conditions."""
+    number, count = shard
+    if count > (most := max(examples, len(planned.order))):
+        raise InputError(f"This sweep can be cut into at most {most:,} shards, not {count:,}.")
+    if count <= examples:
+        return range(number * examples // count, (number + 1) * examples // count), planned
+    groups = [group[np.isin(group, planned.order[number::count])] for group in planned.groups]
+    return range(examples), dataclasses.replace(planned, groups=groups)
 
 
 def check_number(name: str, value: int, low: int, high: int) -> None:

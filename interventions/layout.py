@@ -27,6 +27,17 @@ class Layout:
     step_axis: str
     positions: Positions | None
 
+    @property
+    def dtype(self) -> str:
+        """The type that the model computes in."""
+        return str(next(iter(self.activations.values())).dtype)
+
+    def operand(self, site: str) -> jax.ShapeDtypeStruct:
+        """Returns what an op is given at a site: its activation, or in a sequence one token's."""
+        whole, lacks = self.activations[site], "position" if self.positions else None
+        sizes = zip(self.sites[site].axes, whole.shape, strict=True)
+        return whole.update(shape=tuple(size for axis, size in sizes if axis != lacks))
+
     def ragged(self, axis: str) -> Positions | None:
         """Returns what resolves an axis, if its length differs from example to example."""
         return self.positions if axis in RAGGED else None

@@ -17,7 +17,7 @@ from interventions.records import Record
 from interventions.sites import Model
 from interventions.sweep import sweep
 
-_OPTIONS = ("steps", "seed", "precision", "lanes", "devices", "progress")
+_OPTIONS = ("steps", "seed", "precision", "lanes", "devices", "progress", "out")
 
 
 def lens(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +10,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
+from interventions import hosts
 from interventions.binding import Source
+from interventions.meshes import LANE, MODEL, mesh_of
 from interventions.records import Keep, Labelled, Metrics, Recording
 from interventions.sites import Model
+from interventions.tap import Fusing
 
-WHOLE, BY_LANE, BY_STEP_AND_LANE = (
-    PartitionSpec(),
-    PartitionSpec("lane"),
-    PartitionSpec(None, "lane"),
-)
+WHOLE, BY_LANE, BY_STEP_AND_LANE = PartitionSpec(), PartitionSpec(LANE), PartitionSpec(None, LANE)
 
 # In place of a condition's number: the example's own unedited run, and its reference's.
 UNEDITED, REFERENCE = -1, -2
@@ -55,6 +54,14 @@ class Program:
     metrics: Metrics | None = None
     by_step: bool = False
     halt: bool = False
+    # The kernel for attention whose pattern nothing looks at, if the devices have one.
+    kernel: str | None = None
+
+    @property
+    def fusing(self) -> Fusing | None:
+        """What a tap needs to offer that kernel."""
+        watched = frozenset([slot.site for slot in self.slots] + [keep.site for keep in self.keeps])
+        return Fusing(self.kernel, watched) if self.kernel else None
 
     @functools.cached_property
     def keeps(self) -> tuple[Keep, ...]:
@@ -72,8 +79,27 @@ class Program:
         return self.keeps.index(source.keep)
 
     def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
-        """Puts arrays on the devices."""
-        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+        """Puts arrays on the devices. Weights that are split over them stay as they are."""
+        sharding = NamedSharding(self.mesh, spec)
+        return jax.tree.map(
+            lambda x: x if mesh_of(x) == self.mesh else hosts.place(x, sharding), tree
+        )
+
+    def on_devices(self, run: Callable[..., Any], takes: Any, gives: Any, *arguments: Any) -> Any:
+        """Calls `run` on each copy of the weights, with its own part of the arguments.
+
+        The compiler divides the work among the devices that share a copy.
+        """
+        mapped = jax.shard_map(
+            run, mesh=self.mesh, in_specs=takes, out_specs=gives, axis_names={LANE}, check_vma=False
+        )
+        with jax.default_matmul_precision(self.precision):
+            outputs = mapped(*arguments)
+        if MODEL not in self.mesh.shape:
+            return outputs
+        # Outputs come back as inputs, and another layout of those would be another executable.
+        layouts = jax.tree.map(functools.partial(NamedSharding, self.mesh), gives)
+        return jax.lax.with_sharding_constraint(outputs, layouts)
 
 
 class Setting(NamedTuple):

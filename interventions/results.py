@@ -1,127 +1,108 @@
-"""Gathers scores into a labelled Dataset, and flattens one into a table."""
+"""Gathers rows into a labelled Dataset, and flattens one into a table."""
 
-import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import psutil
 import xarray as xr
+from jaxtyping import Bool, Int
 
-from interventions.devices import size_in_bytes
-from interventions.each import Label
-from interventions.errors import InputError
-from interventions.grid import Grid
-from interventions.job import Job
-from interventions.program import REFERENCE, UNEDITED, Rows, Scores
+from interventions.frame import BASELINE, Frame
 
-BASELINE = "baseline_"
+
+class Piece(NamedTuple):
+    """Some rows: the example and the column of each, and its values."""
+
+    examples: Int[np.ndarray, "row"]
+    columns: Int[np.ndarray, "row"]
+    values: Mapping[str, np.ndarray]
+
+    def only(self, rows: Bool[np.ndarray, "row"]) -> "Piece":
+        """Returns some of them."""
+        values = {name: x[rows] for name, x in self.values.items()}
+        return Piece(self.examples[rows], self.columns[rows], values)
 
 
 class Results:
-    """Arrays of [example, condition, ...] for each metric and record, with the baseline last."""
+    """Arrays of [example, column, ...] for each field. For a streamed one they hold checksums.
 
-    def __init__(self, job: Job, shapes: Scores) -> None:
-        self._job = job
-        examples, grid, recordings = job.examples.count, job.grid, job.program.recordings
-        self._coords: dict[str, Any] = {"example": np.arange(examples), **_labels(grid)}
-        self._axes: dict[str, tuple[str, ...]] = {}
-        for name, metric in shapes.metrics.items():
-            sizes = metric.values.shape[1:]
-            self._name_axes(name, zip(metric.axes, map(range, sizes), strict=False), len(sizes))
-        for recording in recordings:
-            rank = shapes.records[recording.name].ndim - 1
-            self._name_axes(recording.name, recording.coords, rank)
-        if clash := self._axes.keys() & {*self._coords, *itertools.chain(*self._axes.values())}:
-            raise InputError(f"{clash.pop()!r} names both a result and a coordinate. Rename one.")
-        rows = (examples, len(grid.conditions) + 1 + (job.references is not None))
-        needed = sum(size_in_bytes(x) // len(x) for x in _flat(shapes).values()) * rows[0] * rows[1]
-        if needed > (memory := psutil.virtual_memory().total):
-            raise InputError(
-                f"The results would take {needed / 1e9:,.1f} GB and this machine has "
-                f"{memory / 1e9:.1f} GB. Select or average in record(...), or split the sweep."
-            )
-        self._arrays = {
-            name: np.zeros((*rows, *shape.shape[1:]), shape.dtype)
-            for name, shape in _flat(shapes).items()
+    `attrs` says how the latest rows were computed.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.attrs = frame, dict[str, Any]()
+        self.done = np.zeros(frame.rows, bool)
+        self.arrays = {
+            name: np.zeros(frame.rows, np.uint32)
+            if field.streamed
+            else np.zeros((*frame.rows, *field.shape), field.dtype)
+            for name, field in frame.fields.items()
         }
 
-    def _name_axes(self, name: str, coords: Iterable[tuple[str, Sequence[int]]], rank: int) -> None:
-        """Names a result's own axes `at_step` and so on, apart from the `step` that is edited."""
-        if name in self._axes:
-            raise InputError(f"Two results are named {name!r}. Give a record a name.")
-        axes: list[str] = []
-        for axis, indices in coords:
-            shared = f"at_{axis}"
-            agrees = np.array_equal(self._coords.get(shared, indices), indices)
-            axes.append(shared if agrees and shared not in axes else f"{name}_{axis}")
-            self._coords[axes[-1]] = np.array(indices)
-        self._axes[name] = (*axes, *(f"{name}_{i}" for i in range(rank - len(axes))))
+    def add(self, piece: Piece) -> None:
+        """Stores rows. An example whose unedited run comes out anew loses its earlier conditions.
 
-    def add(self, rows: Rows) -> None:
-        """Stores a chunk's scores."""
-        count = len(rows.examples)
-        if len(broken := np.flatnonzero(~rows.scores.sound[:count])):
-            condition = rows.conditions[broken[0]]
-            run = "with no edit"
-            if condition >= 0:
-                run = f"under {', '.join(map(repr, self._job.grid.conditions[condition].terms))}"
-            raise InputError(
-                f"The model's output is NaN for example {rows.examples[broken[0]]} {run}, "
-                "so no score would mean anything."
+        They were rounded another way, so their difference from it would not be the edit's alone.
+        """
+        self.done[self.contradicted(piece), : self.frame.conditions] = False
+        for name, values in piece.values.items():
+            self.arrays[name][piece.examples, piece.columns] = values
+        self.done[piece.examples, piece.columns] = True
+
+    def contradicted(self, piece: Piece) -> Int[np.ndarray, "some"]:
+        """Returns the examples for which a piece has another unedited run than is stored."""
+        new = piece.only((piece.columns < 0) & self.done[piece.examples, piece.columns])
+        differs = np.zeros(len(new.examples), bool)
+        for name, old in self.take(new.examples, new.columns).values.items():
+            same = (old == new.values[name]) | (
+                (old != old) & (new.values[name] != new.values[name])
             )
-        for name, values in _flat(rows.scores).items():
-            self._arrays[name][rows.examples, rows.conditions] = values[:count]
+            differs |= ~same.all(tuple(range(1, same.ndim)))
+        return new.examples[differs]
 
-    def dataset(self, attrs: Mapping[str, Any]) -> xr.Dataset:
+    def take(self, examples: Int[np.ndarray, "row"], columns: Int[np.ndarray, "row"]) -> Piece:
+        """Returns stored rows."""
+        return Piece(examples, columns, {n: x[examples, columns] for n, x in self.arrays.items()})
+
+    def dataset(self, streamed: Mapping[str, xr.Variable]) -> xr.Dataset:
         """Returns each result over the grid, and its unedited value as `baseline_<name>`."""
-        job, shape = self._job, self._job.grid.shape
-        conditions, coords = len(job.grid.conditions), dict(self._coords)
-        present = None
-        if job.examples.positions:
-            columns = [job.plan.present(c, job.examples.count) for c in range(conditions)]
-            if not (present := np.column_stack(columns)).all():
-                coords["present"] = ("example", *shape), present.reshape(-1, *shape.values())
-        edited, baseline = {}, {}
-        for name, array in self._arrays.items():
-            axes = self._axes[name]
-            values = array[:, :conditions]
-            if present is not None and "present" in coords:
-                values = values.astype(np.result_type(values, np.float32), copy=False)
-                values[~present] = np.nan
-            values = values.reshape(len(array), *shape.values(), *array.shape[2:])
-            edited[name] = ("example", *shape, *axes), values
-            baseline[BASELINE + name] = ("example", *axes), array[:, UNEDITED]
-            if job.references is not None:
-                baseline[f"reference_{name}"] = ("example", *axes), array[:, REFERENCE]
-        return xr.Dataset(edited | baseline, coords, {**attrs, "grid": json.dumps(list(shape))})
+        frame = self.frame
+        grid, cells = ("example", *frame.grid), (frame.examples, *frame.grid.values())
+        coords: dict[str, Any] = {"example": np.arange(frame.examples), **frame.coords}
+        known = self.done[:, : frame.conditions]
+        if not self.done.all():
+            coords["done"] = grid, known.reshape(cells)
+        if frame.present is not None:
+            coords["present"], known = (grid, frame.present.reshape(cells)), known & frame.present
+        edited, unedited = dict[str, Any](), dict[str, Any]()
+        for name, field in frame.fields.items():
+            if field.streamed:
+                edited |= {name: streamed[name]} if streamed else {}
+                unedited |= {p + name: streamed[p + name] for p in frame.unedited if streamed}
+                continue
+            array = self.arrays[name]
+            values = _blanked(array[:, : frame.conditions], known)
+            edited[name] = (*grid, *field.axes), values.reshape(*cells, *field.shape)
+            for prefix, column in frame.unedited.items():
+                values = _blanked(array[:, column], self.done[:, column])
+                unedited[prefix + name] = ("example", *field.axes), values
+        attrs = {**self.attrs, "grid": json.dumps(list(frame.grid))}
+        return xr.Dataset(edited | unedited, coords, attrs)
 
 
-def _flat(scores: Scores) -> dict[str, Any]:
-    return {name: metric.values for name, metric in scores.metrics.items()} | scores.records
+def _blanked(values: np.ndarray, known: Bool[np.ndarray, "*row"]) -> np.ndarray:
+    if known.all():
+        return values
+    values = values.astype(np.result_type(values, np.float32), copy=False)
+    values[~known] = np.nan
+    return values
 
 
-def _labels(grid: Grid) -> dict[str, Any]:
-    """Returns each column of the conditions as a coordinate, over the dimensions it varies on."""
-    coords: dict[str, Any] = {}
-    for name in dict.fromkeys(itertools.chain(*(each.labels for each in grid.conditions))):
-        column = _array([condition.labels.get(name, "") for condition in grid.conditions])
-        label = xr.Variable(tuple(grid.shape), column.reshape(tuple(grid.shape.values())))
-        for dimension in grid.shape.keys() - {"condition", name}:
-            if (label == (first := label.isel({dimension: 0}))).all():
-                label = first
-        coords[name] = label
-    if "condition" in grid.shape:
-        coords["condition"] = np.arange(len(grid.conditions))
-    return coords
-
-
-def _array(labels: Sequence[Label]) -> np.ndarray:
-    """Keeps numbers as numbers beside text, so that both `== 3` and `== "all"` work."""
-    mixed = len({isinstance(label, str) for label in labels}) > 1
-    return np.array(labels, object if mixed else None)
+def swept(result: xr.Dataset) -> list[str]:
+    """Returns the dimensions of a result that its conditions span."""
+    return [name for name in json.loads(result.attrs["grid"]) if name in result.dims]
 
 
 def table(result: xr.Dataset) -> pd.DataFrame:
@@ -129,19 +110,20 @@ def table(result: xr.Dataset) -> pd.DataFrame:
 
     The columns are `example`, `edit`, `site`, `step` (or `layer`), any other coordinates, and
     the scalar metrics. Records and metrics with axes of their own are left out, and so are
-    positions that a prompt is too short to have.
+    positions that a prompt is too short to have, and conditions that are not yet done.
     """
-    grid = [name for name in json.loads(result.attrs["grid"]) if name in result.dims]
     metrics = [
         str(name).removeprefix(BASELINE)
         for name, values in result.data_vars.items()
         if str(name).startswith(BASELINE) and values.dims == ("example",)
     ]
     baseline = pd.DataFrame({name: result[BASELINE + name].values for name in metrics})
+    if not metrics:
+        return pd.DataFrame(columns=["example", "edit", "site"])
     baseline = baseline.assign(example=result.example.values, edit="none")
-    edited = result[metrics].to_dataframe([*grid, "example"]).reset_index()
-    if "present" in edited:
-        edited = edited[edited.pop("present")]
+    edited = result[metrics].to_dataframe([*swept(result), "example"]).reset_index()
+    for flag in edited.columns.intersection(["present", "done"]):
+        edited = edited[edited.pop(flag)]
     first = ["example", "edit", "site", result.attrs.get("step_axis", "step")]
     first += [name for name in ("position", "token") if name in edited]
     others = [name for name in edited if name not in {*first, *metrics}]

@@ -1,16 +1,18 @@
 """Feeds the program block after block, keeping each block's baseline on the devices."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Bool, Int, PyTree
 
 from interventions.chunk import run_chunk
-from interventions.devices import lanes_per_device, size_in_bytes
+from interventions.devices import size_in_bytes
+from interventions.hosts import fetch
 from interventions.job import Job
+from interventions.meshes import mesh_of
 from interventions.program import (
     BY_LANE,
     BY_STEP_AND_LANE,
@@ -26,20 +28,20 @@ from interventions.program import (
 from interventions.schedule import Block, blocks
 
 Indices = Int[np.ndarray, "lane"]
-Item = TypeVar("Item")
 
 
 class Runner:
-    """Runs a job on whole examples. Making one only traces; nothing runs before `run`."""
+    """A worker that runs whole examples."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._program, self._plan = job, job.program, job.plan
         self._shared = job.shared
         self._runs = [slot.run for slot in job.program.slots]
         self._traces: dict[bytes, Trace] = {}
-        devices = len(job.devices)
-        one_each = lanes_of(job, np.zeros(devices, int), np.full(devices, UNEDITED))
-        self._trace_shapes, self.score_shapes = run_chunk.eval_shape(
+        # Traces that may still be read, and those whose buffers the next calls can take.
+        self._live, self._spare = list[Trace](), list[Trace]()
+        one_each = lanes_of(job, np.zeros(job.copies, int), np.full(job.copies, UNEDITED))
+        self.trace_shapes, self.score_shapes = run_chunk.eval_shape(
             job.program,
             job.shared,
             np.zeros(2, np.int32),
@@ -47,35 +49,72 @@ class Runner:
             None,
             [None] * len(self._runs),
             [] if job.references is None else [None],
+            None,
         )
-        # Alive at once: a blank trace, the baseline's, two chunks', the donors' and a reference's.
-        traces = 4 + sum(map(bool, self._runs)) + (job.references is not None)
-        per_lane = traces * size_in_bytes(self._trace_shapes) + size_in_bytes(one_each)
-        self.lanes = job.lanes or lanes_per_device(
-            job.devices,
-            widest=max(map(size_in_bytes, job.layout.activations.values())),
-            per_lane=per_lane // devices,
-            shared=size_in_bytes(job.shared),
-        )
-        self._all_lanes = self.lanes * devices
-        self._blocks = blocks(job.examples.count, self._all_lanes, job.plan, job.program.steps)
+        # Alive at once: a blank trace, the baseline's, a chunk's, a reference's, and the donors'
+        # of two chunks.
+        traces = 3 + (job.references is not None) + 2 * sum(map(bool, self._runs))
+        per_lane = traces * size_in_bytes(self.trace_shapes) + size_in_bytes(one_each)
+        widest = max(map(size_in_bytes, job.layout.activations.values()))
+        lanes = job.room.lanes(widest=widest, per_lane=per_lane // job.copies, given=job.lanes)
+        self.sizes, self._all_lanes = (lanes,), lanes * job.copies
+        # The program's own count covers the baseline, one trace to write, and the donors' banks.
+        self.held_apart = (traces - 2) * size_in_bytes(self.trace_shapes) // job.copies * lanes
+        self._blocks = blocks(job.own, self._all_lanes, job.plan, job.program.steps)
         self.work = sum(block.cost(job.plan, job.program.steps) for block in self._blocks)
 
-    def run(self, advance: Callable[[int], None]) -> Iterator[Rows]:
-        """Yields each block's baseline, then its conditions. `advance` is told of work done."""
-        for rows, work in one_behind(self._launch()):
-            yield rows
-            advance(work)
+    @property
+    def steps_computed(self) -> float:
+        """Steps of one example, in all lanes, without the donors' runs."""
+        references = (self._job.references is not None) * len(self._blocks) * self._program.steps
+        return (self.work + references) * self._all_lanes
+
+    def launch(self, todo: Bool[np.ndarray, "example column"]) -> Iterator[tuple[Any, int]]:
+        steps, references = self._program.steps, self._job.references
+        self.share()
+        for block in self._blocks:
+            examples, own = block.examples, block.examples[: block.size]
+            if not todo[own].any():
+                yield None, block.cost(self._plan, steps)
+                continue
+            self._traces, known, outputs = {}, {}, []
+            self._release()
+            if references is not None:
+                trace, scores = self._unedited(references[examples], REFERENCE)
+                known[references[examples].tobytes()], outputs = trace, [trace.output]
+                yield Rows(own, np.full(block.size, REFERENCE), scores), 0
+            baseline, scores = self._unedited(examples, outputs=outputs)
+            yield Rows(own, np.full(block.size, UNEDITED), scores), steps
+            known.setdefault(examples.tobytes(), baseline)
+            for conditions, start in block.chunks(self._plan):
+                used = conditions != UNEDITED
+                if not todo[examples[used], conditions[used]].any():
+                    yield None, steps - start
+                    continue
+                # The next chunk often wants this one's donors too.
+                earlier, self._traces = self._traces | known, {}
+                self._release(*earlier.values())
+                _, scores = self._edited(examples, conditions, earlier, outputs)
+                yield Rows(examples[used], conditions[used], scores), steps - start
+
+    def rows(self, outputs: Rows) -> Iterator[Rows]:
+        yield outputs
+
+    def lowered(self) -> jax.stages.Lowered:
+        """Returns its program, for weights that need only be described."""
+        program, lanes = self._program, np.zeros(self._all_lanes, int)
+        trace = program.place(self._in_all_lanes(jax.ShapeDtypeStruct), BY_STEP_AND_LANE)
+        shared = described(self._job, trace)
+        outputs = [] if self._job.references is None else [trace.output]
+        given = self._arguments((0, 0), lanes, lanes + UNEDITED, trace, [trace] * len(self._runs))
+        return run_chunk.lower(program, shared, *given, outputs, trace)
 
     def share(self) -> Shared:
         """Puts the weights on the devices, and finds the means that edits need."""
         job, lanes = self._job, self._all_lanes
-        blank = jax.tree.map(
-            lambda x: np.zeros((len(x), lanes, *x.shape[2:]), x.dtype), self._trace_shapes
-        )
-        self._blank = self._program.place(blank, BY_STEP_AND_LANE)
+        self._blank = self._zeros()
         totals = {
-            number: np.zeros(blank.of(self._program.kept_for(number)).shape)[:, 0]
+            number: np.zeros(np.delete(self._blank.of(self._program.kept_for(number)).shape, 1))
             for number, run in enumerate(self._runs)
             if run == "mean"
         }
@@ -95,33 +134,24 @@ class Runner:
             for number, total in totals.items():
                 keep = self._program.kept_for(number)
                 weights = lengths if self._program.keeps[keep].ragged else np.ones(count)
-                kept = np.asarray(trace.of(keep), np.float64)[:, : block.size]
+                kept = np.array(fetch(trace.of(keep))[:, : block.size], np.float64)
                 total += np.tensordot(kept, weights[first:][: block.size] / weights.sum(), (1, 0))
+            self._release()
         share_means()
         return self._shared
 
-    def _launch(self) -> Iterator[tuple[Rows, int]]:
-        steps, references = self._program.steps, self._job.references
-        self.share()
-        for block in self._blocks:
-            examples, own = block.examples, block.examples[: block.size]
-            outputs = []
-            if references is not None:
-                trace, scores = self._unedited(references[examples], REFERENCE)
-                outputs = [trace.output]
-                yield Rows(own, np.full(block.size, REFERENCE), scores), 0
-            baseline, scores = self._unedited(examples, outputs=outputs)
-            yield Rows(own, np.full(block.size, UNEDITED), scores), steps
-            known = {examples.tobytes(): baseline}
-            if references is not None:
-                known[references[examples].tobytes()] = trace
-            self._traces = {}
-            for conditions, start in block.chunks(self._plan):
-                # The next chunk often wants this one's donors too.
-                earlier, self._traces = self._traces | known, {}
-                _, scores = self._edited(examples, conditions, earlier, outputs)
-                used = conditions != UNEDITED
-                yield Rows(examples[used], conditions[used], scores), steps - start
+    def _in_all_lanes(self, make: Callable[[tuple[int, ...], Any], Any]) -> Trace:
+        lanes, shapes = self._all_lanes, self.trace_shapes
+        return jax.tree.map(lambda x: make((len(x), lanes, *x.shape[2:]), x.dtype), shapes)
+
+    def _zeros(self) -> Trace:
+        return self._program.place(self._in_all_lanes(np.zeros), BY_STEP_AND_LANE)
+
+    def _release(self, *needed: Trace) -> None:
+        """Gives up all traces but these."""
+        kept = {id(trace): trace for trace in needed}
+        self._spare += [trace for trace in self._live if id(trace) not in kept]
+        self._live = list(kept.values())
 
     def _edited(
         self,
@@ -162,14 +192,27 @@ class Runner:
         sources: list[Trace],
         outputs: list[PyTree],
     ) -> tuple[Trace, Scores]:
+        given = self._arguments(span, examples, conditions, baseline, sources)
+        spare = self._spare.pop() if self._spare else self._zeros()
+        trace, scores = run_chunk(self._program, self._shared, *given, outputs, spare)
+        self._live.append(trace)
+        return trace, scores
+
+    def _arguments(
+        self,
+        span: tuple[int, int],
+        examples: Indices,
+        conditions: Indices,
+        baseline: Trace,
+        sources: list[Trace],
+    ) -> tuple[Any, ...]:
         program = self._program
         lanes = program.place(lanes_of(self._job, examples, conditions), BY_LANE)
-        banks: list[Any] = [
+        banks = [
             trace.of(program.kept_for(number)) if run in ("donor", "edited") else None
             for number, (run, trace) in enumerate(zip(self._runs, sources, strict=True))
         ]
-        limits = np.array(span, np.int32)
-        return run_chunk(program, self._shared, limits, lanes, baseline, banks, outputs)
+        return np.array(span, np.int32), lanes, baseline, banks
 
 
 def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
@@ -188,11 +231,18 @@ def shared_of(job: Job) -> Shared:
     return job.program.place(job.shared, WHOLE)
 
 
-def one_behind(launched: Iterable[Item]) -> Iterator[Item]:
-    """Fetches each result only after the next has been launched, to keep the devices busy."""
-    waiting = []
-    for item in launched:
-        waiting.append(item)
-        if len(waiting) > 1:
-            yield jax.device_get(waiting.pop(0))
-    yield from jax.device_get(waiting)
+def described(job: Job, trace: Trace | None = None) -> Shared:
+    """Returns the shapes and layouts of what `shared_of` returns, given those of a trace."""
+    means: list[Any] = [None] * len(job.program.slots)
+    for number in (n for n, slot in enumerate(job.program.slots) if slot.run == "mean"):
+        trace = trace or Runner(job).trace_shapes
+        steps, _, *shape = trace.of(job.program.kept_for(number)).shape
+        means[number] = jax.ShapeDtypeStruct((steps, *shape), np.float32)
+
+    def describe(x: Any) -> jax.ShapeDtypeStruct:
+        layout = x.sharding if mesh_of(x) else None
+        return jax.ShapeDtypeStruct(
+            x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=layout
+        )
+
+    return job.program.place(jax.tree.map(describe, job.shared._replace(means=means)), WHOLE)

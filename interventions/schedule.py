@@ -44,16 +44,18 @@ class Block(NamedTuple):
         return steps + int((steps - np.minimum.reduceat(plan.starts[plan.order], firsts)).sum())
 
 
-def blocks(examples: int, lanes: int, plan: Plan, steps: int) -> list[Block]:
+def blocks(examples: range, lanes: int, plan: Plan, steps: int) -> list[Block]:
     """Cuts the examples into blocks. The remainder is cut further where that saves work."""
 
     def cut(first: int) -> list[Block]:
-        whole = Block(first, examples - first, lanes)
+        whole = Block(first, examples.stop - first, lanes)
         size = lanes // (lanes // whole.size + 1)
         if lanes % whole.size == 0 or not size:
             return [whole]
         parts = [Block(first, size, lanes), *cut(first + size)]
         return min([whole], parts, key=lambda option: sum(b.cost(plan, steps) for b in option))
 
-    full = [Block(first, lanes, lanes) for first in range(0, examples - lanes + 1, lanes)]
-    return full + (cut(len(full) * lanes) if examples % lanes else [])
+    full = [
+        Block(first, lanes, lanes) for first in examples[: len(examples) // lanes * lanes : lanes]
+    ]
+    return full + (cut(examples.start + len(full) * lanes) if len(examples) % lanes else [])

@@ -1,21 +1,29 @@
 """`sweep`: run a model on examples under every condition of some edits."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import xarray as xr
 
-from interventions import records
+from interventions import attention, budget, records
+from interventions.costs import Estimate, device_memory, step_flops
+from interventions.driver import Progress, drive
 from interventions.edits import Edit
 from interventions.errors import InputError
-from interventions.job import prepare
+from interventions.frame import Frame
+from interventions.job import Job, prepare
+from interventions.meshes import bytes_on_a_device
 from interventions.packed.runner import PackedRunner, can_pack
 from interventions.records import Metrics, Record
-from interventions.results import Results
 from interventions.runner import Runner
 from interventions.sites import Model
+from interventions.store.folders import CHUNKS, Out, folder_of
+from interventions.store.journal import disk_needed, streams_to
+
+_MANY_CONDITIONS, _MANY_ROWS = 10_000, 1_000_000
 
 
 def sweep(
@@ -33,7 +41,9 @@ def sweep(
     precision: str = "highest",
     lanes: int | None = None,
     devices: Sequence[jax.Device] | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
+    out: Out = None,
+    shard: tuple[int, int] = (0, 1),
 ) -> xr.Dataset:
     """Runs every example unedited and under every condition, in one compiled program.
 
@@ -56,53 +66,109 @@ def sweep(
         seed: For `noise` and `resample`.
         precision: Of float32 matrix products. Accelerators are faster below "highest".
         lanes: Rows that each device runs at once. By default, chosen from its memory.
-        devices: By default, all local devices.
+        devices: By default, those that the weights are split over, or else all local devices.
         progress: Called with the work done and the total.
+        out: A folder for finished chunks and streamed records. The same call resumes from it.
+        shard: `(i, n)` runs only part i, from 0, of n. `merge` joins their folders.
 
     Returns:
         Each metric and record over `example` and the conditions, and its unedited value
         over `example` as `baseline_<name>`.
     """
-    job = prepare(
-        model,
-        data,
-        edits,
-        seed=seed,
-        precision=precision,
-        lanes=lanes,
-        devices=devices,
-        steps=steps,
-        halt=halt,
-        reference=reference,
+    options: dict[str, Any] = {
+        "steps": steps,
+        "halt": halt,
+        "seed": seed,
+        "precision": precision,
+        "lanes": lanes,
+    }
+    options |= {"devices": devices, "reference": reference, "shard": shard}
+    job = _job(model, data, edits, record, metrics, by_step, out, **options)
+    attrs = {
+        "halt": int(halt),
+        "packed": int(can_pack(job)),
+        "attention": job.program.kernel or "plain",
+    }
+    return drive(job, _worker, out=out, progress=progress, attrs=attrs)
+
+
+def estimate(
+    model: Model,
+    data: Any,
+    edits: Edit | Sequence[Edit] | None = None,
+    *,
+    record: str | Record | Sequence[str | Record] = (),
+    metrics: Metrics | None = None,
+    by_step: bool = False,
+    out: Out = None,
+    memory: int | None = None,
+    compile: bool = True,
+    **options: Any,
+) -> Estimate:
+    """Checks a sweep and says what it will cost. It runs nothing, and writes nothing.
+
+    The model may be an outline, with no values in its weights. `memory` plans for accelerators
+    of that many bytes, in place of the devices at hand. `compile` finds the program's memory.
+    The other arguments are those of `sweep`.
+    """
+    options = {"seed": 0, "precision": "highest", "lanes": None, "devices": None, **options}
+    job = _job(model, data, edits, record, metrics, by_step, out, memory=memory, **options)
+    worker = _worker(job)
+    frame, wanted = Frame.of(job, worker.score_shapes, streams=streams_to(out)), job.wanted()
+    return Estimate(
+        examples=len(job.own),
+        conditions=len(job.plan.order),
+        rows=int(np.count_nonzero(wanted)),
+        flops=round(worker.steps_computed * step_flops(job)),
+        mesh=(job.copies, job.program.mesh.size // job.copies),
+        lanes=worker.sizes[0],
+        weights=bytes_on_a_device(model, job.program.mesh),
+        device_memory=device_memory(worker.lowered()) + worker.held_apart if compile else None,
+        available=job.room.memory,
+        host_memory=budget.in_memory(frame.fields, wanted.size),
+        disk=0 if out is None else disk_needed(frame, wanted),
     )
+
+
+def _worker(job: Job) -> Runner | PackedRunner:
+    return PackedRunner(job) if can_pack(job) else Runner(job)
+
+
+def _job(
+    model: Model,
+    data: Any,
+    edits: Edit | Sequence[Edit] | None,
+    record: str | Record | Sequence[str | Record],
+    metrics: Metrics | None,
+    by_step: bool,
+    out: Out,
+    **options: Any,
+) -> Job:
+    """Returns a job that measures and records."""
+
+    def admit(examples: int, conditions: int) -> None:
+        """Sizes a large sweep's results from an unedited run's, since planning it takes long."""
+        if conditions > _MANY_CONDITIONS or examples * conditions > _MANY_ROWS:
+            bare = _job(
+                model, data, None, record, metrics, by_step, out, **options | {"shard": (0, 1)}
+            )
+            frame = Frame.of(bare, Runner(bare).score_shapes, streams=streams_to(out))
+            rows = examples * (conditions + len(frame.unedited))
+            budget.require_memory(budget.in_memory(frame.fields, rows))
+            if (folder := folder_of(out)) and not (folder / CHUNKS).exists():
+                rows //= options.get("shard", (0, 1))[1]
+                budget.require_disk(budget.on_disk(frame.fields, rows, rows), folder)
+
+    job = prepare(model, data, edits, admit=admit if edits else None, **options)
     requests = [record] if isinstance(record, str | Record) else record
     recordings = tuple(records.resolve(request, job.layout) for request in requests)
-    own = getattr(data, "metrics", None)
+    own, reference = getattr(data, "metrics", None), options.get("reference")
     if not (metrics or own or recordings):
         raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
-    if hasattr(reference, "metrics") and reference.metrics != own:
+    if reference is not None and getattr(reference, "metrics", own) != own:
         raise InputError("The reference must be scored like the data: give both their answers.")
+    kernel = attention.kernel_for(job.program.mesh, job.layout.dtype)
     program = dataclasses.replace(
-        job.program, recordings=recordings, metrics=metrics or own, by_step=by_step
+        job.program, recordings=recordings, metrics=metrics or own, by_step=by_step, kernel=kernel
     )
-    job = dataclasses.replace(job, program=program)
-
-    runner = PackedRunner(job) if can_pack(job) else Runner(job)
-    results = Results(job, runner.score_shapes)
-    for rows in runner.run(counter(progress, runner.work)):
-        results.add(rows)
-    packed = isinstance(runner, PackedRunner)
-    return results.dataset({**job.describe(runner.lanes), "halt": int(halt), "packed": int(packed)})
-
-
-def counter(progress: Callable[[int, int], None] | None, total: int) -> Callable[[int], None]:
-    """Returns a function that adds up work as it is done, and reports it to `progress`."""
-    done = 0
-
-    def advance(work: int) -> None:
-        nonlocal done
-        done += int(work)
-        if progress:
-            progress(done, total)
-
-    return advance
+    return dataclasses.replace(job, program=program)

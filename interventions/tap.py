@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
+from interventions import attention
 from interventions.errors import InputError
 
 Carry = TypeVar("Carry")
@@ -27,6 +28,13 @@ class Window(NamedTuple):
     recall: Callable[[str, Array], Array]
 
 
+class Fusing(NamedTuple):
+    """A kernel for attention, and the sites that are edited or recorded."""
+
+    kernel: str
+    watched: frozenset[str]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tap:
     """Passes activations to a visitor. `Tap()` changes nothing and keeps nothing.
@@ -40,6 +48,7 @@ class Tap:
     prefix: str = ""
     kept: dict[Any, PyTree] = dataclasses.field(default_factory=dict)
     window: Window | None = None
+    fusing: Fusing | None = None
 
     def __call__(self, site: str, x: Array) -> Array:
         """Returns `x` after any edits at `site`."""
@@ -58,6 +67,14 @@ class Tap:
         last of this step's positions are arbitrary. Call it outside any `tap.scan`.
         """
         return x if self.window is None else self.window.recall(name, x)
+
+    def attention(
+        self, site: str, q: Array, k: Array, v: Array, scale: float, visible: Array | None = None
+    ) -> Array | None:
+        """Returns `attention.fused`, or None if the model must build the pattern and tap `site`."""
+        if not self.fusing or self.prefix + site in self.fusing.watched or not attention.suits(q):
+            return None
+        return attention.fused(self.fusing.kernel, q, k, v, scale, visible)
 
     def within(self, scope: str) -> "Tap":
         """Returns a tap whose sites are named `scope.site`."""
@@ -78,7 +95,7 @@ class Tap:
 
         def iteration(carry: Carry, item: tuple[Array, Any]) -> tuple[Carry, dict[Any, PyTree]]:
             index, x = item
-            inner = Tap(self.visit, {**self.at, axis: index}, self.prefix, window=self.window)
+            inner = dataclasses.replace(self, at={**self.at, axis: index}, kept={})
             return body(carry, x, inner), inner.kept
 
         carry, kept = jax.lax.scan(iteration, carry, (jnp.arange(length), xs))

@@ -111,6 +111,14 @@ class Config(Settings):
             shapes |= dict.fromkeys(["q_norm", "k_norm"], (self.head_width,))
         return shapes
 
+    def split_axes(self) -> dict[str, int]:
+        """Returns the axis along which each large weight is split over devices.
+
+        Each device then has whole heads and neurons, and a block needs two sums among them.
+        """
+        axes = dict.fromkeys(["q", "k", "v", "gate", "up"], 1) | {"o": 2, "down": 2}
+        return axes | dict.fromkeys(["embedding"] if self.tied else ["embedding", "head"], 1)
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of every weight. Those of the blocks are stacked."""
         table = (self.vocab, self.width)

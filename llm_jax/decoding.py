@@ -33,7 +33,7 @@ class Request(NamedTuple):
     """How to choose tokens, which ones end a text, and the numbers of the samples to draw."""
 
     sampler: Sampler
-    stops: Bool[Array, "token"]
+    stops: Bool[ArrayLike, "token"]
     samples: Int[ArrayLike, "sample"]
 
 
@@ -42,13 +42,6 @@ class Written(NamedTuple):
 
     tokens: Int[Array, "*sample written"]
     log_probs: Float[Array, "*sample written"]
-
-
-def _on_devices(program: Program, run: Any, whole: Any, by_lane: Any) -> Any:
-    with jax.default_matmul_precision(program.precision):
-        return jax.shard_map(
-            run, mesh=program.mesh, in_specs=(WHOLE, BY_LANE), out_specs=BY_LANE, check_vma=False
-        )(whole, by_lane)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -63,7 +56,9 @@ def prefill(
         x, cache, kept = pass_.layers(lane.example, lambda name, layer, x: _padded(x, lane.example))
         return Prefill(cache, x[lane.example.scored], kept)
 
-    return _on_devices(program, jax.vmap(run, (None, 0)), shared, (lanes, donors))
+    return program.on_devices(
+        jax.vmap(run, (None, 0)), (WHOLE, BY_LANE), BY_LANE, shared, (lanes, donors)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -86,7 +81,9 @@ def decode(
     def run(whole: tuple[Shared, Request], own: tuple[Lane, Prefill, Array]) -> Written:
         return _Writer(program, most, block, *whole, *own[:2]).write(own[2])
 
-    return _on_devices(program, run, (shared, request), (lanes, read, used))
+    return program.on_devices(
+        run, (WHOLE, BY_LANE), BY_LANE, (shared, request), (lanes, read, used)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +180,7 @@ class _Writer:
                     n: state.cache[n].at[rows, :, at - 1].set(x[:, :, 0], mode="drop")
                     for n, x in new.items()
                 },
-                state.done.at[rows].set(self.request.stops[token], mode="drop"),
+                state.done.at[rows].set(jnp.asarray(self.request.stops)[token], mode="drop"),
             )
 
         return jax.lax.fori_loop(0, -(-(~state.done).sum() // size), advance, state)

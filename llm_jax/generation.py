@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,19 +11,17 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool
 
-from interventions import Edit, InputError, Labelled
-from interventions.devices import sequences_per_device, size_in_bytes
+from interventions import Edit, InputError
+from interventions.driver import Progress, drive
 from interventions.job import Job, check_number, prepare
-from interventions.program import BY_LANE, UNEDITED, Rows, Scores
-from interventions.results import Results
-from interventions.runner import lanes_of, one_behind, shared_of
-from interventions.sweep import counter
+from interventions.store import Out
+from interventions.trees import digest
 from llm_jax.batch import Text
-from llm_jax.decoding import Request, Written, decode, prefill
 from llm_jax.model import Decoder
 from llm_jax.prompts import Prompt, Prompts, encode
 from llm_jax.sampling import Sampler
 from llm_jax.vocabulary import Vocabulary
+from llm_jax.worker import Generator
 
 
 def generate(
@@ -42,7 +40,8 @@ def generate(
     precision: str = "highest",
     lanes: int | None = None,
     devices: Sequence[jax.Device] | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
+    out: Out = None,
 ) -> xr.Dataset:
     """Continues each prompt. A checkpoint's own sampling settings are not used.
 
@@ -92,15 +91,20 @@ def generate(
     for string in strings:
         stops |= _holding(model.vocabulary, model.config.vocab, string)
 
-    runner = _Runner(job, max_tokens, samples)
-    blank = np.zeros((1, samples, max_tokens), np.float32)
-    results = Results(job, _scores(Written(blank.astype(np.int32), blank)))  # type: ignore[arg-type]
-    advance = counter(progress, runner.rows)
-    for examples, conditions, parts in one_behind(runner.launch(sampler, stops)):
-        written = jax.tree.map(lambda *x: np.concatenate(x, 1)[:, :samples], *parts)
-        results.add(Rows(examples, conditions, _scores(written)))
-        advance(len(examples))
-    result = results.dataset(job.describe(runner.lanes)).rename(at_draw="draw")
+    def options() -> dict[str, Any]:
+        drawing = [sampler.temperature, sampler.top_k, sampler.top_p]
+        return {
+            "max_tokens": max_tokens,
+            "samples": samples,
+            "sampling": drawing,
+            "stop": digest(stops),
+        }
+
+    start = functools.partial(
+        Generator, most=max_tokens, samples=samples, sampler=sampler, stops=stops
+    )
+    result = drive(job, start, out=out, progress=progress, attrs={}, options=options)
+    result = result.rename(at_draw="draw")
     for prefix in ("", "baseline_"):
         _add_text(result, prefix, prompts, set(ids), strings)
     return result
@@ -139,70 +143,6 @@ def _check_edits(job: Job) -> None:
 def _holding(vocabulary: Vocabulary, vocab: int, string: str) -> Bool[np.ndarray, "token"]:
     """Marks the tokens that hold all of some text, so that the device can stop early on them."""
     return np.array([string in vocabulary.decode([token]) for token in range(vocab)])
-
-
-class _Runner:
-    """Deals out examples and conditions to lanes, and each lane's samples to turns."""
-
-    def __init__(self, job: Job, most: int, samples: int) -> None:
-        self._job, self._most, self._samples = job, most, samples
-        edited = [number for number, terms in enumerate(job.plan.terms) if terms]
-        # With no edits, the baseline is the only condition.
-        self._conditions = np.array([UNEDITED, *edited])
-        self._unedited = np.setdiff1d(np.arange(len(job.plan.terms)), edited)
-        self.rows = job.examples.count * (len(job.plan.terms) + 1)
-        activations = {name: size_in_bytes(x) for name, x in job.layout.activations.items()}
-        stacked = 3 * activations["k"] + sum(
-            2 * activations[s.site] for s in job.program.slots if s.run
-        )
-        self._block, held = sequences_per_device(
-            job.devices,
-            per_sequence=2 * job.program.steps * stacked + sum(activations.values()),
-            shared=size_in_bytes(job.shared),
-        )
-        self._turn = -(-samples // -(-samples // held))
-        needed = -(-job.examples.count * len(self._conditions) // len(job.devices))
-        suits = 1 << ((held // self._turn).bit_length() - 1)
-        self.lanes = job.lanes or min(suits, 1 << (needed - 1).bit_length())
-
-    def launch(self, sampler: Sampler, stops: Any) -> Iterator[tuple[Any, Any, list[Written]]]:
-        """Yields examples, their conditions, and what each turn wrote for them."""
-        job, program, shared = self._job, self._job.program, shared_of(self._job)
-        positions: Any = job.examples.positions
-        size = min(-(-int(positions.lengths.max()) // 8) * 8, positions.size)
-        lanes, rows = self.lanes * len(job.devices), job.examples.count * len(self._conditions)
-        read = functools.partial(prefill, program, size, shared)
-
-        def placed(examples: np.ndarray, conditions: np.ndarray) -> Any:
-            return program.place(lanes_of(job, examples, conditions), BY_LANE)
-
-        nothing, unedited = [None] * len(program.slots), np.full(lanes, UNEDITED)
-        for first in range(0, rows, lanes):
-            examples, index = np.divmod(
-                np.arange(first, first + lanes).clip(max=rows - 1), len(self._conditions)
-            )
-            conditions = self._conditions[index]
-            donors = [
-                read(placed(usage.donors(conditions, examples), unedited), nothing).kept[number]
-                if usage.slot.run == "donor"
-                else None
-                for number, usage in enumerate(job.plan.usages)
-            ]
-            own = placed(examples, conditions)
-            prefilled = read(own, donors)._replace(kept={})
-            turns = np.arange(-(-self._samples // self._turn) * self._turn).reshape(-1, self._turn)
-            requests = (Request(sampler, stops, turn) for turn in turns)
-            used = min(lanes, rows - first)
-            sizes, live = (self._most, self._block), np.arange(lanes) < used
-            parts = [decode(program, *sizes, shared, r, own, prefilled, live) for r in requests]
-            yield examples[:used], conditions[:used], parts
-            for condition in self._unedited:
-                yield examples[:used], np.where(index == 0, condition, conditions)[:used], parts
-
-
-def _scores(written: Written) -> Scores:
-    metrics = {name: Labelled(x, ("draw", "token")) for name, x in written._asdict().items()}
-    return Scores(metrics, {}, ~np.isnan(written.log_probs).any((1, 2)))
 
 
 def _add_text(

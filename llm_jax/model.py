@@ -139,17 +139,27 @@ class _Block:
         q, k = self._rotate(tap("q", q), places), self._rotate(tap("k", k), places)
         k, v = tap.recall("k", k), tap.recall("v", tap("v", v))
 
+        visible = example.visible(tap, jnp.asarray(config.windows)[self.layer])
+        # No fused kernel caps its scores.
+        z = (
+            None
+            if config.score_cap
+            else tap.attention("pattern", q, k, v, config.score_scale, visible)
+        )
+        z = tap("z", self._attend(q, k, v, visible, tap) if z is None else z)
+        return self._output("attn", self._linear("o", z.reshape(count, -1)), tap)
+
+    def _attend(self, q: Array, k: Array, v: Array, visible: Array, tap: Tap) -> Array:
+        config, count = self.config, len(q)
         # Consecutive query heads share a KV head.
         q = q.reshape(count, config.kv_heads, -1, config.head_width)
         scores = jnp.einsum("qkgc,tkc->kgqt", q, k).reshape(config.heads, count, -1)
         scores = _capped(scores * config.score_scale, config.score_cap).astype(jnp.float32)
-        visible = example.visible(tap, jnp.asarray(config.windows)[self.layer])
         pattern = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
         # Masked again, so that no edit lets a token see padding or the future.
-        pattern = jnp.where(visible, tap("pattern", pattern.astype(x.dtype)), 0)
+        pattern = jnp.where(visible, tap("pattern", pattern.astype(v.dtype)), 0)
         z = jnp.einsum("kgqt,tkc->qkgc", pattern.reshape(config.kv_heads, -1, count, len(v)), v)
-        z = tap("z", z.reshape(count, config.heads, -1))
-        return self._output("attn", self._linear("o", z.reshape(count, -1)), tap)
+        return z.reshape(count, config.heads, -1)
 
     def mlp(self, x: Hidden, tap: Tap) -> Hidden:
         x = self._norm("mlp_norm", x)

@@ -18,7 +18,7 @@ Direction = Literal["denoise", "noise"]
 Receiver = Literal["logits", "q", "k", "v"]
 # A smaller gap between a pair's logit differences is rounding, and cannot be divided by.
 _SMALLEST_GAP = 1e-3
-_OPTIONS = ("record", "seed", "precision", "lanes", "devices", "progress")
+_OPTIONS = ("record", "seed", "precision", "lanes", "devices", "progress", "out")
 
 
 def patch(
@@ -47,7 +47,7 @@ def patch(
         **where: Selectors that replace the grid's, such as `position=each([-2, -1])` or
             `head="all"`; and the options of `sweep`.
     """
-    run, donor = _prompts(model, pairs, direction, chat, mid_word)
+    run, donor = pair_prompts(model, pairs, direction, chat, mid_word)
     options = _take_options(where)
     where = _grid(model, site, where)
     result = _exact(model, run, donor, iv.patch(site, donor=donor, **where), metrics, options)
@@ -83,7 +83,7 @@ def path_patch(
         through_mlps: Let the MLPs on the way respond, as the study of IOI in GPT-2 did.
     """
     _choose("receiver", receiver, get_args(Receiver))
-    run, donor = _prompts(model, pairs, direction, chat, mid_word)
+    run, donor = pair_prompts(model, pairs, direction, chat, mid_word)
     options, layers = _take_options(where), range(model.config.layers)
     given = [value is not None for value in (receiver_layer, receiver_head)]
     if given != [receiver != "logits"] * 2:
@@ -125,7 +125,7 @@ def attribution_patch(
     **where: Any,
 ) -> xr.Dataset:
     """Estimates the `logit_diff` grid of `patch` from gradients. See `interventions.attribute`."""
-    run, donor = _prompts(model, pairs, direction, chat, mid_word)
+    run, donor = pair_prompts(model, pairs, direction, chat, mid_word)
     options = _take_options(where)
     where = _grid(model, site, where)
     edit = iv.compose(iv.patch(site, donor=donor, **where), name="attribution_patch")
@@ -133,7 +133,7 @@ def attribution_patch(
     return _with_tokens(result, run, donor, where["position"]).assign_attrs(direction=direction)
 
 
-def _prompts(
+def pair_prompts(
     model: Decoder, pairs: Sequence[Pair], direction: str, chat: bool, mid_word: bool
 ) -> tuple[Prompts, Prompts]:
     """Returns the prompts that are run, and their donors."""
@@ -179,7 +179,11 @@ def _exact(
     model: Decoder, run: Prompts, donor: Prompts, edit: iv.Edit, extra: Any, options: dict[str, Any]
 ) -> xr.Dataset:
     metrics = dataclasses.replace(run.metrics, extra=extra)
-    result = iv.sweep(model, run, edit, reference=donor, metrics=metrics, **options)
+    return normalised(iv.sweep(model, run, edit, reference=donor, metrics=metrics, **options))
+
+
+def normalised(result: xr.Dataset) -> xr.Dataset:
+    """Adds the logit difference on a scale from the run's own, 0, to its reference's, 1."""
     gap = result.reference_logit_diff - result.baseline_logit_diff
     gap = gap.where(abs(gap) > _SMALLEST_GAP)
     for prefix in ("", "baseline_", "reference_"):

@@ -8,17 +8,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from interventions import InputError
+from interventions.store.fingerprint import known_as
 from llm_jax.batch import Batch, Target
 from llm_jax.model import Output
 
 Score = Float[Array, ""]
 
 
+@known_as("log_prob")
 def log_prob(output: Output, example: Batch) -> Score:
     """Returns the log-probability of the whole answer."""
     return _total(output.log_probs, example.answer)
 
 
+@known_as("logit_diff")
 def logit_diff(output: Output, example: Batch) -> Score:
     """Returns the answer's log-probability minus the foil's.
 
@@ -47,6 +50,11 @@ class Metrics:
     answer: bool
     foil: bool
     extra: Callable[..., Mapping[str, Any]] | None = None
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Its name in a stored sweep, unless it runs a user's code."""
+        return None if self.extra else f"decoder, answer={self.answer}, foil={self.foil}"
 
     def __call__(
         self, output: Output, example: Batch, unedited: Output, reference: Output | None = None

@@ -11,7 +11,7 @@ import xarray as xr
 import convert
 import interventions as iv
 from convert import sources
-from experiments import output, terminal
+from experiments import folders, terminal
 from experiments.hrm.bench import Bench
 from experiments.hrm.results import Results
 from hrm_jax import PuzzleModel, cost
@@ -41,7 +41,7 @@ def checkpoints(source: str) -> Iterator[tuple[Path, int]]:
 def _batch(checkpoint: Path) -> int:
     """Returns the batch size that a checkpoint of ours was trained at, or 0 if it is not known."""
     try:
-        return int(json.loads(checkpoint.with_name(output.MANIFEST).read_bytes())["job"]["batch"])
+        return int(json.loads(checkpoint.with_name(folders.MANIFEST).read_bytes())["job"]["batch"])
     except (OSError, ValueError, KeyError, TypeError):
         return 0
 
@@ -64,7 +64,14 @@ def run(bench: Bench) -> Results:
             model = convert.load(path, dtype=bench.model.config.dtype)
             steps = 1 if model.config.is_one_pass else bench.steps
             with terminal.spinner(f"Running {source}, {path.name}"):
-                result = iv.sweep(model, puzzles, steps=steps, by_step=True, seed=bench.seed)
+                result = iv.sweep(
+                    model,
+                    puzzles,
+                    steps=steps,
+                    by_step=True,
+                    seed=bench.seed,
+                    out=bench.workshop.shelf,
+                )
             add(source, model, result, update, _batch(path))
     columns = ["part", "model", "arch", "update", "batch", "steps", "parameters", "flops"]
     table = pd.DataFrame(models, columns=columns).set_index("part")

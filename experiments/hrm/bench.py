@@ -17,6 +17,7 @@ from experiments import terminal
 from experiments.hrm import targets
 from experiments.hrm.protocol import MOST_RECORDED, PAPER_PROBE, Protocol
 from experiments.verdicts import CannotRunError
+from experiments.workshop import Workshop
 from hrm_jax import Reasoner, sudoku
 from hrm_jax.grids import Grids
 
@@ -51,6 +52,7 @@ class Bench:
     seed: int = 0
     baselines: Sequence[str] = ()
     loaded: Sequence[analysis.Probes | analysis.Autoencoder] = ()
+    workshop: Workshop = dataclasses.field(default_factory=Workshop)
     _kept: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -90,7 +92,7 @@ class Bench:
 
     def sweep(self, puzzles: Grids, edits: Any = None, **options: Any) -> xr.Dataset:
         """Calls `sweep` with this run's model, steps and seed, and shows its progress."""
-        options = {"steps": self.steps, "seed": self.seed, **options}
+        options = {"steps": self.steps, "seed": self.seed, "out": self.workshop.shelf, **options}
         with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
             return iv.sweep(self.model, puzzles, edits, progress=progress, **options)
 
@@ -166,8 +168,10 @@ class Bench:
         if (key := ("probes", state, as_paper)) not in self._kept:
             how = (self.probe_targets(), ~self.held_out(), self.protocol.linear)
             how = (self.labels(), ~self.held_out_cells(), PAPER_PROBE) if as_paper else how
-            with terminal.spinner(f"Fitting probes to {state}"):
-                self._kept[key] = analysis.fit_probes(self.activations(state), *how, seed=self.seed)
+            name = f"{'paper' if as_paper else 'linear'}-{state}"
+            self._kept[key] = self.workshop.probes(
+                name, self.activations(state), *how, seed=self.seed
+            )
         return self._kept[key]
 
     def given(self, kind: type, state: str) -> Any:

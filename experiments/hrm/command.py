@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from analysis.claims import FAILS, HOLDS, OPEN
-from experiments import arguments, loading, output, terminal
+from experiments import arguments, folders, loading, output, terminal
 from experiments.hrm import (
     ablation,
     baselines,
@@ -30,6 +30,7 @@ from experiments.hrm.protocol import MARGIN
 from experiments.hrm.results import Results
 from experiments.report import Report
 from experiments.verdicts import UNTESTED, CannotRunError, failure, stated_rule
+from experiments.workshop import Workshop
 from hrm_jax import cost
 
 
@@ -62,20 +63,25 @@ def run(command: arguments.Study) -> int:
         "puzzles": {name: bench.count(name) for name in bench.studies},
         "others_sha256": inputs.digest_of_others(bench, command),
     }
-    manifest = output.describe(job, {"model": command.model, "data": command.data or "generated"})
-    folder = output.choose(command.out, command.name, manifest, output.SAME_RESULTS)
-    if command.name != "all":
-        report, folder = _study(bench, command.name, folder, manifest)
-        output.announce(folder, report)
-        return 0
+    manifest = folders.describe(job, {"model": command.model, "data": command.data or "generated"})
+    with folders.claimed(command.out, command.name, manifest) as folder:
+        bench.workshop = Workshop(folder)
+        if command.name == "all":
+            return _all(bench, folder, manifest)
+        output.announce(folder, _study(bench, command.name, folder, manifest))
+    return 0
+
+
+def _all(bench: Bench, folder: Path, manifest: dict[str, Any]) -> int:
     reports, failed = dict[str, Report](), []
-    with output.staged(folder, manifest):
-        pass
     for name in STUDIES:
         terminal.say(f"Study {len(reports) + 1} of {len(STUDIES)}: {name}")
         try:
-            reports[name], _ = _study(bench, name, folder / name, manifest)
-        # Whatever went wrong, the other studies are worth having.
+            with folders.claimed(folder / name, name, manifest, anywhere=True) as own:
+                reports[name] = _study(bench, name, own, manifest)
+        except OSError:
+            raise
+        # Unless it is the disk that failed, the other studies are worth having.
         except Exception as error:
             failed.append(name)
             reports[name] = _empty(bench, name, failure(error))
@@ -84,21 +90,17 @@ def run(command: arguments.Study) -> int:
     return 1 if failed else 0
 
 
-def _study(
-    bench: Bench, name: str, folder: Path, manifest: Mapping[str, Any]
-) -> tuple[Report, Path]:
+def _study(bench: Bench, name: str, folder: Path, manifest: Mapping[str, Any]) -> Report:
     study = STUDIES[name]
     try:
         results = study.run(bench)
     except CannotRunError as reason:
         report = _empty(bench, name, failure(reason))
     else:
-        folder = output.write_results(
-            folder, manifest, results.parts, results.rows, results.summary, results.fitted
-        )
+        output.write_results(folder, results.parts, results.rows, results.summary, results.fitted)
         report = dataclasses.replace(study.report(bench, results), notes=_notes(bench))
     output.write_report(folder, manifest, report)
-    return report, folder
+    return report
 
 
 def _empty(bench: Bench, name: str, why: str) -> Report:

@@ -93,8 +93,13 @@ def _reprobe(bench: Bench, target: str) -> xr.Dataset:
     }
     found = []
     for place, (activations, truth) in places.items():
-        again = analysis.fit_probes(
-            activations, {target: truth}, ~test, bench.protocol.linear, seed=bench.seed
+        again = bench.workshop.probes(
+            f"refitted-{place}",
+            activations,
+            {target: truth},
+            ~test,
+            bench.protocol.linear,
+            seed=bench.seed,
         )
         scores = again.score(activations, {target: truth}, test)
         found.append(scores.squeeze("step", drop=True).expand_dims(place=[place]))

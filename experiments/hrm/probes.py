@@ -5,8 +5,6 @@ import dataclasses
 import numpy as np
 import xarray as xr
 
-import analysis
-from experiments import terminal
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
@@ -33,9 +31,10 @@ def run(bench: Bench) -> Results:
         activations = bench.activations(state)
         linear = fitted[f"linear-{state}"] = bench.probes(state)
         scores[state, "linear"] = linear.score(activations, bench.probe_targets(), test)
-        with terminal.spinner(f"Fitting MLP probes to {state}"):
-            some = activations.at(steps)
-            mlp = analysis.fit_probes(some, few, ~mlp_test, bench.protocol.mlp, seed=bench.seed)
+        some = activations.at(steps)
+        mlp = bench.workshop.probes(
+            f"mlp-{state}", some, few, ~mlp_test, bench.protocol.mlp, seed=bench.seed
+        )
         scores[state, "MLP"], fitted[f"mlp-{state}"] = mlp.score(some, few, mlp_test), mlp
     leaky = fitted["paper-z_H"] = bench.probes("z_H", as_paper=True)
     scores["z_H", AS_PAPER] = leaky.score(bench.activations("z_H"), labels, bench.held_out_cells())
@@ -58,8 +57,8 @@ def _weights(bench: Bench) -> xr.Dataset:
         for name in COMPARED
     }
     activations = bench.activations("z_H").at(steps)
-    probes = analysis.fit_probes(
-        activations, without, train, bench.protocol.linear, seed=bench.seed
+    probes = bench.workshop.probes(
+        "jackknife-z_H", activations, without, train, bench.protocol.linear, seed=bench.seed
     )
     missing = np.full(activations.values.shape[-1], np.nan)
     found = [

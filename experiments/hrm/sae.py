@@ -11,7 +11,6 @@ import xarray as xr
 import analysis
 import interventions as iv
 from analysis import features, geometry, pooled
-from experiments import terminal
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
@@ -68,8 +67,12 @@ def _autoencoders(bench: Bench, state: str) -> Iterator[tuple[str, analysis.Auto
     for count, most, l1 in dict.fromkeys(variants):
         name = f"{count}-top{most}" if most else f"{count}-l1-{l1:g}"
         recipe = main.model_copy(update={"features": count, "k": most, "l1": l1})
-        with terminal.spinner(f"Fitting autoencoder {name} to {state}"):
-            yield name, analysis.fit_autoencoder(activations, recipe, train, seed=bench.seed)
+        yield (
+            name,
+            bench.workshop.autoencoder(
+                f"{state}-{name}", activations, recipe, train, seed=bench.seed
+            ),
+        )
 
 
 def _feature_sets(bench: Bench, survey: xr.Dataset) -> FeatureSets:

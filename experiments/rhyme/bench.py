@@ -18,6 +18,7 @@ from analysis.rhymes import Rule
 from experiments import terminal
 from experiments.rhyme import couplets
 from experiments.verdicts import CannotRunError
+from experiments.workshop import Workshop
 from llm_jax.batch import Batch
 
 TEMPERATURE, MOST_TOKENS = 0.7, 20
@@ -105,6 +106,7 @@ class Bench:
     protocol: Protocol
     rule: Rule
     seed: int = 0
+    workshop: Workshop = dataclasses.field(default_factory=Workshop)
 
     @functools.cached_property
     def faults(self) -> list[str]:
@@ -196,10 +198,14 @@ class Bench:
         most = max(1, *map(len, self._words.values()))
         return _Families(np.array([row + [-1] * (most - len(row)) for row in self._words.values()]))
 
+    def sweep(self, prompts: llm_jax.Prompts, edits: Any, **options: Any) -> xr.Dataset:
+        """Calls `sweep`, and keeps its chunks."""
+        return iv.sweep(self.model, prompts, edits, out=self.workshop.shelf, **options)
+
     def exact(self, prompts: llm_jax.Prompts, conditions: Sequence[Condition] = ()) -> xr.Dataset:
         """Returns the probability that the next token is of each family, unedited and edited."""
         edits = [each.edit for each in conditions] or None
-        result = iv.sweep(self.model, prompts, edits, metrics=self._families)
+        result = self.sweep(prompts, edits, metrics=self._families)
         return with_baseline(result, ["word_family", "target_family"], conditions)
 
     def write(
@@ -209,6 +215,7 @@ class Bench:
         defaults = {"temperature": TEMPERATURE, "samples": self.protocol.samples, "stop": "\n"}
         options = {"max_tokens": MOST_TOKENS, "seed": self.seed, **defaults, **options}
         edits = [each.edit for each in conditions] or None
+        options["out"] = self.workshop.shelf
         with terminal.progress_bar("Sampling", transient=True) as progress:
             return llm_jax.generate(self.model, prompts, edits, progress=progress, **options)
 

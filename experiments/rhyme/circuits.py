@@ -81,9 +81,7 @@ def _recorded(
     bench: Bench, prompts: llm_jax.Prompts, record: Any, edits: Sequence[iv.Edit] = ()
 ) -> np.ndarray:
     """Returns a record as [example, condition, ...], where no edits make one condition."""
-    result = iv.sweep(
-        bench.model, prompts, list(edits) or [iv.compose()], record=record, metrics=_nothing
-    )
+    result = bench.sweep(prompts, list(edits) or [iv.compose()], record=record, metrics=_nothing)
     return result[record.name].values
 
 

@@ -14,14 +14,14 @@ import xarray as xr
 import convert
 import llm_jax
 from analysis.rhymes import Rule
-from convert import weights
-from experiments import arguments, output, terminal
+from experiments import arguments, cluster, folders, loading, output, terminal
 from experiments.report import Report
 from experiments.rhyme import comparison, couplets, parts, synthetic
 from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
 from experiments.rhyme.parts import PARTS, SYNTHETIC
 from experiments.rhyme.view import View
 from experiments.verdicts import CannotRunError, failure
+from experiments.workshop import Workshop
 from interventions import InputError, suggest
 from interventions.job import check_number
 
@@ -37,6 +37,7 @@ class Done(NamedTuple):
 def run(command: arguments.Study) -> int:
     """Returns 1 if any part failed."""
     check_number("--seed", command.seed, 0, 2**32 - 1)
+    cluster.simulate(command.mesh)
     rule = Rule(paper=command.paper)
     if command.rescore:
         return _rescore(command.rescore, rule, command.out)
@@ -47,8 +48,8 @@ def run(command: arguments.Study) -> int:
             return _both_synthetic(command, rule, Path(scratch))
         bench = _bench(command, command.model, rule, Path(scratch))
         manifest = _describe(command, command.model, bench)
-        folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
-        done, folder = _study(command.model, bench, folder, manifest)
+        with folders.claimed(command.out, "rhyme", manifest) as folder:
+            done = _study(command.model, bench, folder, manifest)
     output.announce(folder, done.report)
     return int(done.failed)
 
@@ -56,10 +57,10 @@ def run(command: arguments.Study) -> int:
 def _rescore(source: Path, rule: Rule, out: Path | None) -> int:
     stored, view = _load(source, rule)
     job = stored["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
-    manifest = output.describe(job, stored["sources"])
-    folder = output.choose(out, "rhyme-rescored", manifest, output.SAME_RESULTS)
-    report = parts.gather(view, parts.part_reports(view))
-    output.announce(_write(folder, manifest, view, report), report)
+    manifest = folders.describe(job, stored["sources"])
+    with folders.claimed(out, "rhyme-rescored", manifest) as folder:
+        _write(folder, manifest, view, report := parts.gather(view, parts.part_reports(view)))
+    output.announce(folder, report)
     return 0
 
 
@@ -68,10 +69,10 @@ def _compare_stored(sources: Sequence[Path], rule: Rule, out: Path | None) -> in
     models = [view.model for view in views]
     job = {"compared_sha256": _digest([each["job"] for each in manifests])}
     manifest = _manifest(job, rule, ", ".join(models), "stored results")
-    folder = output.choose(out, "rhyme-compared", manifest, output.SAME_RESULTS)
     names = models if len(set(models)) == len(models) else map(str, sources)
     done = (Done(view, parts.gather(view, parts.part_reports(view))) for view in views)
-    return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
+    with folders.claimed(out, "rhyme-compared", manifest) as folder:
+        return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
 
 
 def _both_synthetic(command: arguments.Study, rule: Rule, scratch: Path) -> int:
@@ -80,11 +81,12 @@ def _both_synthetic(command: arguments.Study, rule: Rule, scratch: Path) -> int:
     job = {"compared_sha256": _digest([each["job"] for each in own.values()])}
     data = own["synthetic:direct"]["sources"]["data"]
     manifest = _manifest(job, rule, "two synthetic decoders", data)
-    folder = output.choose(command.out, "rhyme", manifest, output.SAME_RESULTS)
-    with output.staged(folder, manifest):
-        pass
-    done = {n: _study(n, bench, folder / SYNTHETIC[n], own[n])[0] for n, bench in benches.items()}
-    return _compare(folder, manifest, done, whole=True)
+    with folders.claimed(command.out, "rhyme", manifest) as folder:
+        done = {}
+        for name, bench in benches.items():
+            with folders.claimed(folder / SYNTHETIC[name], name, own[name], anywhere=True) as part:
+                done[name] = _study(name, bench, part, own[name])
+        return _compare(folder, manifest, done, whole=True)
 
 
 def _digest(value: Any) -> str:
@@ -108,7 +110,9 @@ def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> 
     with terminal.spinner("Loading"):
         route = SYNTHETIC.get(source)
         model = convert.load(
-            synthetic.write(scratch / route, route) if route else source, dtype=command.dtype
+            synthetic.write(scratch / route, route) if route else source,
+            dtype=command.dtype,
+            mesh=command.mesh,
         )
     if not isinstance(model, llm_jax.Decoder):
         raise InputError(f"The rhyme study needs a Llama, Qwen or Gemma, and {source} is not one.")
@@ -116,7 +120,7 @@ def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> 
 
 
 def _manifest(job: Mapping[str, Any], rule: Rule, model: str, data: str) -> dict[str, Any]:
-    return output.describe(
+    return folders.describe(
         {"command": "rhyme", **job, "rule": dataclasses.asdict(rule)},
         {"model": model, "data": data},
     )
@@ -124,9 +128,7 @@ def _manifest(job: Mapping[str, Any], rule: Rule, model: str, data: str) -> dict
 
 def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, Any]:
     job = {
-        "architecture": bench.model.config.model_dump(exclude={"dtype"}, exclude_defaults=True),
-        "weights_sha256": weights.digest(bench.model),
-        "tokenizer_sha256": bench.model.vocabulary.digest(),
+        **loading.fingerprint(bench.model),
         "data_sha256": _digest([bench.lines, bench.given, bench.passages]),
         "examples": {
             "lines": len(bench.lines),
@@ -150,10 +152,9 @@ def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, 
     return _manifest(job, bench.rule, source, named)
 
 
-def _study(
-    source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any]
-) -> tuple[Done, Path]:
+def _study(source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any]) -> Done:
     """Runs each part, and writes all that there is so far after each."""
+    bench.workshop = Workshop(folder)
     faults = [
         (pair.clean.where, pair.clean.text, pair.corrupt.word, fault)
         for pair, fault in zip(bench.given, bench.faults, strict=True)
@@ -173,25 +174,24 @@ def _study(
             if PARTS[name].dataset not in view.stored:
                 view.stored |= PARTS[name].run(bench) | {"pairs": pairs}
             reports[name] = PARTS[name].report(view)
-        # Whatever went wrong, the other parts are worth having.
+        # Unless it is the disk that failed, the other parts are worth having.
         except Exception as error:
-            if name == "baseline":
+            if name == "baseline" or isinstance(error, OSError):
                 raise
             failed |= not isinstance(error, CannotRunError)
             reports[name] = Report(name.capitalize(), [failure(error)], pd.DataFrame(), [])
-        folder = _write(folder, manifest, view, report := parts.gather(view, reports))
-    return Done(view, report, failed), folder
+        _write(folder, manifest, view, report := parts.gather(view, reports))
+    return Done(view, report, failed)
 
 
-def _write(folder: Path, manifest: Mapping[str, Any], view: View, report: Report) -> Path:
-    folder = output.write_results(folder, manifest, view.stored, *view.tables(), {})
+def _write(folder: Path, manifest: Mapping[str, Any], view: View, report: Report) -> None:
+    output.write_results(folder, view.stored, *view.tables(), {})
     output.write_report(folder, manifest, report)
-    return folder
 
 
 def _load(folder: Path, rule: Rule) -> tuple[dict[str, Any], View]:
     try:
-        manifest = json.loads((folder / output.MANIFEST).read_bytes())
+        manifest = json.loads((folder / folders.MANIFEST).read_bytes())
         job, version = manifest["job"], manifest["format_version"]
         groups = xr.open_groups(folder / "results.nc", engine="h5netcdf")
         stored = {name.strip("/") or "baseline": group.load() for name, group in groups.items()}
@@ -205,7 +205,7 @@ def _load(folder: Path, rule: Rule) -> tuple[dict[str, Any], View]:
         raise InputError(
             f"{folder} does not hold one model's results of the rhyme study, or they are damaged."
         )
-    if version != output.FORMAT_VERSION:
+    if version != folders.FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}. Upgrade scanlens.")
     return manifest, view
 
@@ -236,7 +236,7 @@ def _compare(
     report = Report(
         "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, pages
     )
-    with output.staged(folder, manifest) as scratch:
+    with output.staged(folder) as scratch:
         output.as_text(numbers).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
     output.write_report(folder, manifest, report)
     output.announce(folder, report)

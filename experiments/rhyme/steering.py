@@ -137,7 +137,7 @@ def _lead_up(
         ]
         leads.append(ids[: sum(within)])
     forced = llm_jax.encode(bench.model, prompts.strings, answer=[ids or [0] for ids in leads])
-    result = iv.sweep(bench.model, forced, [each.edit for each in conditions], metrics=_divergence)
+    result = bench.sweep(forced, [each.edit for each in conditions], metrics=_divergence)
     has_lead = xr.DataArray([bool(ids) for ids in leads], dims="example")
     return with_baseline(result, list(_LEAD_UP), conditions).where(has_lead)
 

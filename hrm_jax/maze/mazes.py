@@ -12,8 +12,10 @@ from hrm_jax.base import Output
 from hrm_jax.grids import Grids, share_right
 from hrm_jax.maze.paths import END, OPEN, PATH, START
 from interventions import Labelled
+from interventions.store.fingerprint import known_as
 
 
+@known_as("maze")
 def metrics(output: Output, maze: Grids, unedited: Output) -> dict[str, Array | Labelled]:
     """Returns the standard metrics, and the tokens themselves as `answer`."""
     board = output.logits.argmax(-1)

@@ -7,6 +7,7 @@ from hrm_jax.base import Output
 from hrm_jax.grids import Grids, share_right
 from hrm_jax.sudoku.board import UNITS, UNITS_OF_CELL
 from interventions import Labelled
+from interventions.store.fingerprint import known_as
 
 
 def answer(output: Output) -> Int[Array, "81"]:
@@ -20,6 +21,7 @@ def in_violation(board: Int[ArrayLike, "81"]) -> Bool[Array, "3 81"]:
     return ((board[UNITS[UNITS_OF_CELL]] == board[:, None]).sum(-1) > 1) & (board > 0)
 
 
+@known_as("sudoku")
 def metrics(output: Output, puzzle: Grids, unedited: Output) -> dict[str, Array | Labelled]:
     """Returns the standard metrics, and the board itself as `answer`."""
     board = answer(output)

@@ -19,7 +19,7 @@ from hrm_jax.training.config import Run
 from hrm_jax.training.losses import Batch, supervise
 from hrm_jax.training.optimizers import schedule, sign_sgd_rows, weight_optimizer
 from hrm_jax.training.start import attend_to_units
-from interventions import InputError
+from interventions import InputError, hosts
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("slot")
 
@@ -64,10 +64,12 @@ class Trainer:
         mesh = Mesh(np.array(devices), ("slot",))
         whole, split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
         self._layout = TrainState(whole, whole, whole, whole, split)  # type: ignore[arg-type]
+        self._split = split
         self._update = jax.jit(
             functools.partial(update, run, mesh),
             in_shardings=(self._layout, split),
             out_shardings=(self._layout, whole),
+            donate_argnums=0,
         )
 
     def start(self) -> TrainState:
@@ -103,9 +105,11 @@ class Trainer:
     def advance(self, state: TrainState, updates: int) -> tuple[TrainState, dict[str, float]]:
         """Makes some updates. Returns mean losses, and accuracy and steps on halted slots."""
         first, logs = int(state.done), []
-        state = jax.device_put(state, self._layout)
+        placed = jax.tree.map(lambda layout, part: hosts.place(part, layout), self._layout, state)
+        # Each update takes over the buffers of the one before, but not the caller's.
+        state = jax.tree.map(jnp.copy, placed)
         for done in range(first, first + updates):
-            state, log = self._update(state, self.batch(done))
+            state, log = self._update(state, hosts.place(self.batch(done), self._split))
             logs.append(log)
             # Stay one update ahead of the devices, so that the next batch is made meanwhile.
             jax.block_until_ready(logs[-2:-1])

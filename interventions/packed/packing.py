@@ -45,7 +45,7 @@ class Packer:
 
     def parts(self) -> list[Work]:
         """Returns parts of about equal cost, as many for each device."""
-        job, count = self._job, self._job.examples.count
+        job, own = self._job, np.array(self._job.own)
         # Early steps cost more, so any stretch of this order holds a fair mix of them.
         order = np.concatenate(
             [
@@ -53,12 +53,12 @@ class Packer:
                 for group in job.plan.groups
             ]
         )
-        first = np.column_stack([self._first(condition) for condition in order]).ravel()
+        first = np.column_stack([self._first(condition)[own] for condition in order]).ravel()
         first -= first % self._geometry.tile
-        examples, conditions = np.repeat(np.arange(count), len(order)), np.tile(order, count)
+        examples, conditions = np.repeat(own, len(order)), np.tile(order, len(own))
         changed = first < self._positions.extents[examples]
         work = Work(examples, conditions, first, changed * (self._extents[examples] - first))
-        needs, devices = self._needs(work), len(job.devices)
+        needs, devices = self._needs(work), job.copies
         parts = -(-len(list(self._cuts(work, needs, np.inf))) // devices) * devices
         ends = list(self._cuts(work, needs, max(work.tokens.sum(), 1) / parts))
         return [_rows(work, slice(*span)) for span in itertools.pairwise([0, *ends])]
@@ -67,6 +67,10 @@ class Packer:
         """Returns the tokens times the steps that a part's edited rows compute, and at least 1."""
         steps = self._job.program.steps - self._job.plan.starts[work.conditions]
         return int(work.tokens @ steps) + 1
+
+    def unedited_tokens(self, work: Work) -> int:
+        """Returns the tokens of the unedited sequences that a part reads."""
+        return int(self._extents[np.unique(self._needs(work))].sum())
 
     def lay_out(self, work: Work, batch: int) -> tuple[Pack, list[Batch]]:
         """Returns a part's pack, and the batches that read it."""

@@ -79,14 +79,11 @@ class Reading(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run_pack(program: Program, geometry: Geometry, shared: Shared, pack: Pack) -> PyTree:
     """Returns the carry that leaves the last step, at every address of each device's pack."""
-    with jax.default_matmul_precision(program.precision):
-        return jax.shard_map(
-            lambda shared, pack: _Run(program, geometry, shared, pack).run(),
-            mesh=program.mesh,
-            in_specs=(WHOLE, BY_LANE),
-            out_specs=BY_LANE,
-            check_vma=False,
-        )(shared, pack)
+
+    def run(shared: Shared, pack: Pack) -> PyTree:
+        return _Run(program, geometry, shared, pack).run()
+
+    return program.on_devices(run, (WHOLE, BY_LANE), BY_LANE, shared, pack)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -100,14 +97,7 @@ def read_pack(program: Program, model: Any, carry: PyTree, reading: Reading) -> 
         metrics = jax.vmap(score)(outputs, reading.example, *others)
         return Scores(metrics, {}, jax.vmap(is_sound)(outputs))
 
-    with jax.default_matmul_precision(program.precision):
-        return jax.shard_map(
-            read,
-            mesh=program.mesh,
-            in_specs=(WHOLE, BY_LANE, BY_LANE),
-            out_specs=BY_LANE,
-            check_vma=False,
-        )(model, carry, reading)
+    return program.on_devices(read, (WHOLE, BY_LANE, BY_LANE), BY_LANE, model, carry, reading)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +177,8 @@ class _Run:
                         x = editor(x, at, None)
                 return x, {}
 
-            tap = Tap(visit, {step_axis(model.sites): step}, window=Window(positions, recall))
+            at, window = {step_axis(model.sites): step}, Window(positions, recall)
+            tap = Tap(visit, at, window=window, fusing=self.program.fusing)
             return model.step(carry, row.lane.example, step, tap), banks
 
         rows, positions = self._tiles(chunk)

@@ -1,18 +1,19 @@
 """Gives each device a pack at a time, and reads the rows' scores out of it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
 from interventions.binding import SAME_STEP
-from interventions.devices import size_in_bytes, tokens_per_device
+from interventions.devices import size_in_bytes
 from interventions.job import Job
 from interventions.packed.packing import Batch, Packer
 from interventions.packed.program import Geometry, Reading, read_pack, run_pack
 from interventions.program import BY_LANE, UNEDITED, Rows, Scores
-from interventions.runner import lanes_of, one_behind, shared_of
+from interventions.runner import described, lanes_of, shared_of
 
 # Each tile gathers the keys of a whole sequence, so tiles grow with the sequences.
 _TILES_IN_A_SEQUENCE = 16
@@ -36,40 +37,47 @@ def can_pack(job: Job) -> bool:
 
 
 class PackedRunner:
-    """Runs a job that `can_pack`. Making one only traces; nothing runs before `run`."""
+    """A worker for a job that `can_pack`."""
+
+    held_apart = 0
 
     def __init__(self, job: Job) -> None:
         model: Any = job.shared.model
         self._job, self._geometry = job, _geometry(job)
         self._packer = Packer(job, self._geometry)
         self._parts = self._packer.parts()
-        self.lanes = self._geometry.lanes
+        self.sizes = (self._geometry.lanes, self._geometry.chunks)
         self.work = sum(map(self._packer.cost, self._parts))
 
-        examples = job.examples.take(np.zeros(len(job.devices), int))
+        examples = job.examples.take(np.zeros(job.copies, int))
         scored = np.asarray(model.scored(examples))
-        self._batch = max(_SCORED_AT_ONCE // scored.shape[1], 8)
+        self._batch = max(job.room.halved(_SCORED_AT_ONCE) // scored.shape[1], 8)
         others = [scored[:, 0]] * (1 + (job.references is not None))
         carry = jax.eval_shape(lambda model, x: jax.vmap(model.init)(x), model, examples)
         carry = jax.tree.map(lambda x: x.update(shape=(len(x), *x.shape[2:])), carry)
         reading = Reading(examples, scored, others)
         self.score_shapes = read_pack.eval_shape(job.program, model, carry, reading)
 
-    def run(self, advance: Callable[[int], None]) -> Iterator[Rows]:
-        """Yields rows in no set order. `advance` is told of work done."""
-        devices = len(self._job.devices)
-        for readings, work in one_behind(self._launch()):
-            for batches, scores in readings:
-                for device, (examples, conditions, places) in batches.items():
-                    by_device = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), scores)
-                    picked = jax.tree.map(lambda x, at=(device, places): x[at], by_device)
-                    yield Rows(examples, conditions, picked)
-            advance(work)
+    @property
+    def steps_computed(self) -> float:
+        """The steps of all tokens, counted in whole rows."""
+        unedited = sum(map(self._packer.unedited_tokens, self._parts)) * self._job.program.steps
+        return (self.work + unedited) / (self._job.program.positions or 1)
 
-    def _launch(self) -> Iterator[tuple[list[tuple[dict[int, Any], Scores]], int]]:
-        program, devices, shared = self._job.program, len(self._job.devices), shared_of(self._job)
-        for first in range(0, len(self._parts), devices):
-            parts = self._parts[first : first + devices]
+    def launch(self, todo: Bool[np.ndarray, "example column"]) -> Iterator[tuple[Any, int]]:
+        program, copies, shared = self._job.program, self._job.copies, shared_of(self._job)
+        # Any part that holds an example scores it unedited too. These need nothing more.
+        edited, unedited = np.split(todo, [len(self._job.grid.conditions)], 1)
+        unscored = np.asarray(unedited.any(1) & ~edited.any(1))
+        for first in range(0, len(self._parts), copies):
+            parts = self._parts[first : first + copies]
+            cost = sum(map(self._packer.cost, parts))
+            if not any(
+                (todo[p.examples, p.conditions] | unscored[p.examples]).any() for p in parts
+            ):
+                yield None, cost
+                continue
+            unscored[np.concatenate([part.examples for part in parts])] = False
             laid = [self._packer.lay_out(part, self._batch) for part in parts]
             packs = [pack for pack, _ in laid]
             idle = packs[0]._replace(active=0 * packs[0].active)
@@ -85,10 +93,23 @@ class PackedRunner:
                 reading = self._spread({d: batch.reading for d, batch in due.items()}, spare)
                 scores = read_pack(program, shared.model, carry, reading)
                 readings.append(({d: batch[1:] for d, batch in due.items()}, scores))
-            yield readings, sum(map(self._packer.cost, parts))
+            yield readings, cost
+
+    def rows(self, outputs: list[tuple[dict[int, Any], Scores]]) -> Iterator[Rows]:
+        copies = self._job.copies
+        for batches, scores in outputs:
+            by_copy = jax.tree.map(lambda x: x.reshape(copies, -1, *x.shape[1:]), scores)
+            for copy, (examples, conditions, places) in batches.items():
+                picked = jax.tree.map(lambda x, at=(copy, places): x[at], by_copy)
+                yield Rows(examples, conditions, picked)
+
+    def lowered(self) -> jax.stages.Lowered:
+        """Returns the program that runs a pack, for weights that need only be described."""
+        job, (pack, _) = self._job, self._packer.lay_out(self._parts[0], self._batch)
+        return run_pack.lower(job.program, self._geometry, described(job), self._spread({}, pack))
 
     def _spread(self, by_device: dict[int, Any], spare: Any) -> Any:
-        trees: Sequence[Any] = [by_device.get(d, spare) for d in range(len(self._job.devices))]
+        trees: Sequence[Any] = [by_device.get(d, spare) for d in range(self._job.copies)]
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
         return self._job.program.place(joined, BY_LANE)
 
@@ -101,14 +122,8 @@ def _geometry(job: Job) -> Geometry:
     per_token = sum(by_site[name] for name, site in job.layout.sites.items() if site.loops)
     # One edited row must fit, with its example, its reference and its donors.
     fewest = slots + 3
-    chunk, tokens = tokens_per_device(
-        job.devices,
-        length=size + tile,
-        fewest=fewest,
-        per_token=per_token,
-        shared=size_in_bytes(job.shared),
-    )
-    lanes = job.lanes or max(chunk // tile, 1)
+    chunk, tokens = job.room.tokens(length=size + tile, fewest=fewest, per_token=per_token)
+    lanes = job.room.halved(job.lanes or chunk // tile)
     chunks = -(-tokens // (lanes * tile))
     row = size_in_bytes(lanes_of(job, np.zeros(1, int), np.full(1, UNEDITED)))
     return Geometry(tile, lanes, chunks, min(max(_ROW_BYTES // row, fewest), chunks * lanes))

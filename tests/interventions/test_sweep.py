@@ -162,7 +162,7 @@ def test_progress_counts_up_to_its_total():
 
 def test_lanes_shrink_to_fit_memory(monkeypatch):
     def lanes(memory):
-        monkeypatch.setattr("interventions.devices._memory", lambda devices: memory)
+        monkeypatch.setattr("interventions.job.memory_of", lambda devices: memory)
         return iv.sweep(*toy(), EACH_STEP, metrics=toy_metrics).lanes
 
     assert lanes(10**9) > lanes(9000) >= lanes(3000) == 1

@@ -1,0 +1,74 @@
+"""The devices that a command runs on: this host's, or those of several processes."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from typing import NoReturn
+
+import jax
+
+import interventions as iv
+from experiments import arguments
+from interventions import meshes
+from interventions.devices import cpu_count_is_set
+from interventions.hosts import Hosts
+
+# Seconds without a sign of life, after which a process counts as dead and the others stop.
+_HEARTBEAT = 60
+_MOST_SIMULATED = 1024
+
+
+def join(command: arguments.Distributed) -> None:
+    """Connects to the other processes, if there are any. Call it before anything uses JAX."""
+    address, count, number = command.coordinator, command.processes, command.process
+    if address is None and count is None and number is None:
+        return
+    options = {}
+    if (address, count, number) != ("auto", None, None):
+        if not re.fullmatch(r".+:\d{1,5}", address or "") or count is None or number is None:
+            raise iv.InputError(
+                "Give --coordinator HOST:PORT with --processes and --process, or on a Cloud TPU "
+                "just --coordinator auto."
+            )
+        if not 0 <= number < count:
+            raise iv.InputError(f"--process counts from 0 to {count - 1}, and is {number}.")
+        options = {"coordinator_address": address, "num_processes": count, "process_id": number}
+        # By default it would listen on every interface, and look for a cluster manager.
+        options |= {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    # That service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT, **options)  # type: ignore[arg-type]
+    except (ValueError, RuntimeError) as error:
+        raise iv.InputError(f"Could not join the other processes: {error}") from None
+
+
+def simulate(mesh: str | None, processes: int | None = None) -> None:
+    """Makes as many CPU devices as a mesh needs, unless their number has been set."""
+    if mesh is None:
+        return
+    copies, parts = meshes.parse(mesh)
+    if copies * parts <= _MOST_SIMULATED and not cpu_count_is_set():
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", max(copies * parts // (processes or 1), 1))
+
+
+def hosts() -> Hosts:
+    """Returns the processes of this command."""
+    return Hosts(jax.devices())
+
+
+def is_joined() -> bool:
+    """Says whether there are other processes."""
+    return jax.distributed.is_initialized()
+
+
+def abandon(code: int) -> NoReturn:
+    """Exits without the farewell for which JAX would wait on processes that may be gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Lets the others print the same error before they notice that this one has left.
+    time.sleep(1)
+    os._exit(code)

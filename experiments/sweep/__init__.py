@@ -1,0 +1,1 @@
+"""`scanlens sweep` and `scanlens merge`: any sweep, from a file."""

@@ -1,0 +1,59 @@
+"""The report on any sweep."""
+
+import contextlib
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import analysis
+from analysis.heatmaps import describe
+from experiments.report import Report, Section
+from interventions import InputError
+
+_STRONGEST, _MOST_PLOTS, _MOST_PLOTTED = 10, 4, 20_000
+
+
+def report(result: xr.Dataset, summary: pd.DataFrame) -> Report:
+    """Reports the unedited scores, a plot of the first metrics, and the strongest conditions."""
+    unedited, edited = summary[summary.edit == "none"], summary[summary.edit != "none"]
+    levels = pd.DataFrame({"Metric": unedited.metric, "Unedited mean": _intervals(unedited, "")})
+    count = f"{result.sizes['example']:,} examples"
+    if summary.empty:
+        return Report("A sweep", [f"{count} ran. No metric is a single number."], levels, [])
+    main = summary.metric.iloc[0]
+    cells = edited[edited.metric == main]
+    findings = [f"Unedited, {main} averages {levels.iloc[0, 1]} over {count}."]
+    about = "Means over examples, with 95% intervals."
+    sections, table = [Section("The unedited run", about, table=levels)], levels
+    if len(cells):
+        top = cells.iloc[np.argsort(-cells.change.abs().to_numpy(), kind="stable")[:_STRONGEST]]
+        labels = top.loc[:, :"metric"].drop(columns=["metric", "condition"], errors="ignore")
+        columns = {"Condition": list(map(describe, labels.to_dict("records")))}
+        table = pd.DataFrame(columns | {f"Change in {main}": _intervals(top, "corrected_")})
+        clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
+        findings.append(f"{clear:,} of {len(cells):,} conditions change it, after correction.")
+        findings[-1] = (
+            findings[-1] if result.sizes["example"] > 1 else "One example gives no intervals."
+        )
+        about = "With 95% intervals that hold for all conditions at once (Student, Bonferroni)."
+        sections.insert(0, Section("The strongest conditions", about, table=table))
+    about = (
+        "The mean change from each example's unedited run. Bands and bars are 95% intervals that "
+        "stand alone. In a heatmap, a dot marks a cell that differs from 0 after correction."
+    )
+    plots: list[Section] = []
+    for metric in unedited.metric[: _MOST_PLOTS * (len(cells) <= _MOST_PLOTTED)]:
+        # A grid of many dimensions has no one plot.
+        with contextlib.suppress(InputError):
+            text = about * (not plots) if len(cells) else ""
+            plots.append(Section(metric, text, analysis.plot(result, metric)))
+    return Report("A sweep", findings, table, plots + sections)
+
+
+def _intervals(rows: pd.DataFrame, kind: str) -> list[str]:
+    columns = ["change" if kind else "mean", f"{kind}low", f"{kind}high"]
+    return [
+        f"{mean:z.4g}" + ("" if np.isnan(low) else f" [{low:z.4g}, {high:z.4g}]")
+        for mean, low, high in rows[columns].to_numpy(float)
+    ]

@@ -1,0 +1,57 @@
+"""The settings of a sweep file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, PositiveInt, field_validator
+
+from interventions.settings import Settings
+from llm_jax.config import DType
+from llm_jax.patching import Direction
+
+
+class Spec(Settings):
+    """A sweep file. Its conditions and records are checked later, against the model's sites."""
+
+    model_config = ConfigDict(strict=True)
+
+    model: str = "bundled"
+    config: str | None = None
+    data: str = "bundled"
+    limit: PositiveInt | None = None
+    out: str | None = None
+
+    conditions: list[dict[str, Any]] = Field(default_factory=list)
+    records: list[Any] = Field(default_factory=list)
+    metrics: Annotated[list[str], Field(min_length=1)] | None = None
+    steps: PositiveInt | None = None
+    by_step: bool = False
+    halt: bool = False
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    direction: Direction = "denoise"
+    chat: bool = False
+    mid_word: bool = False
+
+    dtype: DType = "float32"
+    precision: Literal["highest", "high", "default"] = "highest"
+    mesh: str | None = None
+    lanes: PositiveInt | None = None
+
+    @field_validator("conditions", "records", "metrics", mode="before")
+    @classmethod
+    def _one_as_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    def beside(self, file: Path) -> "Spec":
+        """Returns the settings with paths that start from the file's folder."""
+        paths = {}
+        for name in ("model", "config", "data", "out"):
+            if (value := getattr(self, name)) is None or value.partition(":")[0] == "bundled":
+                continue
+            path = file.parent / Path(value).expanduser()
+            # A model that is not there may be a hub id.
+            could_be_hub = name == "model" and value.count("/") == 1 and value[0] not in "./~"
+            if path.exists() or path.parent.exists() or not could_be_hub:
+                paths[name] = str(path)
+        return self.model_copy(update=paths)

@@ -1,0 +1,160 @@
+"""The axes and labels of a sweep's results, apart from their values."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Bool
+
+from interventions.each import Label
+from interventions.errors import InputError
+from interventions.grid import Grid
+from interventions.job import Job
+from interventions.program import REFERENCE, UNEDITED, Scores
+
+BASELINE = "baseline_"
+# A streamed row is a file, and a smaller one than this would waste its block of the disk.
+_FEWEST_BYTES_STREAMED = 2048
+
+
+class Field(NamedTuple):
+    """One metric or record of one row. A streamed one is kept on disk, not in memory."""
+
+    axes: Sequence[str]
+    shape: Sequence[int]
+    dtype: str
+    streamed: bool
+
+    @property
+    def bytes(self) -> int:
+        """Its size in a row."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """A row for each example and column. The columns are the conditions, then `unedited`.
+
+    Attributes:
+        grid: The length of each dimension that the conditions span.
+        unedited: The prefix in a result's name of each column that is not a condition.
+        present: False where a prompt lacks a condition's position. None if none does.
+        edited: False for a run with no edits, whose one condition is the baseline.
+    """
+
+    examples: int
+    grid: Mapping[str, int]
+    unedited: Mapping[str, int]
+    fields: Mapping[str, Field]
+    coords: Mapping[str, xr.Variable]
+    present: Bool[np.ndarray, "example condition"] | None
+    edited: bool
+
+    @classmethod
+    def of(cls, job: Job, shapes: Scores, *, streams: bool) -> "Frame":
+        """Returns the frame of a job whose chunks have these scores."""
+        count, conditions = job.examples.count, range(len(job.grid.conditions))
+        coords = _labels(job.grid)
+        fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
+        present = None
+        if job.examples.positions:
+            present = np.column_stack([job.plan.present(c, count) for c in conditions])
+            present = None if present.all() else present
+        unedited = {BASELINE: UNEDITED}
+        unedited |= {} if job.references is None else {"reference_": REFERENCE}
+        edited = bool(job.grid.shape) or any(job.plan.terms)
+        return cls(count, job.grid.shape, unedited, fields, coords, present, edited)
+
+    @property
+    def conditions(self) -> int:
+        """How many there are."""
+        return math.prod(self.grid.values())
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """The examples and the columns."""
+        return self.examples, self.conditions + len(self.unedited)
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns it as JSON values and arrays."""
+        coords = {
+            name: (x.dims, x.shape, x.values.ravel().tolist()) for name, x in self.coords.items()
+        }
+        arrays = {} if self.present is None else {"present": self.present}
+        return vars(self) | {"coords": coords, "present": None}, arrays
+
+    @classmethod
+    def restored(cls, values: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Frame":
+        """Undoes `stored`."""
+        coords = {
+            name: xr.Variable(dims, _array(labels).reshape(shape))
+            for name, (dims, shape, labels) in values["coords"].items()
+        }
+        fields = {name: Field(*field) for name, field in values["fields"].items()}
+        return cls(**{**values, "coords": coords, "fields": fields, **arrays})
+
+
+def fields_of(
+    recordings: Sequence[Any], shapes: Scores, coords: dict[str, xr.Variable], *, streams: bool
+) -> dict[str, Field]:
+    """Describes each result, and adds its axes to `coords`.
+
+    They are named `at_step` and so on, apart from the `step` that is edited.
+    """
+    fields: dict[str, Field] = {}
+
+    def add(name: str, x: Any, labelled: Iterable[tuple[str, Sequence[int]]], large: bool) -> None:
+        if name in fields:
+            raise InputError(f"Two results are named {name!r}. Give a record a name.")
+        axes: list[str] = []
+        for axis, indices in labelled:
+            shared = f"at_{axis}"
+            agrees = np.array_equal(coords.get(shared, indices), indices)
+            axes.append(shared if agrees and shared not in axes else f"{name}_{axis}")
+            coords[axes[-1]] = xr.Variable(axes[-1:], np.array(indices))
+        axes += [f"{name}_{i}" for i in range(x.ndim - 1 - len(axes))]
+        field = Field(axes, x.shape[1:], str(x.dtype), False)
+        large &= x.dtype.kind == "f" and field.bytes >= _FEWEST_BYTES_STREAMED
+        fields[name] = field._replace(streamed=large)
+
+    for name, metric in shapes.metrics.items():
+        sizes = map(range, metric.values.shape[1:])
+        add(name, metric.values, zip(metric.axes, sizes, strict=False), False)
+    for recording in recordings:
+        add(recording.name, shapes.records[recording.name], recording.coords, streams)
+    axes = itertools.chain(*(field.axes for field in fields.values()))
+    if clash := fields.keys() & {"example", "done", *coords, *axes}:
+        raise InputError(f"{clash.pop()!r} names both a result and a coordinate. Rename one.")
+    return fields
+
+
+def _labels(grid: Grid) -> dict[str, xr.Variable]:
+    """Returns each column of the conditions as a coordinate, over the dimensions it varies on."""
+    coords = {}
+    names = dict.fromkeys(itertools.chain.from_iterable(each.labels for each in grid.conditions))
+    for name in names:
+        column = _array([condition.labels.get(name, "") for condition in grid.conditions])
+        label = xr.Variable(tuple(grid.shape), column.reshape(tuple(grid.shape.values())))
+        for dimension in grid.shape.keys() - {"condition", name}:
+            if (label == (first := label.isel({dimension: 0}))).all():
+                label = first
+        coords[name] = label
+    if "condition" in grid.shape:
+        coords["condition"] = xr.Variable("condition", np.arange(len(grid.conditions)))
+    return coords
+
+
+def _array(labels: Sequence[Label]) -> np.ndarray:
+    """Keeps numbers as numbers beside text, so that both `== 3` and `== "all"` work."""
+    mixed = len({isinstance(label, str) for label in labels}) > 1
+    return np.array(labels, object if mixed else None)
+
+
+def storable(result: xr.Dataset) -> xr.Dataset:
+    """Turns coordinates that mix numbers and "all" into text, as files have no type for them."""
+    mixed = {name: label for name, label in result.coords.items() if label.dtype == object}
+    return result.assign_coords({name: label.astype(str) for name, label in mixed.items()})
