@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import os
+import re
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -81,6 +83,9 @@ def _run(command: Command) -> int:
     except Exception as error:
         if not cluster.is_joined():
             raise
+        # JAX reports a lost peer with a status in capitals.
+        if not re.match(r"[A-Z_]+: ", str(error)):
+            traceback.print_exc()
         cause = str(error).partition("\n")[0][:300]
         _complain(f"This process or another has failed, so all stop.{again} The error: {cause}")
         code = 1

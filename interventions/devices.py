@@ -17,6 +17,8 @@ from interventions.errors import InputError
 # needs a few lanes to repay reading the weights. An accelerator needs many more to stay busy.
 _CPU_CACHE_BYTES, _FEWEST_ON_CPU, _MOST_ON_CPU = 2 << 20, 4, 16
 _LANES_ON_ACCELERATOR = 256
+# A tiny model needs more lanes still, or launching its chunks takes longer than running them.
+_BYTES_WORTH_A_CALL = 8 << 10
 # Tokens that a packed sweep runs at once, and that it holds, if the sequences are short.
 _TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (128, 4096), (1024, 65_536)
 _SEQUENCES_IN_A_PACK = 32
@@ -81,6 +83,7 @@ class Room(NamedTuple):
         suits = _LANES_ON_ACCELERATOR
         if self.on_cpu:
             suits = min(max(_CPU_CACHE_BYTES // widest, _FEWEST_ON_CPU), _MOST_ON_CPU)
+            suits = max(suits, min(_BYTES_WORTH_A_CALL // widest, _LANES_ON_ACCELERATOR))
         fits = self._how_many_fit(per_lane + 8 * widest)
         return self.halved(given or 1 << (min(suits, fits).bit_length() - 1))
 

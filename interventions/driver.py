@@ -73,7 +73,9 @@ def drive(
     frame = Frame.of(job, worker.score_shapes, streams=journal.streams_to(out))
     budget.require_memory(budget.in_memory(frame.fields, frame.rows[0] * frame.rows[1]))
     results, wanted = Results(frame), job.wanted()
-    identity = fingerprint.of(job) | options() if out is not None or job.hosts.several else {}
+    identity = (
+        fingerprint.of(job, frame) | options() if out is not None or job.hosts.several else {}
+    )
     job.hosts.require_same({**identity, "lanes": worker.sizes})
     with journal.opened(out, identity, results, wanted, job.hosts) as stored:
         if stored.halvings:

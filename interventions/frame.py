@@ -14,6 +14,7 @@ from interventions.each import Label
 from interventions.errors import InputError
 from interventions.grid import Grid
 from interventions.job import Job
+from interventions.layout import Layout
 from interventions.program import REFERENCE, UNEDITED, Scores
 
 BASELINE = "baseline_"
@@ -58,15 +59,16 @@ class Frame:
     def of(cls, job: Job, shapes: Scores, *, streams: bool) -> "Frame":
         """Returns the frame of a job whose chunks have these scores."""
         count, conditions = job.examples.count, range(len(job.grid.conditions))
-        coords = _labels(job.grid)
+        coords = _labels(job.grid, job.layout)
         fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
         present = None
         if job.examples.positions:
-            present = np.column_stack([job.plan.present(c, count) for c in conditions])
+            rows = (job.plan.present(condition, count) for condition in conditions)
+            present = np.fromiter(rows, np.dtype((bool, (count,))), len(conditions)).T
             present = None if present.all() else present
         unedited = {BASELINE: UNEDITED}
         unedited |= {} if job.references is None else {"reference_": REFERENCE}
-        edited = bool(job.grid.shape) or any(job.plan.terms)
+        edited = bool(job.grid.shape or job.program.slots)
         return cls(count, job.grid.shape, unedited, fields, coords, present, edited)
 
     @property
@@ -132,12 +134,15 @@ def fields_of(
     return fields
 
 
-def _labels(grid: Grid) -> dict[str, xr.Variable]:
+def _labels(grid: Grid, layout: Layout) -> dict[str, xr.Variable]:
     """Returns each column of the conditions as a coordinate, over the dimensions it varies on."""
-    coords = {}
-    names = dict.fromkeys(itertools.chain.from_iterable(each.labels for each in grid.conditions))
-    for name in names:
-        column = _array([condition.labels.get(name, "") for condition in grid.conditions])
+    coords, columns = {}, dict[str, list[Label]]()
+    for number, condition in enumerate(grid.conditions):
+        for name, text in condition.labels(layout).items():
+            if name not in columns:
+                columns[name] = [""] * len(grid.conditions)
+            columns[name][number] = text
+    for name, column in zip(columns, map(_array, columns.values()), strict=True):
         label = xr.Variable(tuple(grid.shape), column.reshape(tuple(grid.shape.values())))
         for dimension in grid.shape.keys() - {"condition", name}:
             if (label == (first := label.isel({dimension: 0}))).all():

@@ -1,25 +1,39 @@
 """Expands the `each` arguments of an edit into a labelled grid of conditions."""
 
+import bisect
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from interventions.each import Each, Label, scalar_label
 from interventions.edits import Edit, Term
 from interventions.errors import InputError
 from interventions.layout import Layout
+from interventions.lazy import Lazy
 
 MOST_CONDITIONS = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    """One cell of a grid: terms with nothing left to sweep, and its columns in results."""
+    """One cell of a grid: terms with nothing left to sweep, and its place on each dimension."""
 
+    name: str
     terms: tuple[Term, ...]
-    labels: Mapping[str, Label]
+    place: Mapping[str, Label]
+
+    def labels(self, layout: Layout) -> dict[str, Label]:
+        """Returns its columns in results."""
+        described = [_describe(term, layout) for term in self.terms]
+        labels: dict[str, Label] = {"edit": self.name, "site": "", layout.step_axis: ""}
+        for column in dict.fromkeys(itertools.chain(*described)):
+            values = [columns.get(column, "") for columns in described]
+            labels[column] = values[0] if len(set(values)) == 1 else " & ".join(map(_shown, values))
+        return {**labels, **self.place}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +53,21 @@ def expand(edits: Edit | Sequence[Edit], layout: Layout, admit: Callable[[int], 
     if not listed or not all(isinstance(edit, Edit) for edit in listed):
         raise InputError(f"Expected an edit such as zero(site), or a list of them; got {edits!r}.")
     dimensions = [_dimensions(edit, layout) for edit in listed]
-    total = sum(math.prod(map(len, labels.values())) for labels in dimensions)
-    if total > MOST_CONDITIONS:
+    shapes = [tuple(map(len, labels.values())) for labels in dimensions]
+    firsts = [0, *itertools.accumulate(map(math.prod, shapes))]
+    if (total := firsts[-1]) > MOST_CONDITIONS:
         raise InputError(
             f"This sweep has {total:,} conditions; the limit is {MOST_CONDITIONS:,}. Split it."
         )
     admit(total)
-    conditions = [
-        _condition(edit, labels, dict(zip(labels, cell, strict=True)), layout)
-        for edit, labels in zip(listed, dimensions, strict=True)
-        for cell in itertools.product(*(range(len(values)) for values in labels.values()))
-    ]
+
+    def make(number: int) -> Condition:
+        which = bisect.bisect_right(firsts, number) - 1
+        cell = map(int, np.unravel_index(number - firsts[which], shapes[which]))
+        labels = dimensions[which]
+        return _condition(listed[which], labels, dict(zip(labels, cell, strict=True)))
+
+    conditions = Lazy(lambda: total, make)
     if isinstance(edits, Edit):
         return Grid(conditions, {name: len(labels) for name, labels in dimensions[0].items()})
     return Grid(conditions, {"condition": total})
@@ -116,7 +134,7 @@ def _labels(term: Term, argument: str, swept: Each, layout: Layout) -> Iterator[
 
 
 def _condition(
-    edit: Edit, dimensions: Mapping[str, Sequence[Label]], cell: Mapping[str, int], layout: Layout
+    edit: Edit, dimensions: Mapping[str, Sequence[Label]], cell: Mapping[str, int]
 ) -> Condition:
     def pick(argument: str, value: Any) -> Any:
         if isinstance(value, Each):
@@ -133,13 +151,8 @@ def _condition(
         where, arguments = pick("", term.where), pick("", term.arguments)
         return Term(term.kind, pick("site", term.site), where, arguments, swept)
 
-    terms = tuple(map(settle, edit.terms))
-    described = [_describe(term, layout) for term in terms]
-    labels: dict[str, Label] = {"edit": edit.name, "site": "", layout.step_axis: ""}
-    for column in dict.fromkeys(itertools.chain(*described)):
-        values = [columns.get(column, "") for columns in described]
-        labels[column] = values[0] if len(set(values)) == 1 else " & ".join(map(_shown, values))
-    return Condition(terms, labels | {name: dimensions[name][i] for name, i in cell.items()})
+    place = {name: dimensions[name][index] for name, index in cell.items()}
+    return Condition(edit.name, tuple(map(settle, edit.terms)), place)
 
 
 def _shown(label: Label) -> str:

@@ -70,7 +70,7 @@ class Hosts:
         except (InputError, OSError) as error:
             outcome = {"error": str(error)}
         text = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
-        size = multihost_utils.broadcast_one_to_all(len(text))
+        size = int(multihost_utils.broadcast_one_to_all(len(text)))
         self.share([text := np.resize(text, size)])
         if "error" in (outcome := json.loads(text.tobytes())):
             raise InputError(outcome["error"])

@@ -16,7 +16,8 @@ from interventions.examples import Examples
 from interventions.grid import Grid, donors_of, expand
 from interventions.hosts import Hosts
 from interventions.layout import Layout, survey
-from interventions.plan import Plan, plan
+from interventions.plan import Plan
+from interventions.planning import plan
 from interventions.program import Program, Shared
 from interventions.sites import Model
 
@@ -64,9 +65,7 @@ class Job:
         conditions = len(self.grid.conditions)
         columns = conditions + 1 + (self.references is not None)
         wanted = np.zeros((self.examples.count, columns), bool)
-        wanted[self.own.start : self.own.stop, [*self.plan.order, *range(conditions, columns)]] = (
-            True
-        )
+        wanted[self.own.start : self.own.stop, np.r_[self.plan.order, conditions:columns]] = True
         return wanted
 
     def describe(self, lanes: int) -> dict[str, Any]:

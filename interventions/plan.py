@@ -1,42 +1,65 @@
-"""Fits all of a sweep's conditions into the slots of one program.
+"""How all of a sweep's conditions fit into the slots of one program.
 
 A slot is one kind of op at one site. Every row passes through every slot, and a row's
 condition switches on those that it uses.
 """
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from interventions.binding import SAME_STEP, Bound, bind, check_fit
-from interventions.examples import Examples
-from interventions.grid import Condition
-from interventions.layout import Layout
+from interventions.binding import Bound
 from interventions.positions import RAGGED
 from interventions.program import UNEDITED, Setting, Slot
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Users(Mapping[int, Bound]):
+    """The term that each condition has in one slot. `places` gives its index, or -1 for none."""
+
+    terms: Sequence[Sequence[Bound]]
+    places: Int[np.ndarray, "condition"]
+
+    def __getitem__(self, condition: int) -> Bound:
+        if condition < 0 or self.places[condition] < 0:
+            raise KeyError(condition)
+        return self.terms[condition][self.places[condition]]
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, np.flatnonzero(self.places >= 0))
+
+    def __len__(self) -> int:
+        return int((self.places >= 0).sum())
+
+
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """The conditions that use a slot, by number, and the op's leaves that they all share."""
+    """The conditions that use a slot, by number, and the op's leaves that they all share.
+
+    Attributes:
+        first: The first of their terms.
+        pools: The distinct choices of donors. `pool_of` gives each condition's, or -1.
+        positions: The padded length of sequences.
+    """
 
     slot: Slot
-    bound: dict[int, Bound]
+    bound: Mapping[int, Bound]
+    first: Bound
     shared: list[Any]
-    # The padded length of sequences.
+    pools: Int[np.ndarray, "pool example"]
+    pool_of: Int[np.ndarray, "condition"]
     positions: int | None
 
     def settings(
         self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
     ) -> Setting:
         """Returns the slot's setting in each lane. Lanes that do not use it are switched off."""
-        spare = next(iter(self.bound.values()))
+        spare = self.first
         distinct, lanes = np.unique(conditions, return_inverse=True)
         bound = [self.bound.get(condition, spare) for condition in distinct.tolist()]
         on = np.array([condition in self.bound for condition in distinct.tolist()])[lanes]
@@ -65,11 +88,11 @@ class Usage:
         self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
     ) -> Int[np.ndarray, "lane"]:
         """Returns each lane's donor. A lane that needs none gets its own example."""
-        donors = examples.copy()
-        for condition in np.unique(conditions):
-            if (bound := self.bound.get(condition)) and bound.donors is not None:
-                lanes = conditions == condition
-                donors[lanes] = bound.donors[examples[lanes]]
+        donors, pools = (
+            examples.copy(),
+            np.where(conditions < 0, -1, self.pool_of[conditions.clip(0)]),
+        )
+        donors[pools >= 0] = self.pools[pools[pools >= 0], examples[pools >= 0]]
         return donors
 
     def unders(self, conditions: Int[np.ndarray, "lane"]) -> Int[np.ndarray, "lane"]:
@@ -112,78 +135,3 @@ class Plan:
             if bound.under is not None:
                 present &= self.present(bound.under, count)
         return present
-
-
-def plan(
-    conditions: Sequence[Condition], layout: Layout, examples: Examples, *, seed: int, halt: bool
-) -> Plan:
-    """Checks every condition, and assigns its terms to slots."""
-    slots: dict[Slot, dict[int, Bound]] = {}
-    waiting = [(condition.terms, layout.steps) for condition in conditions]
-    terms, starts = [], []
-    # The list grows as terms are found that read a run under another edit.
-    for number, (unbound, _) in enumerate(waiting):
-        ranks: collections.Counter[str] = collections.Counter()
-        terms.append(list[Bound]())
-        starts.append(layout.steps)
-        for term in unbound:
-            bound = bind(term, layout, examples, seed)
-            if under := term.arguments.get("under"):
-                bound = dataclasses.replace(bound, under=len(waiting))
-                waiting.append((under.terms, _stop(bound, layout)))
-            leaves, structure = jax.tree.flatten(bound.op)
-            kinds = tuple((np.shape(leaf), str(_dtype(leaf))) for leaf in leaves)
-            slot = Slot(bound.site, ranks[bound.site], structure, kinds, bound.source)
-            ranks[bound.site] += 1
-            if slot not in slots:
-                check_fit(term, bound.op, layout)
-            slots.setdefault(slot, {})[number] = bound
-            terms[number].append(bound)
-            # Until another term has changed the run, there is nothing to restore.
-            if term.kind != "restore":
-                starts[number] = min(starts[number], first_step(bound, layout, halt))
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for number in range(len(conditions)):
-        donors = tuple(id(bound.donors) for bound in terms[number] if bound.donors is not None)
-        groups.setdefault(donors, []).append(number)
-    size = layout.positions.size if layout.positions else None
-    usages = [Usage(slot, by, _shared(list(by.values())), size) for slot, by in slots.items()]
-    return Plan(
-        sorted(usages, key=lambda usage: usage.slot.rank),
-        terms,
-        np.array(starts),
-        np.array([stop for _, stop in waiting]),
-        [np.array(sorted(group, key=starts.__getitem__)) for group in groups.values()],
-    )
-
-
-def _dtype(leaf: Any) -> Any:
-    return leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
-
-
-def first_step(bound: Bound, layout: Layout, halt: bool = False) -> int:
-    """Returns the first step that a term edits, or the number of steps if it edits none."""
-    if (mask := bound.masks.get(layout.step_axis)) is None:
-        # An edit of the readout can move the halt past the steps that the baseline ran.
-        return 0 if halt else layout.steps
-    return int(mask.argmax()) if mask.any() else layout.steps
-
-
-def _stop(bound: Bound, layout: Layout) -> int:
-    """Returns the step after the last one that a term reads."""
-    if bound.source_step != SAME_STEP:
-        return bound.source_step + 1
-    mask = bound.masks.get(layout.step_axis)
-    return layout.steps if mask is None else int(np.flatnonzero(mask)[-1]) + 1
-
-
-def _shared(bound: Sequence[Bound]) -> list[Any]:
-    """Returns the op's leaves that are one array in every condition, with None for the others.
-
-    Scalars always travel with the lane, so that sweeping one needs no other program.
-    """
-    columns = zip(*(jax.tree.leaves(each.op) for each in bound), strict=True)
-    return [
-        first if np.ndim(first) and all(other is first for other in rest) else None
-        for first, *rest in columns
-    ]

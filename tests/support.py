@@ -92,3 +92,19 @@ def toy_by_hand(x, hook=None, steps=5):
             h = visit("h_update", step, layer, np.tanh(pre))
         h = visit("h_exit", step, None, h)
     return visit("out", None, None, 2 * h), seen
+
+
+class Stop(KeyboardInterrupt):
+    pass
+
+
+def stop_after(chunks):
+    """Returns a progress function that interrupts a run, as Ctrl-C would."""
+    seen = []
+
+    def progress(done, total):
+        seen.append(done)
+        if len(seen) == chunks:
+            raise Stop
+
+    return progress

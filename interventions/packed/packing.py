@@ -14,6 +14,7 @@ from interventions.program import REFERENCE, UNEDITED
 from interventions.runner import lanes_of
 
 Column = Int[np.ndarray, "row"]
+_ROWS_AT_ONCE = 4096
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -134,9 +135,9 @@ class Packer:
         geometry, extents = self._geometry, self._extents.tolist()
         held: set[int] = set()
         tokens = rows = dealt = parts = 0
-        for number, (own, needed) in enumerate(
-            zip(work.tokens.tolist(), needs.tolist(), strict=True)
-        ):
+        table = np.column_stack([work.tokens, needs])
+        pieces = np.split(table, range(_ROWS_AT_ONCE, len(table), _ROWS_AT_ONCE))
+        for number, (own, *needed) in enumerate(row for piece in pieces for row in piece.tolist()):
             new = set(needed) - held
             full = tokens + own + sum(extents[i] for i in new) > geometry.tokens
             full |= rows + bool(own) + len(new) > geometry.rows

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from interventions import ops
+from interventions.frame import Frame
 from interventions.job import Job
 from interventions.scoring import measure
 from interventions.settings import Settings
@@ -23,7 +24,7 @@ from interventions.trees import digest
 _FEWEST_BYTES_REMEMBERED = 256
 
 
-def of(job: Job) -> dict[str, Any]:
+def of(job: Job, frame: Frame) -> dict[str, Any]:
     """Returns the fields of a job's fingerprint, as JSON values."""
     program, layout = job.program, job.layout
     references = None if job.references is None else job.examples.take(job.references)
@@ -31,7 +32,7 @@ def of(job: Job) -> dict[str, Any]:
         "weights": digest(job.shared.model),
         "architecture": _architecture(job),
         "data": digest([job.examples.take(np.arange(job.examples.count)), references]),
-        "edits": hashed(_edits(job)),
+        "edits": hashed(_edits(job, frame)),
         "metrics": _metrics(job),
         "records": hashed(_records(job)),
         "seed": int(job.shared.seed),
@@ -107,7 +108,7 @@ def _metrics(job: Job) -> str | None:
     return of_function(metrics, output, job.examples.take(0), *others, call=call)
 
 
-def _edits(job: Job) -> Iterator[Any]:
+def _edits(job: Job, frame: Frame) -> Iterator[Any]:
     remembered: dict[int, tuple[Any, str]] = {}
 
     def short(x: Any) -> Any:
@@ -121,7 +122,7 @@ def _edits(job: Job) -> Iterator[Any]:
 
     yield digest(job.examples.donors_apart())
     for usage in job.plan.usages:
-        slot, op = usage.slot, next(iter(usage.bound.values())).op
+        slot, op = usage.slot, usage.first.op
         keep = slot.source and slot.source.keep
         yield slot.site, slot.rank, type(op).__name__, slot.leaves, slot.run
         yield keep and (keep.site, keep.mean)
@@ -132,9 +133,10 @@ def _edits(job: Job) -> Iterator[Any]:
         for number, bound in usage.bound.items():
             arrays = [*jax.tree.leaves(bound.op), *bound.masks.values(), bound.donors, bound.reads]
             yield number, bound.source_step, bound.under, list(map(short, arrays))
-    yield job.grid.shape
-    for condition in job.grid.conditions:
-        yield condition.labels
+    yield frame.grid
+    for name, labels in frame.coords.items():
+        if set(labels.dims) <= set(frame.grid):
+            yield name, labels.values.tolist()
 
 
 def _records(job: Job) -> Iterator[Any]:

@@ -19,7 +19,15 @@ from hrm_jax import sudoku
 from tests.support import DATA
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
-FILES = {"manifest.json", "report.html", "results.csv", "results.nc", "summary.csv"}
+FILES = {
+    ".lock",
+    "chunks",
+    "manifest.json",
+    "report.html",
+    "results.csv",
+    "results.nc",
+    "summary.csv",
+}
 TINY = DATA / "format-1" / "tiny.toml"
 
 

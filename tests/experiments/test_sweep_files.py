@@ -1,0 +1,197 @@
+"""`scanlens sweep` and `scanlens merge`, as a user runs them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import convert
+import interventions as iv
+import llm_jax
+from experiments.cli import main
+from hrm_jax import cost, sudoku
+from interventions.frame import storable
+from tests.support import DATA
+
+HEAD = 'data = "puzzles.csv"\nsteps = 3\nlanes = 1\n'
+ZERO = '[[conditions]]\nedit = "zero"\nsite = ["z_H", "z_L"]\nstep = "each"\n'
+EVERYTHING = """
+metrics = ["hamming", "Solved"]
+seed = 4
+conditions = [
+  { edit = "zero", site = "L.z", head = "each", step = "1-2" },
+  { edit = "mean", site = "z_H", per_position = true, position = "1:" },
+  { edit = "resample", site = "z_H", sample = [0, 1], step = { each = { late = [1, 2] } } },
+  { edit = "reset", site = "z_L", step = -1 },
+  { edit = "freeze", site = "z_H", step = { each = "0-1" } },
+  { edit = "patch", site = "z_H", donor = { each = [{ shift = 1 }, 0, "others.csv"] } },
+  { edit = "patch", site = "z_H", step = 2, under = { edit = "zero", site = "z_L" } },
+  { edit = "project_out", site = "z_H", basis = "directions.npy" },
+  { edit = "add", site = "z_H", direction = { each = "directions.npy" }, strength = [1, 2.5] },
+  { edit = "compose", name = "blocked", edits = [
+    { edit = "noise", site = "z_L", scale = 3 }, { edit = "restore", site = "z_H" },
+  ] },
+]
+records = [{ site = "z_H_exit", name = "pooled", mean = "position", step = 2 }, "logits"]
+"""
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    (tmp_path / "files").mkdir()
+    monkeypatch.chdir(tmp_path)
+    Path("files/puzzles.csv").write_text(sudoku.to_csv(sudoku.read("bundled", 3)))
+
+
+def sweep(text, *flags):
+    Path("files/spec.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return main(["sweep", "files/spec.toml", *map(str, flags)])
+
+
+@pytest.mark.slow
+def test_a_file_says_all_that_python_can():
+    puzzles, others = sudoku.read("bundled", 3), sudoku.read("bundled", 6)[3:]
+    Path("files/others.csv").write_text(sudoku.to_csv(others))
+    np.save("files/directions.npy", directions := np.random.default_rng(0).normal(size=(2, 64)))
+    assert sweep(HEAD + EVERYTHING, "--out", "out") == 0
+    edits = [
+        iv.zero("L.z", head=iv.each, step=[1, 2]),
+        iv.mean("z_H", per_position=True, position=slice(1, None)),
+        iv.resample("z_H", sample=iv.each([0, 1]), step=iv.each({"late": [1, 2]})),
+        iv.reset("z_L", step=-1),
+        iv.freeze("z_H", step=iv.each([0, 1])),
+        iv.patch("z_H", donor=iv.each([[1, 2, 0], 0, others])),
+        iv.patch("z_H", step=2, under=iv.zero("z_L")),
+        iv.project_out("z_H", directions),
+        iv.add("z_H", iv.each(directions), strength=iv.each([1, 2.5])),
+        iv.compose(iv.noise("z_L", scale=3), iv.restore("z_H"), name="blocked"),
+    ]
+    records = [iv.record("z_H_exit", name="pooled", mean="position", step=2), "logits"]
+    ours = iv.sweep(
+        convert.load("bundled"), puzzles, edits, record=records, steps=3, seed=4, lanes=1
+    )
+    stored = iv.open_results("out")
+    assert list(stored)[:4] == ["hamming", "solved", "pooled", "logits"]
+    xr.testing.assert_equal(stored, ours[list(stored)])
+    xr.testing.assert_equal(xr.load_dataset("out/results.nc").pooled, storable(ours).pooled)
+    assert pd.read_csv("out/results.csv").hamming.tolist() == iv.table(ours).hamming.tolist()
+
+
+def test_a_decoders_file_gives_its_patching_grid(llama, llama_folder, capsys):
+    pairs = [llm_jax.Pair("When John gave", "When Mary gave", " to", " a")] * 2
+    pd.DataFrame(pairs).to_csv("files/pairs.csv", index=False)
+    Path("files/prompts.jsonl").write_text('{"prompt": "When John gave", "answer": " to"}')
+    shutil.copytree(llama_folder, "files/llama")
+    grid = '[[conditions]]\nedit = "patch"\nsite = "resid_pre"\nlayer = "each"\nposition = "each"\n'
+    assert sweep(f'model = "llama"\ndata = "pairs.csv"\n{grid}') == 0
+    stored, ours = xr.load_dataset("runs/spec/results.nc"), llm_jax.patch(llama, pairs)
+    for name in ours:
+        np.testing.assert_array_equal(stored[name], ours[name])
+
+    spec = 'model = "llama"\ndata = "prompts.jsonl"\n[[conditions]]\nedit = "zero"\nsite = "z"\n'
+    spec += 'position = { holding = "John" }\nlayer = "each"'
+    assert sweep(spec) == 0
+    edit = iv.zero("z", position=2, layer=iv.each)
+    ours = iv.sweep(llama, llm_jax.encode(llama, "When John gave", answer=" to"), edit)
+    np.testing.assert_array_equal(xr.load_dataset("runs/spec-2/results.nc").log_prob, ours.log_prob)
+    Path("files/llama/model.safetensors").unlink()
+    assert sweep(spec, "--dry-run") == 0
+    assert "5 (1 examples, 4 conditions)" in capsys.readouterr().out
+
+
+def test_a_dry_run_counts_what_the_run_then_does(capsys):
+    spec = HEAD + 'records = "z_H"\n' + ZERO
+    assert sweep(spec, "--dry-run", "--data", "bundled", "--limit", 4) == 0
+    assert not Path("runs").exists()
+    shown = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines()[:6])
+    assert shown["Rows"].split()[0] == "28"
+    steps = 4 * (3 + 2 * (3 + 2 + 1))
+    flops = steps * cost.step_flops(convert.load("bundled").config, 81)
+    assert float(shown["FLOPs"]) == pytest.approx(flops, rel=0.005)
+    assert sweep(spec, "--data", "bundled", "--limit", 4) == 0
+    written = sum(path.stat().st_size for path in Path("runs").rglob("*") if "/c/" in str(path))
+    assert float(shown["Disk"].split()[0]) * 1e6 == pytest.approx(written, rel=0.3)
+
+
+def test_shards_merge_into_the_folder_of_the_whole_sweep(capsys):
+    assert sweep(HEAD + ZERO, "--out", "whole") == sweep(HEAD + ZERO, "--shard", "1/2") == 0
+    assert main(["merge", "runs/spec"]) == 2
+    assert "Not given: shard 0/2" in capsys.readouterr().err
+    assert sweep(HEAD + ZERO, "--shard", "0/2", "--seed", 1, "--out", "other") == 0
+    assert main(["merge", "runs/spec", "other"]) == 2
+    assert "differ in seed" in capsys.readouterr().err
+    assert sweep(HEAD + ZERO, "--shard", "0/2") == main(["merge", "runs/spec"]) == 0
+    for name in ("results.csv", "summary.csv", "manifest.json"):
+        assert Path("runs/spec", name).read_text() == Path("whole", name).read_text()
+    for spec, field in [
+        (HEAD + ZERO.replace('"each"', "1"), "edits"),
+        (HEAD + 'metrics = "solved"\n' + ZERO, "metrics"),
+        (HEAD + 'dtype = "bfloat16"\n' + ZERO, "dtype"),
+    ]:
+        assert sweep(spec, "--out", "whole") == 2
+        assert f"(it differs in {field})" in capsys.readouterr().err
+
+
+def test_an_unfinished_sweep_of_format_1_opens_and_resumes():
+    shutil.copytree(DATA / "format-1" / "sweep", "old")
+    before = iv.open_results("old/out").load()
+    assert before.done.any("step").values.tolist() == [True, True, False]
+    assert main(["sweep", "old/spec.toml"]) == 0
+    after = iv.open_results("old/out")
+    assert "unfinished" not in json.loads(Path("old/out/manifest.json").read_text())
+    xr.testing.assert_equal(after.logits[0], before.logits[0].drop_vars("done"))
+    model, puzzles = convert.load("bundled"), sudoku.read("bundled", 3)
+    fresh = iv.sweep(
+        model, puzzles, iv.zero("z_H", step=iv.each), steps=2, record="logits", lanes=1
+    )
+    xr.testing.assert_allclose(after, fresh, atol=2e-3)
+
+
+def condition(keys):
+    return f"{HEAD}conditions = [{{ {keys} }}]"
+
+
+@pytest.mark.parametrize(
+    ("spec", "flags", "message"),
+    [
+        ('modle = "bundled"', "", "modle is not a setting. Did you mean 'model'?"),
+        ('seed = "3"', "", "seed = '3': Input should be a valid integer"),
+        ('dtype = "bfloat"', "", "Did you mean 'bfloat16'?"),
+        ('metrics = ["acuracy"]', "", "Did you mean 'cell_accuracy'?"),
+        ("chat = true", "", "chat is a setting for decoders"),
+        ("model = “bundled”", "", "curly quotes"),
+        ('data = "C:\\Users\\me.csv"', "", "Windows path"),
+        ("seed = 1".encode("utf-16"), "", "not UTF-8"),
+        (condition('edit = "zeor", site = "z_H"'), "", "condition 1: There is no edit 'zeor'. Did"),
+        (condition('edti = "zero", site = "z_H"'), "", "edti is not a key of a condition. Did you"),
+        (condition('edit = "zero", site = "z_h"'), "", "Did you mean 'z_H'?"),
+        (condition('edit = "zero", site = "z_H", stpe = 1'), "", "Did you mean 'step'?"),
+        (condition('edit = "zero", site = "z_H", step = 1.5'), "", "step must be a whole number"),
+        (condition('edit = "zero", site = "z_H", step = true'), "", "step must be a whole number"),
+        (condition('edit = "zero", site = "z_H", step = "ech"'), "", "step takes each, all, or"),
+        (condition('edit = "zero", site = "z_H", step = 3'), "", "step runs from 0 to 2"),
+        (condition('edit = "add", site = "z_H"'), "", "add needs a direction"),
+        (condition('edit = "add", site = "z_H", direction = "pickled.npy"'), "", "numpy.save"),
+        (condition('edit = "noise", site = "z_H", scale = "big"'), "", "scale must be a number"),
+        (condition('edit = "apply", site = "z_H"'), "", "needs Python"),
+        (
+            condition('edit = "noise", site = "z_H", sample = {each = "0-99999"}, width = "each"'),
+            "",
+            "the limit is 1,000,000",
+        ),
+        (HEAD + ZERO, "--mesh 3x2", "needs 6 devices, and there are 4"),
+        (HEAD + ZERO, "--shard 2/2", "i from 0 to n - 1"),
+        (HEAD + ZERO, "--shard 0/7", "at most 6 shards"),
+        (HEAD + ZERO, "--dry-run --device-memory 0.0001", "GB a device"),
+        (HEAD + ZERO, "--processes 2", "Give --coordinator"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(spec, flags, message, capsys):
+    np.save("files/pickled.npy", np.array([{}]), allow_pickle=True)
+    assert sweep(spec, *flags.split()) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["files"]
