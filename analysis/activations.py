@@ -69,6 +69,10 @@ class Activations:
         values: Any = Recorded.of(record)
         return cls(values, origin or Origin(), values.steps)
 
+    def __repr__(self) -> str:
+        sizes = "{} examples, {} steps, {} positions, width {}".format(*self.values.shape)
+        return f"Activations of {self.origin.site}: {sizes}"
+
     def __len__(self) -> int:
         return len(self.values)
 

@@ -82,6 +82,10 @@ class Autoencoder:
             raise iv.InputError(f"Features are numbered 0 to {self.features - 1}; got {features}.")
         return np.isin(np.arange(self.features), chosen)
 
+    def __repr__(self) -> str:
+        sparsity = f"top {self.k}" if self.k else "L1"
+        return f"Autoencoder of {self.origin.site}: {self.features:,} features, {sparsity}"
+
     def save(self, path: storage.PathLike) -> None:
         """Writes a new safetensors file."""
         arrays = {name: np.asarray(getattr(self, name)) for name in _ARRAYS}

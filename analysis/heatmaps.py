@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from analysis.display import Plot
 from analysis.statistics import corrected_interval
 from interventions import InputError, suggest
-from interventions.results import swept
+from interventions.results import describe, swept
 
 _MOST_LABELS, _LONGEST_TOKEN, _MOST_MARKED = 64, 14, 20_000
 # Of the scale's end. Paler cells read as zero with or without colour.
@@ -128,10 +128,3 @@ def _conditions(values: xr.DataArray) -> list[str]:
     own = {n: x.values for n, x in values.coords.items() if x.dims == ("condition",)}
     del own["condition"]
     return [describe(dict(zip(own, row, strict=True))) for row in zip(*own.values(), strict=True)]
-
-
-def describe(condition: Mapping[Any, Any]) -> str:
-    """Returns a condition's labels as words, like "zero z_H, step 3"."""
-    given = {name: label for name, label in condition.items() if label != ""}
-    what = " ".join(str(given.pop(name)) for name in ("edit", "site") if name in given)
-    return ", ".join(filter(None, [what, *(f"{name} {label}" for name, label in given.items())]))

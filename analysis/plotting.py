@@ -191,7 +191,7 @@ def _lens(result: xr.Dataset) -> Plot:
     for (y, x), word in np.ndenumerate(np.atleast_2d(words.values)):
         if cells.size <= _MOST_WRITTEN and np.isfinite(cells[y, x]):
             ink = "white" if cells[y, x] > 0.55 else "black"
-            text = repr(str(word)[:10])[1:-1]
+            text = repr(str(word)[:10])[1:-1].replace(" ", "·")
             panel.text(x, y, text, ha="center", va="center", size=8, color=ink, parse_math=False)
     heatmaps.label_axes(panel, axes, names, 64)
     figure.colorbar(image, ax=panel, label="probability of the likeliest token")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 import xarray as xr
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -117,10 +118,20 @@ class Probes:
             raise iv.InputError(f"Only a linear probe of two classes has a direction: {target!r}.")
         return geometry.unit(np.asarray(first.weight[self.steps.index(step), :, 0], float))
 
+    def subspace(self, target: str, step: int) -> Float[np.ndarray, "rank width"]:
+        """Returns orthonormal rows that span all that a linear probe reads, for any classes."""
+        first, *others = self.networks[target] if self.learned(target, step) else [None]
+        if first is None or others or first.weight.shape[-1] == 1:
+            return self.direction(target, step)[None]
+        at = self.steps.index(step)
+        rows = np.asarray(first.weight[at], float).T[self.counts[target][at] > 0]
+        # Only the differences between the classes' scores count.
+        return scipy.linalg.orth((rows[1:] - rows[0]).T).T
+
     def erase(self, model: iv.Model, site: str, at: Mapping[str, int], **where: Any) -> iv.Edit:
-        """Returns the edit that projects out some targets' directions, each from its step."""
+        """Returns the edit that projects out some targets' subspaces, each from its step."""
         self.origin.require(Origin.of(model, site, where), "This probe")
-        basis = np.array([self.direction(*pair) for pair in at.items()])
+        basis = np.concatenate([self.subspace(*pair) for pair in at.items()])
         return iv.project_out(site, basis, **where)
 
     def score(
@@ -181,6 +192,9 @@ class Probes:
                 found = _logits(networks, by_step(activations.read(examples)))
             shape = (len(self.steps), len(examples), activations.values.shape[2], -1)
             yield [np.asarray(each).reshape(shape) for each in found]
+
+    def __repr__(self) -> str:
+        return f"Probes of {self.origin.site} at {len(self.steps)} steps, for {list(self.networks)}"
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a new safetensors file."""

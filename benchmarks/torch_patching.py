@@ -1,10 +1,12 @@
 """The patching grid of one pair in PyTorch: by hand, and with two other tools."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
 from llm_jax import Pair
 
@@ -19,36 +21,61 @@ class _Way:
         return torch.tensor([clean]), torch.tensor([corrupt]), answer, foil
 
 
-class ByHand(_Way):
+@torch.inference_mode()
+def with_hooks(model: Any, clean: Tensor, corrupt: Tensor, answer: int, foil: int) -> np.ndarray:
+    """A layer's positions are one batch, which runs the whole model. Only last logits are built."""
+    blocks, donors, grid = model.model.layers, [], []
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, x: donors.append(x[0])))
+        model.model(clean, use_cache=False)
+    mask = torch.eye(clean.shape[1], dtype=torch.bool, device=clean.device)[..., None]
+    for block, donor in zip(blocks, donors, strict=True):
+        with block.register_forward_pre_hook(lambda _, x, d=donor: (torch.where(mask, d, x[0]),)):
+            logits = model(corrupt.expand(len(mask), -1), use_cache=False, logits_to_keep=1).logits
+        grid.append(logits[:, 0, answer] - logits[:, 0, foil])
+    return torch.stack(grid).float().cpu().numpy()
+
+
+@torch.inference_mode()
+def from_the_block(
+    model: Any, clean: Tensor, corrupt: Tensor, answer: int, foil: int, site: str = "resid_pre"
+) -> np.ndarray:
     """A layer's cells are one batch, which starts at that block. Only last logits are built."""
+    body, heads = model.model, model.config.num_attention_heads
+    x = body.embed_tokens(torch.cat([clean, corrupt]))
+    rope = body.rotary_emb(x, torch.arange(x.shape[1], device=x.device)[None])
+    entering, outputs, grid = [], [], []
+    for block in body.layers:
+        entering.append(x)
+        with block.self_attn.o_proj.register_forward_pre_hook(lambda _, z: outputs.extend(z)):
+            x = block(x, position_embeddings=rope)
 
-    @torch.inference_mode()
+    cells = heads if site == "z" else x.shape[1]
+    mask = torch.eye(cells, dtype=torch.bool, device=x.device)
+    for layer, (donor, own) in enumerate(entering):
+        if site == "z":
+            wide = mask.repeat_interleave(outputs[layer].shape[-1] // heads, 1)[:, None]
+            z, block = torch.where(wide, *outputs[layer]), body.layers[layer]
+            x = own + block.self_attn.o_proj(z)
+            x, start = x + block.mlp(block.post_attention_layernorm(x)), layer + 1
+        else:
+            x, start = torch.where(mask[..., None], donor, own), layer
+        for block in body.layers[start:]:
+            x = block(x, position_embeddings=rope)
+        logits = model.lm_head(body.norm(x[:, -1]))
+        grid.append(logits[:, answer] - logits[:, foil])
+    return torch.stack(grid).float().cpu().numpy()
+
+
+BY_HAND = {"batched hooks": with_hooks, "from the patched block": from_the_block}
+
+
+class ByHand(_Way):
+    """The fastest way without another tool."""
+
     def __call__(self, pair: Pair, site: str) -> np.ndarray:
-        clean, corrupt, answer, foil = self.encode(pair)
-        body, heads = self.model.model, self.model.config.num_attention_heads
-        x = body.embed_tokens(torch.cat([clean, corrupt]))
-        rope = body.rotary_emb(x, torch.arange(x.shape[1])[None])
-        entering, outputs, grid = [], [], []
-        for block in body.layers:
-            entering.append(x)
-            with block.self_attn.o_proj.register_forward_pre_hook(lambda _, z: outputs.extend(z)):
-                x = block(x, position_embeddings=rope)
-
-        cells = heads if site == "z" else x.shape[1]
-        mask = torch.eye(cells, dtype=torch.bool)
-        for layer, (donor, own) in enumerate(entering):
-            if site == "z":
-                wide = mask.repeat_interleave(outputs[layer].shape[-1] // heads, 1)[:, None]
-                z, block = torch.where(wide, *outputs[layer]), body.layers[layer]
-                x = own + block.self_attn.o_proj(z)
-                x, start = x + block.mlp(block.post_attention_layernorm(x)), layer + 1
-            else:
-                x, start = torch.where(mask[..., None], donor, own), layer
-            for block in body.layers[start:]:
-                x = block(x, position_embeddings=rope)
-            logits = self.model.lm_head(body.norm(x[:, -1]))
-            grid.append(logits[:, answer] - logits[:, foil])
-        return torch.stack(grid).numpy()
+        return from_the_block(self.model, *self.encode(pair), site)
 
 
 class TransformerLens(_Way):

@@ -10,12 +10,12 @@ import os
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
+import torch_zeroing
 import tyro
 from flax import nnx
-from timing import timed
+from timing import matrix_rate, timed
 
 import convert
 import interventions as iv
@@ -35,39 +35,6 @@ class Options:
     """Rounds. Every contender runs once in each, and its best time counts."""
     one_device: bool = False
     """Leave JAX with one CPU device, as a script that does not call use_cpu_cores has."""
-
-
-def matmul_rate() -> float:
-    """Returns the best float32 FLOP/s of JAX, PyTorch and NumPy on large square products."""
-    best = 0.0
-    for size in (2048, 4096):
-        a = np.random.default_rng(0).normal(size=(size, size)).astype(np.float32)
-        for x in (jnp.asarray(a), torch.from_numpy(a), a):
-            times = [timed(lambda x=x: x @ x)[1] for _ in range(4)]
-            best = max(best, 2 * size**3 / min(times))
-    return best
-
-
-@torch.inference_mode()
-def torch_sweep(
-    model: TorchReasoner, puzzles: sudoku.Puzzles, batch: int, reuse: bool
-) -> np.ndarray:
-    """Returns cells wrong, as [puzzle, unedited and then each step]."""
-    steps, wrong = model.config.steps, []
-    for first in range(0, len(puzzles), batch):
-        part = puzzles[first : first + batch]
-        x = model.embed(torch.tensor(part.tokens).long(), torch.tensor(part.identifier).long())
-        entering, row = [], []
-        for zeroed in (None, *range(steps)):
-            start = zeroed if reuse and zeroed else 0
-            z_H, z_L = entering[start] if start else model.init(x)
-            for step in range(start, steps):
-                if zeroed is None and reuse:
-                    entering.append((z_H, z_L))
-                z_H, z_L = model.step(torch.zeros_like(z_H) if step == zeroed else z_H, z_L, x)
-            row.append((model.readout(z_H)[0].argmax(-1).numpy() != part.labels).sum(1))
-        wrong.append(np.stack(row, axis=1))
-    return np.concatenate(wrong)
 
 
 @torch.inference_mode()
@@ -96,16 +63,18 @@ def compare(size: str, count: int, repeats: int) -> None:
         result = iv.sweep(model, puzzles, iv.zero("z_H", step=iv.each))
         return np.column_stack([result.baseline_hamming, result.hamming])
 
-    theirs = functools.partial(torch_sweep, reference)
+    theirs = functools.partial(
+        torch_zeroing.sweep, reference, [(0, [step]) for step in range(model.num_steps)]
+    )
     contenders = {
         "scanlens": ours,
-        f"PyTorch, batches of {batch}, reusing prefixes": lambda: theirs(puzzles, batch, True),
-        f"PyTorch, batches of {batch}, rerunning": lambda: theirs(puzzles, batch, False),
-        "PyTorch, one puzzle at a time": lambda: theirs(puzzles[: max(count // 8, 1)], 1, False),
+        f"PyTorch, batches of {batch}, reusing prefixes": lambda: theirs(batch, True, puzzles),
+        f"PyTorch, batches of {batch}, rerunning": lambda: theirs(batch, False, puzzles),
+        "PyTorch, one puzzle at a time": lambda: theirs(1, False, puzzles[: max(count // 8, 1)]),
     }
     rate, compiling, found, times = 0.0, 0.0, {}, dict.fromkeys(contenders, np.inf)
     for _ in range(repeats):
-        rate = max(rate, matmul_rate())
+        rate = max(rate, matrix_rate("float32", "cpu"))
         for name, work in contenders.items():
             found[name], running, extra = timed(work)
             times[name], compiling = min(times[name], running / len(found[name])), compiling + extra

@@ -86,6 +86,8 @@ def _read(
         return weights.spread(model, split)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    except RecursionError:
+        raise InputError(f"The settings of {source} are damaged: they nest too deeply.") from None
 
 
 def save(model: PuzzleModel | Decoder, destination: PathLike, *, to: Format = "orbax") -> None:

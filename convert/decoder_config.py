@@ -9,6 +9,7 @@ from interventions import InputError
 from llm_jax.config import Config, Rope
 
 CONFIG = "config.json"
+_MOST_LAYERS = 1024
 _FAMILIES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")}
 _FAMILIES["gemma3_text"] = "gemma3"
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -38,6 +39,11 @@ def text_config(values: dict[str, Any], source: object) -> Any:
             f"{source} is a {kind} model{', a mixture of experts' * experts}, which scanlens "
             f"cannot run. It runs: {', '.join(_FAMILIES)}."
         )
+    for part in (values, values.get("text_config")):
+        layers = part.get("num_hidden_layers") if isinstance(part, dict) else None
+        # transformers would make a list that long.
+        if isinstance(layers, int) and layers > _MOST_LAYERS:
+            raise InputError(f"{source} has {layers:,} layers; the limit is {_MOST_LAYERS:,}.")
     if values.get("quantization_config"):
         raise InputError(f"{source} is quantised. Use the checkpoint that it was made from.")
     try:

@@ -119,7 +119,7 @@ def _description(folder: Path) -> dict[str, Any]:
     try:
         description = json.loads(path.read_bytes())
         version = description["format_version"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} is cut short or damaged.") from None
     if version != FORMAT_VERSION:
         raise InputError(

@@ -20,11 +20,15 @@ class TorchReasoner:
     """Runs a batch, one step at a time."""
 
     def __init__(
-        self, config: Config, tensors: Mapping[str, np.ndarray], dtype: torch.dtype = torch.float32
+        self,
+        config: Config,
+        tensors: Mapping[str, np.ndarray],
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
     ) -> None:
         self.config = config
         self.weights = {
-            name: torch.from_numpy(np.array(tensor, np.float32, order="C")).to(dtype)
+            name: torch.from_numpy(np.array(tensor, np.float32, order="C")).to(device, dtype)
             for name, tensor in tensors.items()
         }
         self._rotations: dict[int, tuple[Tensor, Tensor]] = {}
@@ -95,10 +99,13 @@ class TorchReasoner:
     def _rotate(self, x: Float[Tensor, "batch head position channel"]) -> Tensor:
         length, channels = x.shape[-2:]
         if length not in self._rotations:
-            exponents = torch.arange(0, channels, 2, dtype=x.dtype) / channels
+            exponents = (
+                torch.arange(0, channels, 2, dtype=torch.promote_types(x.dtype, torch.float32))
+                / channels
+            )
             speeds = self.config.rope_theta**-exponents
             angles = torch.arange(length)[:, None] * speeds.repeat(2)
-            self._rotations[length] = angles.cos(), angles.sin()
+            self._rotations[length] = angles.cos().to(x), angles.sin().to(x)
         cos, sin = self._rotations[length]
         first, second = x.chunk(2, -1)
         return x * cos + torch.cat([-second, first], -1) * sin

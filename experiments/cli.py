@@ -13,6 +13,7 @@ from typing import Any
 
 import tyro
 
+from experiments import flags
 from experiments.arguments import Command, Demo, Merge, Patch, Study, Sweep, Train
 
 _RESUMABLE = (Demo, Study, Patch, Sweep, Merge, Train)
@@ -28,6 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         args=argv,
         config=(tyro.conf.FlagCreatePairsOff,),
     )
+    try:
+        flags.check(command)
+    except (flags.FlagError, OSError) as error:
+        _complain(error)
+        return 2
     with _plain_manners():
         return _run(command)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 import time
 from typing import NoReturn
@@ -23,17 +22,10 @@ _MOST_SIMULATED = 1024
 def join(command: arguments.Distributed) -> None:
     """Connects to the other processes, if there are any. Call it before anything uses JAX."""
     address, count, number = command.coordinator, command.processes, command.process
-    if address is None and count is None and number is None:
+    if address is None:
         return
     options = {}
-    if (address, count, number) != ("auto", None, None):
-        if not re.fullmatch(r".+:\d{1,5}", address or "") or count is None or number is None:
-            raise iv.InputError(
-                "Give --coordinator HOST:PORT with --processes and --process, or on a Cloud TPU "
-                "just --coordinator auto."
-            )
-        if not 0 <= number < count:
-            raise iv.InputError(f"--process counts from 0 to {count - 1}, and is {number}.")
+    if address != "auto":
         options = {"coordinator_address": address, "num_processes": count, "process_id": number}
         # By default it would listen on every interface, and look for a cluster manager.
         options |= {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}

@@ -1,7 +1,6 @@
 """What each command does."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,18 @@ import analysis
 import convert
 import interventions as iv
 from convert import checkpoints
-from experiments import arguments, demo, folders, loading, output, patching, solve, terminal, train
+from experiments import (
+    arguments,
+    demo,
+    flags,
+    folders,
+    loading,
+    output,
+    patching,
+    solve,
+    terminal,
+    train,
+)
 from experiments.hrm import command as studies
 from experiments.report import Report
 from experiments.rhyme import command as rhyme
@@ -31,7 +41,7 @@ def run(command: arguments.Command) -> int:
     _cache_compilations()
     match command:
         case arguments.Study():
-            return _study(command)
+            return rhyme.run(command) if command.name == "rhyme" else studies.run(command)
         case arguments.Demo():
             _sweep(command, "ablation", "demo", demo.run, demo.report)
         case arguments.Solve():
@@ -55,23 +65,6 @@ def run(command: arguments.Command) -> int:
         case arguments.Puzzles():
             _puzzles(command)
     return 0
-
-
-def _study(command: arguments.Study) -> int:
-    """Refuses flags that this study would ignore, and runs it."""
-    blank = arguments.Study(name=command.name)
-    given = [name for name, value in vars(command).items() if value != getattr(blank, name)]
-    ours = "baselines probes sae steps config", "part pairs text samples rescore compare"
-    stray = [name for name in given if name in ours[command.name != "rhyme"].split()]
-    what = f"study {command.name}"
-    if not stray and (stored := [name for name in given if name in ("rescore", "compare")]):
-        stray = [name for name in given if name not in (stored[0], "paper", "out")]
-        what = f"--{stored[0]}"
-    if stray:
-        raise iv.InputError(f"--{stray[0]} does not apply to {what}.")
-    if command.quick and command.paper:
-        raise iv.InputError("--quick and --paper set different sizes. Choose one.")
-    return rhyme.run(command) if command.name == "rhyme" else studies.run(command)
 
 
 def _solve(command: arguments.Solve) -> None:
@@ -148,13 +141,9 @@ def _cache_compilations() -> None:
 
 
 def _puzzles(command: arguments.Puzzles) -> None:
-    if not (match := re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", command.givens)):
-        raise iv.InputError(
-            f"--givens takes a number or a range like 30-35, not {command.givens!r}."
-        )
     if command.out and command.out.exists():
         raise iv.InputError(f"{command.out} already exists. Choose a new file.")
-    givens = int(match[1]), int(match[2] or match[1])
+    givens = flags.givens(command.givens)
     with terminal.progress_bar("Generating puzzles") as progress:
         options: dict[str, Any] = {"seed": command.seed, "progress": progress}
         if command.task == "maze":

@@ -8,9 +8,9 @@ import xarray as xr
 
 import interventions as iv
 from analysis import plots
-from experiments import boards, solve
+from experiments import solve
 from experiments.report import Report, Section, with_interval
-from hrm_jax import Reasoner
+from hrm_jax import Reasoner, boards
 from hrm_jax.grids import Grids
 
 STATES = ["z_H", "z_L"]
@@ -45,6 +45,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
         ),
         recovery_section(result),
         solve.progress_section(result),
+        *solve.stepping(result, puzzles, most_hurt(result)),
         one_puzzle(result, puzzles),
         Section(
             "Every condition",
@@ -82,10 +83,15 @@ def recovery_section(result: xr.Dataset) -> Section:
     )
 
 
-def one_puzzle(result: xr.Dataset, puzzles: Grids) -> Section:
-    """Shows the boards of the puzzle that zeroing hurts most."""
+def most_hurt(result: xr.Dataset) -> int:
+    """Returns the puzzle that zeroing hurts most, among those solved if there are any."""
     damage = (result.hamming - result.baseline_hamming).sum(["site", "step"])
-    example = int(np.lexsort((damage, result.baseline_solved))[-1])
+    return int(np.lexsort((damage, result.baseline_solved))[-1])
+
+
+def one_puzzle(result: xr.Dataset, puzzles: Grids) -> Section:
+    """Shows the boards of that puzzle."""
+    example = most_hurt(result)
     which = "puzzles that the model solves" if result.baseline_solved.any() else "puzzles"
     steps = result.attrs["steps"]
     shown = np.linspace(0, steps - 1, min(steps, _MOST_BOARDS), dtype=int).tolist()

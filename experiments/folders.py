@@ -144,9 +144,8 @@ def _write(folder: Path, manifest: Manifest) -> None:
 def _undo(folder: Path, made: list[Path]) -> None:
     """Removes a claim that has nothing to show, so that a corrected command can have the folder."""
     others = {path.name for path in folder.iterdir() if not path.match(SHARDS)}
-    if others - {MANIFEST, LOCK, CHUNKS, RECORDS} or any(
-        folder.glob(f"{CHUNKS}/**/*[0-9].safetensors")
-    ):
+    kept = [path for path in folder.glob(f"{CHUNKS}/**/*.safetensors") if path.stem != "frame"]
+    if kept or others - {MANIFEST, LOCK, CHUNKS, RECORDS}:
         return
     for name in (CHUNKS, RECORDS):
         shutil.rmtree(folder / name, ignore_errors=True)

@@ -8,13 +8,11 @@ from convert import sources, weights
 from experiments import arguments, cluster, terminal
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
-from interventions.job import MOST_STEPS, check_number
 from llm_jax import Decoder
 
 
 def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
     """Returns the model, and the steps to run it for."""
-    check_number("--seed", command.seed, 0, 2**32 - 1)
     cluster.simulate(command.mesh)
     iv.use_cpu_cores()
     with terminal.spinner("Loading"):
@@ -23,10 +21,7 @@ def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
         )
     if not isinstance(model, PuzzleModel):
         raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
-    steps = model.num_steps if command.steps is None else command.steps
-    if not 1 <= steps <= MOST_STEPS:
-        raise iv.InputError(f"--steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
-    return model, steps
+    return model, command.steps or model.num_steps
 
 
 def is_reasoner(source: str) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import re
 from typing import Any
 
 import jax
@@ -17,15 +16,14 @@ import llm_jax
 from experiments import (
     arguments,
     cluster,
+    flags,
     folders,
     loading,
     output,
     patching_report,
-    selectors,
     terminal,
 )
 
-_MOST_INDICES = 1_000_000
 _NOT_THE_JOB = ("model", "data", "limit", "out", "mesh", "coordinator", "processes", "process")
 _METHODS: dict[str, Any] = {
     "exact": llm_jax.patch,
@@ -50,13 +48,13 @@ def run(command: arguments.Patch) -> None:
     if "head" in where and site in ("k", "v"):
         where["kv_head"] = where.pop("head")
 
-    flags = {k: v for k, v in dataclasses.asdict(command).items() if v not in (None, ())}
+    given = {k: v for k, v in dataclasses.asdict(command).items() if v not in (None, ())}
     job = {
         "command": "patch",
         **loading.fingerprint(model),
         "data_sha256": hashlib.sha256(json.dumps(pairs).encode()).hexdigest(),
         "examples": len(pairs),
-        **{k: v for k, v in flags.items() if k not in _NOT_THE_JOB},
+        **{k: v for k, v in given.items() if k not in _NOT_THE_JOB},
         "site": site,
     }
     manifest = folders.describe(job, {"model": command.model, "data": str(command.data)})
@@ -76,15 +74,11 @@ def run(command: arguments.Patch) -> None:
 
 
 def _selectors(command: arguments.Patch) -> dict[str, Any]:
-    given = {"layer": command.layer, "position": command.position, "head": command.head}
-    where = {axis: _selector(axis, text) for axis, text in given.items() if text is not None}
-    if (command.position is not None) + (command.last is not None) + bool(command.holding) > 1:
-        raise iv.InputError("Give one of --position, --last and --holding.")
-    if command.occurrence is not None and not command.holding:
-        raise iv.InputError("--occurrence needs --holding.")
+    where: dict[str, Any] = {
+        axis: "all" if chosen == "all" else iv.each(None if chosen == "each" else chosen)
+        for axis, chosen in flags.selections(command).items()
+    }
     if command.last is not None:
-        if not 0 < command.last <= _MOST_INDICES:
-            raise iv.InputError(f"--last must be from 1 to {_MOST_INDICES:,}, not {command.last}.")
         where["position"] = iv.each(range(-command.last, 0))
     if command.holding:
         where["position"] = iv.each(
@@ -97,29 +91,11 @@ def _selectors(command: arguments.Patch) -> dict[str, Any]:
     return where
 
 
-def _selector(axis: str, text: str) -> Any:
-    if (word := text.strip().lower()) in ("each", "all"):
-        return iv.each if word == "each" else word
-    return iv.each(selectors.indices(text, f"--{axis}"))
-
-
 def _method(command: arguments.Patch) -> dict[str, Any]:
     """Returns the arguments that only one method takes."""
-    if command.integrate and command.method != "attribution":
-        raise iv.InputError("--integrate needs --method attribution.")
-    if command.method != "path":
-        if command.receiver or command.through_mlps:
-            raise iv.InputError("--receiver and --through-mlps need --method path.")
-        return {"integrate": command.integrate} if command.integrate else {}
-    if command.site not in (None, "z"):
-        raise iv.InputError("--method path patches the heads' outputs, which is --site z.")
-    receiver = (command.receiver or "logits").strip().lower()
-    if receiver == "logits":
-        return {"through_mlps": command.through_mlps}
-    if not (match := re.fullmatch(r"([qkv]):(\d{1,6})\.(\d{1,6})", receiver)):
-        raise iv.InputError(f"--receiver takes logits, or a form like q:12.3; not {receiver!r}.")
-    found = {"receiver": match[1], "receiver_layer": int(match[2]), "receiver_head": int(match[3])}
-    return found | {"through_mlps": command.through_mlps}
+    if command.method == "path":
+        return flags.receiver(command.receiver) | {"through_mlps": command.through_mlps}
+    return {"integrate": command.integrate} if command.integrate else {}
 
 
 def _rows(result: xr.Dataset) -> pd.DataFrame:

@@ -9,7 +9,8 @@ import jinja2
 import pandas as pd
 
 from analysis.display import Plot
-from experiments.boards import Board
+from hrm_jax.boards import Board
+from hrm_jax.viewer import View
 
 # Columns of sentences, which read better from the left.
 PROSE = (
@@ -33,6 +34,7 @@ class Section:
     figure: Plot | None = None
     boards: Sequence[Sequence[Board]] = ()
     table: pd.DataFrame | None = None
+    view: View | None = None
 
     @functools.cached_property
     def image(self) -> str | None:

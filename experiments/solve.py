@@ -5,13 +5,12 @@ import xarray as xr
 
 import analysis
 from analysis import plots
-from experiments import boards
 from experiments.report import Report, Section, with_interval
-from hrm_jax import sudoku
+from hrm_jax import boards, sudoku, watch
 from hrm_jax.grids import Grids
 
 SHARES = {"cell_accuracy": "Cells right", "solved": "Puzzles solved"}
-_BOARDS_IN_A_REPORT = 30
+_BOARDS_IN_A_REPORT, _CELLS_TO_STEP = 30, 600_000
 # Each metric's label, and its scale.
 _ROWS = {
     "solved": ("Puzzles solved (%)", 100),
@@ -53,6 +52,16 @@ def progress_section(result: xr.Dataset) -> Section:
     )
 
 
+def stepping(result: xr.Dataset, puzzles: Grids, first: int = 0) -> list[Section]:
+    """Lets the reader step through as many puzzles as are light, if the result has their boards."""
+    if "answer_by_step" not in result or (one := result.answer_by_step[0].size) > _CELLS_TO_STEP:
+        return []
+    order = [first, *(n for n in range(result.sizes["example"]) if n != first)]
+    shown = order[: min(_CELLS_TO_STEP // one, _BOARDS_IN_A_REPORT)]
+    text = f"The answer after each step, for {len(shown)} of the {len(order):,} puzzles."
+    return [Section("Boards, step by step", text, view=watch(result.isel(example=shown), puzzles))]
+
+
 def answered(result: xr.Dataset, puzzles: Grids, example: int) -> list[boards.Board]:
     """Returns a puzzle and the unedited answer to it."""
     digits = result.baseline_answer.values[example]
@@ -74,6 +83,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
     sections = [
         Section("Scores", "Means over puzzles.", table=table),
         *([progress_section(result)] if "solved_by_step" in result else []),
+        *stepping(result, puzzles),
         Section(
             "Answers",
             f"The first {len(shown)} of {len(puzzles)}. {boards.key(puzzles)}",

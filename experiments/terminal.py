@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from experiments.boards import Board
 from experiments.report import PROSE
+from hrm_jax.boards import Board
 
 _SECONDS_BETWEEN_LINES = 60
 _STYLES = {"given": "bold", "right": "cyan", "wrong": "bold red underline", "blank": "dim"}

@@ -39,8 +39,6 @@ def read_config(name: str) -> Run:
 def train(command: arguments.Train) -> None:
     """Trains to the end, or to `--until`, from the folder's last checkpoint if it has one."""
     run = _with_flags(read_config(command.config), command)
-    if command.until is not None and command.until < 1:
-        raise InputError(f"--until must be at least 1, not {command.until}.")
     cluster.join(command)
     puzzles = _puzzles(run)
     trainer = Trainer(run, puzzles, jax.devices())

@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import jax
+import numpy as np
 
 import analysis
 import interventions as iv
 from experiments import output, terminal
 from interventions.store.folders import CHUNKS
+from interventions.trees import digest
 
 Fitted = TypeVar("Fitted", analysis.Probes, analysis.Autoencoder)
 
@@ -27,21 +30,24 @@ class Workshop:
         return iv.Shelf(self.folder / CHUNKS) if self.folder else None
 
     def probes(self, name: str, *arguments: Any, seed: int) -> analysis.Probes:
-        """Calls `fit_probes`, unless probes of this name are there intact."""
-        return self._once(name, analysis.Probes, lambda: analysis.fit_probes(*arguments, seed=seed))
+        """Calls `fit_probes`, unless its result is there. `name` says what the activations are."""
+        return self._once(name, analysis.Probes, analysis.fit_probes, arguments, seed)
 
     def autoencoder(self, name: str, *arguments: Any, seed: int) -> analysis.Autoencoder:
-        """Calls `fit_autoencoder`, unless one of this name is there intact."""
-        fit = functools.partial(analysis.fit_autoencoder, *arguments, seed=seed)
-        return self._once(name, analysis.Autoencoder, fit)
+        """Calls `fit_autoencoder`, likewise."""
+        return self._once(name, analysis.Autoencoder, analysis.fit_autoencoder, arguments, seed)
 
-    def _once(self, name: str, kind: type[Fitted], fit: Callable[[], Fitted]) -> Fitted:
-        path = self.folder and self.folder / CHUNKS / f"{name}.safetensors"
+    def _once(
+        self, name: str, kind: type[Fitted], fit: Callable[..., Fitted], arguments: Any, seed: int
+    ) -> Fitted:
+        # Labels and splits count by their values, and all else by its description.
+        key = digest(jax.tree.map(lambda x: x if isinstance(x, np.ndarray) else repr(x), arguments))
+        path = self.folder and self.folder / CHUNKS / f"{name}-{key[:16]}.safetensors"
         with contextlib.suppress(iv.InputError):
             if path:
                 return kind.load(path)
         with terminal.spinner(f"Fitting {name}"):
-            found = fit()
+            found = fit(*arguments, seed=seed)
         if path:
             path.parent.mkdir(exist_ok=True)
             with output.staged(path.parent) as scratch:

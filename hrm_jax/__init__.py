@@ -4,5 +4,6 @@ from hrm_jax.base import Output, PuzzleModel
 from hrm_jax.baselines import Baseline, build
 from hrm_jax.config import Config
 from hrm_jax.model import Carry, Reasoner
+from hrm_jax.viewer import watch
 
-__all__ = ["Baseline", "Carry", "Config", "Output", "PuzzleModel", "Reasoner", "build"]
+__all__ = ["Baseline", "Carry", "Config", "Output", "PuzzleModel", "Reasoner", "build", "watch"]

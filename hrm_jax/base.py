@@ -14,6 +14,7 @@ from hrm_jax.config import Config
 from hrm_jax.layers import Hidden, linear, matrix, truncated_normal
 from hrm_jax.sites import site_table
 from interventions import InputError, Site, Tap
+from interventions.sites import Sites, overview
 
 
 class Example(Protocol):
@@ -122,7 +123,15 @@ class PuzzleModel(nnx.Module):
     @property
     def sites(self) -> dict[str, Site]:
         """Every place that can be edited or recorded."""
-        return site_table(self.config)
+        return Sites(site_table(self.config))
+
+    def __repr__(self) -> str:
+        config = self.config
+        steps = f"{config.steps} steps of {config.H_cycles} x {config.L_cycles} cycles"
+        sizes = f"width {config.width}, {config.heads} heads, {config.dtype}"
+        return overview(self, f"{config.arch.upper()}: {steps}, {sizes}")
+
+    __str__ = __repr__
 
     def embed(self, example: Example) -> Hidden:
         """Returns the input x: the puzzle's row of the table as a prefix, then its cells."""

@@ -57,6 +57,18 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
+def mapped_array(path: Path) -> np.ndarray:
+    """Opens a file of `numpy.save`. One that holds objects is refused, and nothing in it runs."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except OSError:
+        raise
+    # NumPy reads the header as a Python literal, which can fail in many ways.
+    except Exception as error:
+        cause = f"is cut short, or is not a plain array from numpy.save ({error})"
+        raise InputError(f"{path.name} {cause}.") from None
+
+
 def built_tokens(
     folder: Path, split: str, most: int, *, lowest: tuple[int, int], highest: int, cells: int | None
 ) -> list[UInt8[np.ndarray, "example cell"]]:
@@ -64,10 +76,7 @@ def built_tokens(
     folder, found = folder / split if (folder / split).is_dir() else folder, []
     for field, low in zip(("inputs", "labels"), lowest, strict=True):
         name = f"all__{field}.npy"
-        try:
-            tokens: np.ndarray = np.lib.format.open_memmap(folder / name, mode="r")
-        except (ValueError, EOFError) as error:
-            raise InputError(f"{name} is cut short, or is not a plain array ({error}).") from None
+        tokens = mapped_array(folder / name)
         if (
             tokens.ndim != 2
             or cells not in (None, tokens.shape[1])

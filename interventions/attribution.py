@@ -16,13 +16,14 @@ from interventions.devices import size_in_bytes
 from interventions.driver import Progress, drive
 from interventions.edits import Edit
 from interventions.errors import InputError
+from interventions.functions import keyed, traced
 from interventions.gates import Gated, Objective, gate_gradients
 from interventions.job import Job, check_number, prepare
 from interventions.program import BY_LANE, UNEDITED, Rows, Scores, Shared
 from interventions.records import Labelled
 from interventions.runner import lanes_of, shared_of
 from interventions.sites import Model
-from interventions.store import Out, fingerprint
+from interventions.store import Out
 
 # One backward pass: the example, the variant, the step that moves, and how far.
 Point = tuple[int, int, int, float]
@@ -72,15 +73,11 @@ def attribute(
             "only on a run that has already changed. Use sweep for those."
         )
 
-    def options_of_job() -> dict[str, Any]:
-        traced = fingerprint.of_function(
-            objective, fingerprint.output_of(job), job.examples.take(0)
-        )
-        return {"objective": traced, "integrate": integrate}
-
-    start = functools.partial(_Attributor, objective=objective, integrate=integrate)
-    attrs = {"integrate": integrate}
-    result = drive(job, start, out=out, progress=progress, attrs=attrs, options=options_of_job)
+    goal = keyed(objective, lambda: traced(objective, job.output(), job.examples.take(0)))
+    start = functools.partial(_Attributor, objective=goal, integrate=integrate)
+    attrs = {"integrate": int(integrate)}
+    options = {**attrs, "objective": goal.fingerprint}
+    result = drive(job, start, out=out, progress=progress, attrs=attrs, options=options)
     if not result.attribution.fillna(0).any():
         raise InputError(
             "Every attribution is exactly 0. Either the edits change nothing, or the objective "

@@ -57,7 +57,7 @@ def drive(
     out: Out,
     progress: Progress | None,
     attrs: Mapping[str, Any],
-    options: Callable[[], dict[str, Any]] = dict,
+    options: dict[str, Any] | None = None,
 ) -> xr.Dataset:
     """Returns a job's results.
 
@@ -67,14 +67,14 @@ def drive(
         out: Where to store finished chunks.
         progress: Called with the work done and the total.
         attrs: For the result.
-        options: Returns all that decides the results and is not in the job.
+        options: All that decides the results and is not in the job.
     """
     worker = start(job)
     frame = Frame.of(job, worker.score_shapes, streams=journal.streams_to(out))
     budget.require_memory(budget.in_memory(frame.fields, frame.rows[0] * frame.rows[1]))
     results, wanted = Results(frame), job.wanted()
     identity = (
-        fingerprint.of(job, frame) | options() if out is not None or job.hosts.several else {}
+        fingerprint.of(job, frame) | (options or {}) if out is not None or job.hosts.several else {}
     )
     job.hosts.require_same({**identity, "lanes": worker.sizes})
     with journal.opened(out, identity, results, wanted, job.hosts) as stored:

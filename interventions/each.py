@@ -42,10 +42,26 @@ class Each:
         return swept
 
     def __repr__(self) -> str:
-        return "each" if self.values is None else f"each(<{len(self.values)} values>)"
+        given = [] if self.values is None else [brief(list(self.labels or self.values))]
+        given += [f"name={self.name!r}"] * bool(self.name)
+        return f"each({', '.join(given)})" if given else "each"
 
 
 each = Each()
+
+
+def brief(value: Any) -> str:
+    """Returns an argument as short text: an array by its shape, and a function by its name."""
+    if (label := scalar_label(value)) is not None:
+        return repr(label)
+    if isinstance(value, list) or type(value) is tuple:
+        shown = [*map(brief, value[:3]), f"... {len(value)} in all"]
+        return f"[{', '.join(map(brief, value) if len(value) <= 6 else shown)}]"
+    if type(value) is dict:
+        return f"{{{', '.join(f'{name!r}: {brief(x)}' for name, x in value.items())}}}"
+    if hasattr(value, "shape"):
+        return f"<array {' x '.join(map(str, value.shape))}>"
+    return getattr(value, "__name__", None) or repr(value).partition("\n")[0]
 
 
 def scalar_label(value: Any) -> Label | None:

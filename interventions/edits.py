@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import ArrayLike, Float, PyTree
 
-from interventions.each import Each, each, for_each, scalar_label
+from interventions.each import Each, brief, each, for_each
 from interventions.errors import InputError
 
 Sites = str | Sequence[str] | Each
@@ -30,12 +30,9 @@ class Term:
     swept: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
-        shown = [repr(self.site)]
-        for name, value in {**self.arguments, **self.where}.items():
-            if value is not None:
-                plain = isinstance(value, Each | range | slice) or scalar_label(value) is not None
-                shown.append(f"{name}={value!r}" if plain else f"{name}=...")
-        return f"{self.kind}({', '.join(shown)})"
+        given = {**self.arguments, **self.where}
+        shown = [f"{name}={brief(value)}" for name, value in given.items() if value is not None]
+        return f"{self.kind}({', '.join([repr(self.site), *shown])})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

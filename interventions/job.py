@@ -1,25 +1,29 @@
 """Checks a model, data and edits against each other, on the host, before anything compiles."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, PyTree
 
 from interventions import meshes
 from interventions.devices import Room, memory_of
 from interventions.edits import Edit, compose
 from interventions.errors import InputError, suggest
 from interventions.examples import Examples
+from interventions.functions import traced
 from interventions.grid import Grid, donors_of, expand
 from interventions.hosts import Hosts
 from interventions.layout import Layout, survey
 from interventions.plan import Plan
 from interventions.planning import plan
 from interventions.program import Program, Shared
+from interventions.settings import Settings
 from interventions.sites import Model
+from interventions.tap import Tap
 
 MOST_STEPS = 100_000
 _PRECISIONS = ("highest", "high", "default")
@@ -55,6 +59,14 @@ class Job:
     def hosts(self) -> Hosts:
         """The processes that run it."""
         return Hosts(self.program.mesh.devices.flat)
+
+    def output(self) -> PyTree:
+        """Returns the shapes of the model's output for one example."""
+
+        def read(model: Model, example: PyTree) -> PyTree:
+            return model.readout(model.init(example), example, Tap())
+
+        return jax.eval_shape(read, self.shared.model, self.examples.take(0))
 
     def halved(self, times: int) -> "Job":
         """Returns the job with chunks that have been halved this often."""
@@ -129,7 +141,9 @@ def prepare(
     slots = tuple(usage.slot for usage in planned.usages)
     mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
-    program = Program(steps, size, slots, precision, mesh, halt=halt)
+    program = Program(
+        steps, size, slots, precision, mesh, _architecture(model, examples, layout), halt=halt
+    )
     leaves = [usage.shared for usage in planned.usages]
     shared = Shared(model, np.uint32(seed), leaves, [None] * len(slots))
     on_cpu = not memory and mesh.devices.flat[0].platform == "cpu"
@@ -138,6 +152,19 @@ def prepare(
     return Job(
         examples, references, layout, grid, planned, program, shared, lanes, room, shard, own
     )
+
+
+def _architecture(model: Any, examples: Examples, layout: Layout) -> str:
+    if isinstance(config := getattr(model, "config", None), Settings):
+        wiring = config.model_dump(mode="json", exclude={"dtype"}, exclude_defaults=True)
+        return f"{type(model).__name__} {json.dumps(wiring, sort_keys=True)}"
+
+    def run(model: Any, example: Any, step: Any) -> Any:
+        tap = Tap(lambda site, x, at: (x, {site: x}), {layout.step_axis: step})
+        output = model.readout(model.step(model.init(example), example, step, tap), example, tap)
+        return output, tap.kept, hasattr(model, "halts") and model.halts(output)
+
+    return traced(run, model, examples.take(0), np.int32(0))
 
 
 def _part(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, Plan]:

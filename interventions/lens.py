@@ -43,8 +43,9 @@ def lens(
             options of `sweep`.
 
     Returns:
-        `top_token` and `top_log_prob` over `rank`, and `token_log_prob` over `token_id`; each
-        also as `baseline_<name>`. A position that a prompt lacks has token -1 and NaN.
+        `top_token`, `top_log_prob` and a decoder's `top_text` over `rank`, and `token_log_prob`
+        over `token_id`; each also as `baseline_<name>`.
+        A position that a prompt lacks has token -1 and NaN.
     """
     hidden = {name: each for name, each in model.sites.items() if each.axes[-1:] == ("width",)}
     if not hasattr(model, "lens"):
@@ -61,6 +62,10 @@ def lens(
         ids, likeliest, chosen = np.split(packed.values, [top, 2 * top], axis=-1)
         axes = packed.dims[:-1]
         result[f"{prefix}top_token"] = (*axes, "rank"), ids.astype(np.int32)
+        if spell := getattr(model, "spell", None):
+            distinct, places = np.unique(ids.astype(int), return_inverse=True)
+            words = np.array([spell(token) if token >= 0 else "" for token in distinct.tolist()])
+            result[f"{prefix}top_text"] = (*axes, "rank"), words[places].reshape(ids.shape)
         result[f"{prefix}top_log_prob"] = (*axes, "rank"), likeliest
         result[f"{prefix}token_log_prob"] = (*axes, "token_id"), chosen
     coords = {"rank": np.arange(top), "token_id": np.array(tokens, int)}

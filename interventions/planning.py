@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from interventions import ops
 from interventions.binding import SAME_STEP, Bound, bind, check_fit
 from interventions.edits import Term
 from interventions.examples import Examples
+from interventions.functions import keyed, traced
 from interventions.grid import Condition
 from interventions.layout import Layout
 from interventions.lazy import Lazy
@@ -103,6 +105,12 @@ class _Filling:
         table[:, conditions] = columns
         pools = np.array([donors for _, donors in self._pools.values()], np.int32, ndmin=2)
         size = layout.positions.size if layout.positions else None
+        if isinstance(op := self._first.op, ops.Apply):
+            blank = ops.Context(None, None)  # type: ignore[arg-type]
+            fn = keyed(
+                op.fn, lambda: traced(lambda op, x: op(x, blank), op, layout.operand(slot.site))
+            )
+            slot = dataclasses.replace(slot, structure=jax.tree.structure(ops.Apply(fn, op.params)))
         return Usage(slot, Users(terms, places), self._first, self._shared, pools, pool_of, size)
 
 

@@ -50,6 +50,8 @@ class Program:
     slots: tuple[Slot, ...]
     precision: str
     mesh: Mesh
+    # A fingerprint of the model's code and settings.
+    architecture: str
     recordings: tuple[Recording, ...] = ()
     metrics: Metrics | None = None
     by_step: bool = False

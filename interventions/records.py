@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from interventions.each import Each
+from interventions.each import Each, brief
 from interventions.errors import InputError
 from interventions.layout import Layout
 
@@ -39,6 +39,12 @@ class Record:
     where: Mapping[str, Any]
     # Whether the model's lens turns the last axis into log-probabilities before `fn`.
     decoded: bool = False
+
+    def __repr__(self) -> str:
+        given = {"name": self.name != self.site and self.name, "mean": self.mean, "fn": self.fn}
+        given = {name: value for name, value in given.items() if value} | dict(self.where)
+        shown = [f"{name}={brief(value)}" for name, value in given.items()]
+        return f"record({', '.join([repr(self.site), *shown])})"
 
 
 def record(

@@ -105,6 +105,13 @@ def swept(result: xr.Dataset) -> list[str]:
     return [name for name in json.loads(result.attrs["grid"]) if name in result.dims]
 
 
+def describe(condition: Mapping[Any, Any]) -> str:
+    """Returns a condition's labels as words, like "zero z_H, step 3"."""
+    given = {name: label for name, label in condition.items() if label != ""}
+    what = " ".join(str(given.pop(name)) for name in ("edit", "site") if name in given)
+    return ", ".join(filter(None, [what, *(f"{name} {label}" for name, label in given.items())]))
+
+
 def table(result: xr.Dataset) -> pd.DataFrame:
     """Returns a row for each example and condition, with the baseline first as edit "none".
 

@@ -1,9 +1,11 @@
 """What the engine asks of a model, and the table of places where it can be edited."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 from jaxtyping import Array, Int, PyTree
 
 from interventions.tap import Tap
@@ -35,12 +37,28 @@ class Site:
     state: State | None = None
 
 
+class Sites(dict[str, Site]):
+    """A model's sites by name. It prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("site", "loops", "axes", "holds")]
+        rows += [(n, ", ".join(s.loops), ", ".join(s.axes), s.about) for n, s in self.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def overview(model: "Model", heading: str) -> str:
+    """Returns a model's size and its sites, to print."""
+    count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
+    return f"{heading}, {count:,} weights\n\n{Sites(model.sites)!r}"
+
+
 class Model(Protocol):
     """A pytree of weights with these members, written for one example.
 
-    Four more are optional. `check(examples)` refuses data that the model cannot take,
-    `halts(output)` says whether to stop, for `sweep(..., halt=True)`, `lens(x)` decodes a
-    state, and `most_steps` limits the steps of a model that has weights for each.
+    More are optional. `check(examples)` refuses data that the model cannot take, `halts(output)`
+    says whether to stop, for `sweep(..., halt=True)`, `lens(x)` decodes a state, `spell(token)`
+    gives a token's text, and `most_steps` limits the steps of a model that has weights for each.
     """
 
     @property

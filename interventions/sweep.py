@@ -1,6 +1,7 @@
 """`sweep`: run a model on examples under every condition of some edits."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +15,13 @@ from interventions.driver import Progress, drive
 from interventions.edits import Edit
 from interventions.errors import InputError
 from interventions.frame import Frame
+from interventions.functions import keyed, traced
 from interventions.job import Job, prepare
 from interventions.meshes import bytes_on_a_device
 from interventions.packed.runner import PackedRunner, can_pack
-from interventions.records import Metrics, Record
+from interventions.records import Metrics, Record, Recording
 from interventions.runner import Runner
+from interventions.scoring import measure
 from interventions.sites import Model
 from interventions.store.folders import CHUNKS, Out, folder_of
 from interventions.store.journal import disk_needed, streams_to
@@ -169,6 +172,27 @@ def _job(
         raise InputError("The reference must be scored like the data: give both their answers.")
     kernel = attention.kernel_for(job.program.mesh, job.layout.dtype)
     program = dataclasses.replace(
-        job.program, recordings=recordings, metrics=metrics or own, by_step=by_step, kernel=kernel
+        job.program,
+        recordings=tuple(_keyed_record(each, job) for each in recordings),
+        metrics=_keyed_metrics(metrics or own, job),
+        by_step=by_step,
+        kernel=kernel,
     )
     return dataclasses.replace(job, program=program)
+
+
+def _keyed_metrics(metrics: Metrics | None, job: Job) -> Metrics | None:
+    def trace() -> str:
+        output, *others = [job.output()] * (2 + (job.references is not None))
+        return traced(functools.partial(measure, metrics), output, job.examples.take(0), *others)
+
+    return keyed(metrics, trace) if metrics else None
+
+
+def _keyed_record(recording: Recording, job: Job) -> Recording:
+    if (keep := recording.keep).fn is None:
+        return recording
+    positions, x = job.examples.positions, job.layout.activations[keep.site]
+    selections = [each.indices[0] for each in positions.recorded] if positions else []
+    fn = keyed(keep.fn, lambda: traced(keep, x, selections, job.shared.model))
+    return dataclasses.replace(recording, keep=dataclasses.replace(keep, fn=fn))

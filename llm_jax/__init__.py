@@ -4,7 +4,7 @@ from llm_jax.config import Config
 from llm_jax.generation import generate
 from llm_jax.model import Decoder, Output
 from llm_jax.pairs import Pair, read_pairs
-from llm_jax.patching import attribution_patch, patch, path_patch
+from llm_jax.patching import attribution_patch, normalised, patch, path_patch
 from llm_jax.prompts import Prompts, encode, holding
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "encode",
     "generate",
     "holding",
+    "normalised",
     "patch",
     "path_patch",
     "read_pairs",

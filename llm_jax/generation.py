@@ -91,15 +91,12 @@ def generate(
     for string in strings:
         stops |= _holding(model.vocabulary, model.config.vocab, string)
 
-    def options() -> dict[str, Any]:
-        drawing = [sampler.temperature, sampler.top_k, sampler.top_p]
-        return {
-            "max_tokens": max_tokens,
-            "samples": samples,
-            "sampling": drawing,
-            "stop": digest(stops),
-        }
-
+    options: dict[str, Any] = {
+        "max_tokens": int(max_tokens),
+        "samples": int(samples),
+        "stop": digest(stops),
+    }
+    options |= {name: x and float(x) for name, x in sampler._asdict().items()}
     start = functools.partial(
         Generator, most=max_tokens, samples=samples, sampler=sampler, stops=stops
     )

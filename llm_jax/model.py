@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from interventions import InputError, Site, Tap
+from interventions.sites import Sites, overview
 from llm_jax import rope
 from llm_jax.batch import Batch
 from llm_jax.config import Config
@@ -58,7 +59,19 @@ class Decoder(nnx.Module):
     @property
     def sites(self) -> dict[str, Site]:
         """Every place that can be edited or recorded."""
-        return site_table(self.config)
+        return Sites(site_table(self.config))
+
+    def __repr__(self) -> str:
+        config = self.config
+        heads = f"{config.heads} heads on {config.kv_heads} KV heads"
+        sizes = f"{config.layers} layers, width {config.width}, {heads}, {config.dtype}"
+        return overview(self, f"{config.family.capitalize()}: {sizes}")
+
+    __str__ = __repr__
+
+    def spell(self, token: int) -> str:
+        """Returns one token as text."""
+        return self.vocabulary.piece(token)
 
     def init(self, example: Batch) -> Hidden:
         """Returns the embedded tokens."""

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -8,8 +10,9 @@ from tests import decoders
 from tests.support import DATA
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Simulated devices exist only on the CPU, so the tests run there even beside a GPU.
-jax.config.update("jax_platforms", "cpu")
+# Simulated devices exist only on the CPU, so the tests run there even beside a GPU, unless
+# `make parity` asks for another platform.
+jax.config.update("jax_platforms", os.environ.get("SCANLENS_TEST_PLATFORMS", "cpu"))
 # The commands would otherwise fill the user's cache, and hide compilations from the tests.
 jax.config.update("jax_enable_compilation_cache", False)
 

@@ -94,7 +94,7 @@ def _reprobe(bench: Bench, target: str) -> xr.Dataset:
     found = []
     for place, (activations, truth) in places.items():
         again = bench.workshop.probes(
-            f"refitted-{place}",
+            f"{target}-{place}".replace(" ", "-"),
             activations,
             {target: truth},
             ~test,

@@ -37,8 +37,6 @@ def prepare(command: arguments.Study, studies: list[str]) -> Bench:
 
 
 def _puzzles(command: arguments.Study, model: Reasoner, sizes: Mapping[str, int]) -> Grids:
-    if command.limit is not None and command.limit < 1:
-        raise InputError(f"The limit must be at least 1, not {command.limit}.")
     counts = [count for count in (max(sizes.values(), default=0), command.limit) if count]
     if command.data is not None:
         with terminal.spinner("Reading"):

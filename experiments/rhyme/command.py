@@ -23,7 +23,6 @@ from experiments.rhyme.view import View
 from experiments.verdicts import CannotRunError, failure
 from experiments.workshop import Workshop
 from interventions import InputError, suggest
-from interventions.job import check_number
 
 
 class Done(NamedTuple):
@@ -36,7 +35,6 @@ class Done(NamedTuple):
 
 def run(command: arguments.Study) -> int:
     """Returns 1 if any part failed."""
-    check_number("--seed", command.seed, 0, 2**32 - 1)
     cluster.simulate(command.mesh)
     rule = Rule(paper=command.paper)
     if command.rescore:
@@ -96,7 +94,6 @@ def _digest(value: Any) -> str:
 def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> Bench:
     protocol = QUICK if command.quick else PAPER if command.paper else DEFAULT
     if command.samples is not None:
-        check_number("--samples", command.samples, 1, 10_000)
         protocol = dataclasses.replace(protocol, samples=command.samples)
 
     def most(size: int | None) -> int | None:

@@ -1,7 +1,6 @@
 """Runs a sweep file, plans it, or joins its shards."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ import analysis
 import convert
 import interventions as iv
 import llm_jax
-from experiments import arguments, cluster, folders, loading, output, terminal
+from experiments import arguments, cluster, flags, folders, loading, output, terminal
 from experiments.sweep import inputs, report
 from experiments.sweep.spec import Spec
+from hrm_jax.grids import Grids
 from interventions import budget
 from interventions.costs import Estimate
 from interventions.store.folders import CHUNKS
@@ -25,11 +25,7 @@ _FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out")
 
 def run(command: arguments.Sweep) -> None:
     """Checks the whole sweep against an outline of the model, and only then loads its weights."""
-    spec, shard = _read(command), _shard(command.shard)
-    if command.device_memory is not None and not (
-        command.dry_run and 0 < command.device_memory < 1e6
-    ):
-        raise iv.InputError("--device-memory is a size in GB, for --dry-run.")
+    spec, shard = _read(command), flags.shard(command.shard)
     memory = round(command.device_memory * 1e9) if command.device_memory else None
     cluster.simulate(spec.mesh, command.processes)
     if loading.is_reasoner(spec.model):
@@ -67,7 +63,7 @@ def run(command: arguments.Sweep) -> None:
                 f"Shard {job['shard']} is done. When all are: scanlens merge {folder.parent}"
             )
         else:
-            cluster.hosts().decide(lambda: _publish(folder, manifest, result))
+            cluster.hosts().decide(lambda: _publish(folder, manifest, result, given["data"]))
 
 
 def merge(command: arguments.Merge) -> None:
@@ -100,16 +96,9 @@ def merge(command: arguments.Merge) -> None:
 
 def _read(command: arguments.Sweep) -> Spec:
     spec = Spec.read(command.spec).beside(command.spec)
-    flags = {name: x for name, x in dataclasses.asdict(command).items() if name in _FLAGS}
-    flags = {n: str(x) if isinstance(x, Path) else x for n, x in flags.items() if x is not None}
-    return Spec.checked(spec.model_dump(exclude_unset=True) | flags, "The command line")
-
-
-def _shard(text: str | None) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", "0/1" if text is None else text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise iv.InputError(f"--shard takes i/n, with i from 0 to n - 1, like 0/4; not {text!r}.")
-    return int(match[1]), int(match[2])
+    given = {name: x for name, x in dataclasses.asdict(command).items() if name in _FLAGS}
+    given = {n: str(x) if isinstance(x, Path) else x for n, x in given.items() if x is not None}
+    return Spec.checked(spec.model_dump(exclude_unset=True) | given, "The command line")
 
 
 def _require_room(cost: Estimate, folder: Path) -> None:
@@ -138,12 +127,17 @@ def _show(cost: Estimate, folder: Path) -> None:
     terminal.say("The sweep is valid. Nothing was run or written.")
 
 
-def _publish(folder: Path, manifest: dict[str, Any], result: xr.Dataset) -> None:
+def _publish(folder: Path, manifest: dict[str, Any], result: xr.Dataset, data: Any = None) -> None:
     """Writes the tables and the report. Streamed records stay where they are."""
     result = result.drop_vars([name for name, x in result.items() if "chunks" in x.encoding])
     if "reference_logit_diff" in result:
-        result = llm_jax.patching.normalised(result)
+        result = llm_jax.normalised(result)
     summary = analysis.summarise(result, seed=manifest["job"]["seed"])
     output.publish(
-        folder, manifest, result, iv.table(result), summary, report.report(result, summary)
+        folder,
+        manifest,
+        result,
+        iv.table(result),
+        summary,
+        report.report(result, summary, data if isinstance(data, Grids) else None),
     )

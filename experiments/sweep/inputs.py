@@ -8,6 +8,7 @@ from typing import Any
 
 import interventions as iv
 import llm_jax
+from experiments.flags import FlagError
 from experiments.sweep.spec import Spec
 from experiments.sweep.tables import Reader
 from hrm_jax import tasks
@@ -75,7 +76,7 @@ def _each_table(read: Callable[[Any], Any], tables: Sequence[Any], where: str) -
     for number, table in enumerate(tables, 1):
         try:
             found.append(read(table))
-        except iv.InputError as error:
+        except (iv.InputError, FlagError) as error:
             raise iv.InputError(f"{where} {number}: {error}") from None
     return found
 

@@ -7,14 +7,16 @@ import pandas as pd
 import xarray as xr
 
 import analysis
-from analysis.heatmaps import describe
+from experiments import solve
 from experiments.report import Report, Section
+from hrm_jax.grids import Grids
 from interventions import InputError
+from interventions.results import describe
 
 _STRONGEST, _MOST_PLOTS, _MOST_PLOTTED = 10, 4, 20_000
 
 
-def report(result: xr.Dataset, summary: pd.DataFrame) -> Report:
+def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> Report:
     """Reports the unedited scores, a plot of the first metrics, and the strongest conditions."""
     unedited, edited = summary[summary.edit == "none"], summary[summary.edit != "none"]
     levels = pd.DataFrame({"Metric": unedited.metric, "Unedited mean": _intervals(unedited, "")})
@@ -48,7 +50,8 @@ def report(result: xr.Dataset, summary: pd.DataFrame) -> Report:
         with contextlib.suppress(InputError):
             text = about * (not plots) if len(cells) else ""
             plots.append(Section(metric, text, analysis.plot(result, metric)))
-    return Report("A sweep", findings, table, plots + sections)
+    boards = solve.stepping(result, puzzles) if puzzles else []
+    return Report("A sweep", findings, table, plots + boards + sections)
 
 
 def _intervals(rows: pd.DataFrame, kind: str) -> list[str]:

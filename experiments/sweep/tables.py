@@ -10,7 +10,8 @@ import numpy as np
 
 import interventions as iv
 import llm_jax
-from experiments import selectors
+from experiments import flags
+from hrm_jax.files import mapped_array
 from interventions.records import Record
 
 # Each edit's own keys, and those that it cannot do without.
@@ -148,11 +149,9 @@ class Reader:
             return value
         path = self.folder / Path(value).expanduser()
         try:
-            array = np.array(np.lib.format.open_memmap(path, "r"))
+            array = np.array(mapped_array(path))
         except OSError as error:
             raise iv.InputError(f"Cannot read {path}: {error.strerror}.") from None
-        except (ValueError, EOFError, SyntaxError):
-            array = np.array("")
         if array.dtype.kind not in "fiu" or not array.ndim:
             raise iv.InputError(f"{key} needs an array of numbers from numpy.save; {path} is not.")
         self.loaded[value] = array
@@ -175,7 +174,7 @@ def _swept(
         return iv.each(name=name)
     if isinstance(values, dict):
         return iv.each({label: read(one) for label, one in values.items()}, name=name)
-    values = selectors.indices(values, key) if isinstance(values, str) else values
+    values = flags.indices(values, key) if isinstance(values, str) else values
     if not isinstance(values, list):
         raise iv.InputError(f"To sweep {key}, list its values, as in {key} = {{ each = [...] }}.")
     return iv.each(map(read, values), name=name)
@@ -198,7 +197,7 @@ def _selector(key: str, value: Any) -> Any:
         return word
     if match := re.fullmatch(r"(-?\d{1,9})?\s*:\s*(-?\d{1,9})?", word):
         return slice(*(None if end is None else int(end) for end in match.groups()))
-    found = selectors.indices(value, key)
+    found = flags.indices(value, key)
     return found if len(found) > 1 else found[0]
 
 

@@ -1,13 +1,15 @@
 """Scores one answer to one puzzle."""
 
+from typing import Any
+
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from hrm_jax.base import Output
 from hrm_jax.grids import Grids, share_right
 from hrm_jax.sudoku.board import UNITS, UNITS_OF_CELL
 from interventions import Labelled
-from interventions.store.fingerprint import known_as
+from interventions.functions import known_as
 
 
 def answer(output: Output) -> Int[Array, "81"]:
@@ -15,10 +17,10 @@ def answer(output: Output) -> Int[Array, "81"]:
     return jnp.maximum(output.logits.argmax(-1) - 1, 0)
 
 
-def in_violation(board: Int[ArrayLike, "81"]) -> Bool[Array, "3 81"]:
+def in_violation(board: Int[Any, "*board 81"]) -> Bool[Any, "*board 3 81"]:
     """Says which cells hold a digit that recurs in their row, in their column and in their box."""
-    board = jnp.asarray(board)
-    return ((board[UNITS[UNITS_OF_CELL]] == board[:, None]).sum(-1) > 1) & (board > 0)
+    own = board[..., None, :]
+    return ((board[..., UNITS[UNITS_OF_CELL]] == own[..., None]).sum(-1) > 1) & (own > 0)
 
 
 @known_as("sudoku")

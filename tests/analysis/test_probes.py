@@ -203,3 +203,16 @@ def test_a_decoders_activations_are_collected_and_its_layer_is_part_of_the_site(
 def test_bad_labels_are_refused(kept, targets, train, message):
     with pytest.raises(iv.InputError, match=message):
         analysis.fit_probes(kept, targets, train)
+
+
+def test_a_probe_of_several_classes_reads_nothing_outside_its_subspace():
+    rng = np.random.default_rng(0)
+    classes, centres = rng.integers(3, size=(40, 1, 20)), 3 * rng.normal(size=(3, 8))
+    states = analysis.Activations(centres[classes] + rng.normal(size=(40, 1, 20, 8)))
+    everything = np.ones(40, bool)
+    probes = analysis.fit_probes(states, {"class": classes}, everything)
+    basis = probes.subspace("class", 0)
+    assert basis.shape == (2, 8)
+    erased = analysis.Activations(states.values - states.values @ basis.T @ basis)
+    assert (probes.top(states, "class", 1, everything)[..., 0] == classes).mean() > 0.98
+    assert len(np.unique(probes.top(erased, "class", 1, everything))) == 1

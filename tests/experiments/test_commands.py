@@ -206,8 +206,10 @@ def test_a_mistake_ends_in_code_2_and_a_message(arguments, message, tmp_path, ca
 def test_importing_touches_no_device_no_setting_and_no_torch():
     script = """
 import sys
-import experiments.cli
-assert "jax" not in sys.modules
+from experiments.cli import main
+for mistake in ("demo --steps 0", "study all --quick --paper", "sweep nothing.toml"):
+    assert main(mistake.split()) == 2
+assert not {"jax", "numpy"} & sys.modules.keys()
 import jax
 from jax._src import xla_bridge
 before = dict(jax.config.values)

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,16 @@ import xarray as xr
 import analysis
 from experiments.cli import main
 from experiments.hrm import command, protocol, targets
+from experiments.report import Report
 from hrm_jax import sudoku
+from interventions import runner
 from tests.support import DATA
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
 FILES = {"manifest.json", "report.html", "results.csv", "results.nc", "summary.csv", "verdicts.csv"}
 COUNT = 8
+EVERYTHING = ("--model", MODEL, "--data", PUZZLES, "--limit", COUNT, "--quick")
+EVERYTHING += ("--baselines", "bundled:small-hrm", "bundled:small-gru")
 
 
 def study(name, *arguments):
@@ -39,8 +44,7 @@ def words(folder):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     out = tmp_path_factory.mktemp("all")
-    flags = ("--model", MODEL, "--data", PUZZLES, "--limit", COUNT, "--quick", "--out", out)
-    assert study("all", *flags, "--baselines", "bundled:small-hrm", "bundled:small-gru") == 0
+    assert study("all", *EVERYTHING, "--out", out) == 0
     return out
 
 
@@ -163,8 +167,32 @@ def test_one_studys_failure_loses_nothing_else(tmp_path, monkeypatch, capsys):
     assert "It needs at least 2 puzzles, and has 1" in words(tmp_path)
     assert "This is not the paper's model" in words(tmp_path)
     assert (tmp_path / "time-shift" / "results.nc").exists()
-    assert {path.name for path in (tmp_path / "trajectories").iterdir()} == FILES
+    assert {path.name for path in (tmp_path / "trajectories").iterdir()} == {*FILES, ".lock"}
     assert json.loads((tmp_path / "manifest.json").read_text())["sources"]["data"] == "generated"
+
+
+@pytest.mark.slow
+def test_a_study_that_is_run_again_computes_no_chunk_and_fits_nothing(whole, monkeypatch, tmp_path):
+    whole = shutil.copytree(whole, tmp_path / "again")
+
+    def refuse(*arguments, **options):
+        raise AssertionError("This was done before.")
+
+    launch, before = runner.Runner.launch, rows_of(whole / "sae")
+    # Activations are not kept, so their unedited run is the one thing that is done again.
+    monkeypatch.setattr(
+        runner.Runner,
+        "launch",
+        lambda self, todo: refuse() if self._program.slots else launch(self, todo),
+    )
+    monkeypatch.setattr(analysis, "fit_probes", refuse)
+    monkeypatch.setattr(analysis, "fit_autoencoder", refuse)
+    (whole / "sae" / "results.csv").unlink()
+    for name, each in command.STUDIES.items():
+        blank = command.Study(each.run, lambda *_: Report("", [""], pd.DataFrame(), []))
+        monkeypatch.setitem(command.STUDIES, name, blank)
+    assert study("all", *EVERYTHING, "--out", whole) == 0
+    pd.testing.assert_frame_equal(rows_of(whole / "sae"), before)
 
 
 def test_violation_targets_are_by_unit():

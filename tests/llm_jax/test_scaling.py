@@ -71,7 +71,7 @@ def test_the_mesh_follows_from_the_size_of_the_model_and_of_a_device(tmp_path):
     assert [mesh(141), mesh(80), mesh(32), mesh(16)] == [(4,), (2, 2), (1, 4), (1, 4)]
     with pytest.raises(iv.InputError, match=r"13\.5 GB a device, and each has 12\.0"):
         mesh(12)
-    with pytest.raises(iv.InputError, match="needs 6 devices, and there are 4.*4x1, 2x2, 1x4"):
+    with pytest.raises(iv.InputError, match=r"needs 6 devices, and there are 4.*4x1, 2x2, 1x4"):
         mesh(80, mesh="2x3")
     with pytest.raises(iv.InputError, match="none of their sizes divides by 3"):
         convert.load("bundled:small-gru", mesh="1x3", devices=jax.devices()[:3])
