@@ -62,6 +62,14 @@ def text_config(values: dict[str, Any], source: object) -> Any:
 def parse(values: dict[str, Any], source: object, dtype: str = "float32") -> Config:
     """Returns the architecture that the values of a config.json describe."""
     theirs = text_config(values, source)
+    try:
+        return Config.checked(_translated(theirs, source, dtype), source)
+    # transformers lets through values of the wrong kind, and zeros.
+    except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"{source} has a setting that cannot be used: {error!r}") from error
+
+
+def _translated(theirs: Any, source: object, dtype: str) -> dict[str, Any]:
     family = _FAMILIES[theirs.model_type]
     later_gemma = family in ("gemma2", "gemma3")
     activation = theirs.hidden_activation if later_gemma else theirs.hidden_act
@@ -83,6 +91,7 @@ def parse(values: dict[str, Any], source: object, dtype: str = "float32") -> Con
     biases += ["gate", "up", "down"] * (family == "llama" and bool(theirs.mlp_bias))
     heads = theirs.num_attention_heads
     head_width = getattr(theirs, "head_dim", None) or theirs.hidden_size // heads
+    scalar = theirs.query_pre_attn_scalar if later_gemma else head_width
     ours = {
         "family": family,
         "vocab": theirs.vocab_size,
@@ -93,7 +102,7 @@ def parse(values: dict[str, Any], source: object, dtype: str = "float32") -> Con
         "head_width": head_width,
         "windows": [windows.get(kind, kind) for kind in kinds],
         "context": theirs.max_position_embeddings,
-        "score_scale": (theirs.query_pre_attn_scalar if later_gemma else head_width) ** -0.5,
+        "score_scale": scalar**-0.5 if scalar > 0 else scalar,
         # Gemma 3's attention ignores this setting.
         "score_cap": theirs.attn_logit_softcapping if family == "gemma2" else None,
         "logit_cap": theirs.final_logit_softcapping if later_gemma else None,
@@ -110,7 +119,7 @@ def parse(values: dict[str, Any], source: object, dtype: str = "float32") -> Con
     if (rope := ours["rope"])["rope_type"] == "yarn":
         stretched = rope["factor"] * rope["original_max_position_embeddings"]
         ours["context"] = max(ours["context"], int(stretched))
-    return Config.checked(ours, source)
+    return ours
 
 
 def _rope(given: dict[str, Any], theirs: Any, source: object) -> dict[str, Any]:

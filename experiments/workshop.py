@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import xarray as xr
 
 import analysis
 import interventions as iv
 from experiments import output, terminal
-from interventions.store.folders import CHUNKS
+from interventions.store import sealed
+from interventions.store.chunks import FORMAT_VERSION
+from interventions.store.folders import CHUNKS, write_whole
 from interventions.trees import digest
 
 Fitted = TypeVar("Fitted", analysis.Probes, analysis.Autoencoder)
@@ -36,6 +39,18 @@ class Workshop:
     def autoencoder(self, name: str, *arguments: Any, seed: int) -> analysis.Autoencoder:
         """Calls `fit_autoencoder`, likewise."""
         return self._once(name, analysis.Autoencoder, analysis.fit_autoencoder, arguments, seed)
+
+    def scores(self, name: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
+        """Returns a small dataset that comes from activations, which are too large to keep."""
+        if not self.folder:
+            return compute()
+        path = self.folder / CHUNKS / f"{name.replace(' ', '-')}.safetensors"
+        with contextlib.suppress(iv.InputError, FileNotFoundError):
+            return xr.Dataset.from_dict(sealed.unseal(path, FORMAT_VERSION, "scores")[0])
+        values = compute().to_dict()
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, sealed.seal(FORMAT_VERSION, values, {}))
+        return xr.Dataset.from_dict(values)
 
     def _once(
         self, name: str, kind: type[Fitted], fit: Callable[..., Fitted], arguments: Any, seed: int

@@ -34,6 +34,14 @@ def place(tree: PyTree, sharding: NamedSharding) -> PyTree:
     return jax.tree.map(put, tree)
 
 
+def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Returns zeros of a shape, type and layout, with nothing compiled."""
+    part = like.sharding.shard_shape(like.shape)
+    return jax.make_array_from_callback(
+        like.shape, like.sharding, lambda _: np.zeros(part, like.dtype)
+    )
+
+
 def fetch(tree: PyTree) -> PyTree:
     """Returns arrays whole, on every host."""
 

@@ -1,16 +1,16 @@
 """Feeds the program block after block, keeping each block's baseline on the devices."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
+from interventions import hosts
 from interventions.chunk import run_chunk
 from interventions.devices import size_in_bytes
-from interventions.hosts import fetch
 from interventions.job import Job
 from interventions.meshes import mesh_of
 from interventions.program import (
@@ -103,7 +103,7 @@ class Runner:
     def lowered(self) -> jax.stages.Lowered:
         """Returns its program, for weights that need only be described."""
         program, lanes = self._program, np.zeros(self._all_lanes, int)
-        trace = program.place(self._in_all_lanes(jax.ShapeDtypeStruct), BY_STEP_AND_LANE)
+        trace = self._in_all_lanes()
         shared = described(self._job, trace)
         outputs = [] if self._job.references is None else [trace.output]
         given = self._arguments((0, 0), lanes, lanes + UNEDITED, trace, [trace] * len(self._runs))
@@ -134,18 +134,20 @@ class Runner:
             for number, total in totals.items():
                 keep = self._program.kept_for(number)
                 weights = lengths if self._program.keeps[keep].ragged else np.ones(count)
-                kept = np.array(fetch(trace.of(keep))[:, : block.size], np.float64)
+                kept = np.array(hosts.fetch(trace.of(keep))[:, : block.size], np.float64)
                 total += np.tensordot(kept, weights[first:][: block.size] / weights.sum(), (1, 0))
             self._release()
         share_means()
         return self._shared
 
-    def _in_all_lanes(self, make: Callable[[tuple[int, ...], Any], Any]) -> Trace:
-        lanes, shapes = self._all_lanes, self.trace_shapes
-        return jax.tree.map(lambda x: make((len(x), lanes, *x.shape[2:]), x.dtype), shapes)
+    def _in_all_lanes(self) -> Trace:
+        def widened(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(x), self._all_lanes, *x.shape[2:]), x.dtype)
+
+        return self._program.place(jax.tree.map(widened, self.trace_shapes), BY_STEP_AND_LANE)
 
     def _zeros(self) -> Trace:
-        return self._program.place(self._in_all_lanes(np.zeros), BY_STEP_AND_LANE)
+        return jax.tree.map(hosts.zeros, self._in_all_lanes())
 
     def _release(self, *needed: Trace) -> None:
         """Gives up all traces but these."""

@@ -1,5 +1,7 @@
 """Section 6.1: erase what a probe reads, and see whether the model misses it."""
 
+import functools
+
 import numpy as np
 import xarray as xr
 
@@ -63,7 +65,13 @@ def run(bench: Bench) -> Results:
     )
     result = bench.sweep(bench.puzzles("directions"), edits)
     with terminal.spinner("Probing again"):
-        again = xr.concat([_reprobe(bench, name) for name in best], "target")
+        again = xr.concat(
+            [
+                bench.workshop.scores(f"reprobed {n}", functools.partial(_reprobe, bench, n))
+                for n in best
+            ],
+            "target",
+        )
     return Results.of_sweeps({"erased": result}, bases=about, reprobed=again)
 
 
@@ -93,8 +101,7 @@ def _reprobe(bench: Bench, target: str) -> xr.Dataset:
     }
     found = []
     for place, (activations, truth) in places.items():
-        again = bench.workshop.probes(
-            f"{target}-{place}".replace(" ", "-"),
+        again = analysis.fit_probes(
             activations,
             {target: truth},
             ~test,
