@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-without-torch lint benchmark
+.PHONY: demo test test-core parity lint benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/scanlens demo
@@ -10,9 +10,17 @@ demo: $(VENV)/.base
 test: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# Leaves out the slow tests. The comparisons with PyTorch skip where it is not installed.
-test-without-torch: $(VENV)/.test
-	$(BIN)/pytest -m 'not slow'
+# The quick tests that depend most on the version of JAX. They need no torch.
+test-core: $(VENV)/.test
+	$(BIN)/pytest -m 'not slow' tests/interventions tests/convert/test_checkpoints.py \
+		tests/llm_jax/test_scaling.py tests/experiments/test_commands.py
+
+# Compares the ports with PyTorch on an accelerator. JAX must be installed for it.
+PLATFORM ?= cuda
+parity: $(VENV)/.test $(VENV)/.torch
+	SCANLENS_TEST_PLATFORMS=$(PLATFORM) $(BIN)/pytest -k 'not four_devices' \
+		tests/hrm_jax/test_model.py tests/convert/test_against_torch.py \
+		tests/llm_jax/test_against_transformers.py tests/llm_jax/test_patching.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -25,6 +33,9 @@ benchmark: $(VENV)/.torch
 	$(BIN)/python benchmarks/patching.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/device.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scanlens needs Python 3.11 or later. Try: make PYTHON=python3.12")'

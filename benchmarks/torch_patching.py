@@ -48,7 +48,8 @@ def from_the_block(
     entering, outputs, grid = [], [], []
     for block in body.layers:
         entering.append(x)
-        with block.self_attn.o_proj.register_forward_pre_hook(lambda _, z: outputs.extend(z)):
+        hook = block.self_attn.o_proj.register_forward_pre_hook
+        with hook(lambda _, z: outputs.extend(z)) if site == "z" else contextlib.nullcontext():
             x = block(x, position_embeddings=rope)
 
     cells = heads if site == "z" else x.shape[1]

@@ -5,7 +5,7 @@ import pytest
 
 import convert
 from hrm_jax import sudoku
-from interventions import InputError
+from interventions import InputError, devices
 from tests import decoders
 from tests.support import DATA
 
@@ -15,6 +15,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("SCANLENS_TEST_PLATFORMS", "cpu"))
 # The commands would otherwise fill the user's cache, and hide compilations from the tests.
 jax.config.update("jax_enable_compilation_cache", False)
+# Tests have few examples, so more lanes on four devices would mostly run padding.
+devices._MOST_ON_CPU = 4
 
 
 @pytest.fixture(scope="session")
