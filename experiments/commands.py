@@ -54,6 +54,8 @@ def run(command: arguments.Command) -> int:
             sweeps.merge(command)
         case arguments.Convert():
             checkpoints.require_free(command.destination)
+            # Nothing is computed, and a host holds more than an accelerator does.
+            jax.config.update("jax_platforms", "cpu")
             model = convert.load(command.source, config=command.config)
             convert.save(model, command.destination, to=command.to)
             count = sum(leaf.size for leaf in jax.tree.leaves(model))

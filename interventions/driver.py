@@ -154,7 +154,7 @@ def _one_behind(launched: Iterator[tuple[Any, int]], group: hosts.Hosts) -> Iter
                     break
                 skipped += work
             jax.block_until_ready(waiting)
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
             if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
                 raise
             cause = str(error).partition("\n")[0]

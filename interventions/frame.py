@@ -129,7 +129,7 @@ def fields_of(
     for recording in recordings:
         add(recording.name, shapes.records[recording.name], recording.coords, streams)
     axes = itertools.chain(*(field.axes for field in fields.values()))
-    if clash := fields.keys() & {"example", "done", *coords, *axes}:
+    if clash := fields.keys() & {"example", *coords, *axes}:
         raise InputError(f"{clash.pop()!r} names both a result and a coordinate. Rename one.")
     return fields
 

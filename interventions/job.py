@@ -142,7 +142,7 @@ def prepare(
     mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
     program = Program(
-        steps, size, slots, precision, mesh, _architecture(model, examples, layout), halt=halt
+        steps, size, slots, precision, mesh, _architecture(model, examples, layout, halt), halt=halt
     )
     leaves = [usage.shared for usage in planned.usages]
     shared = Shared(model, np.uint32(seed), leaves, [None] * len(slots))
@@ -154,7 +154,7 @@ def prepare(
     )
 
 
-def _architecture(model: Any, examples: Examples, layout: Layout) -> str:
+def _architecture(model: Any, examples: Examples, layout: Layout, halt: bool) -> str:
     if isinstance(config := getattr(model, "config", None), Settings):
         wiring = config.model_dump(mode="json", exclude={"dtype"}, exclude_defaults=True)
         return f"{type(model).__name__} {json.dumps(wiring, sort_keys=True)}"
@@ -162,7 +162,7 @@ def _architecture(model: Any, examples: Examples, layout: Layout) -> str:
     def run(model: Any, example: Any, step: Any) -> Any:
         tap = Tap(lambda site, x, at: (x, {site: x}), {layout.step_axis: step})
         output = model.readout(model.step(model.init(example), example, step, tap), example, tap)
-        return output, tap.kept, hasattr(model, "halts") and model.halts(output)
+        return output, tap.kept, halt and model.halts(output)
 
     return traced(run, model, examples.take(0), np.int32(0))
 

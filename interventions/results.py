@@ -41,15 +41,18 @@ class Results:
             for name, field in frame.fields.items()
         }
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: Piece) -> int:
         """Stores rows. An example whose unedited run comes out anew loses its earlier conditions.
 
         They were rounded another way, so their difference from it would not be the edit's alone.
+        Returns how many were dropped.
         """
-        self.done[self.contradicted(piece), : self.frame.conditions] = False
+        stale = np.unique(self.contradicted(piece)), slice(self.frame.conditions)
+        dropped, self.done[stale] = int(self.done[stale].sum()), False
         for name, values in piece.values.items():
             self.arrays[name][piece.examples, piece.columns] = values
         self.done[piece.examples, piece.columns] = True
+        return dropped
 
     def contradicted(self, piece: Piece) -> Int[np.ndarray, "some"]:
         """Returns the examples for which a piece has another unedited run than is stored."""
@@ -72,7 +75,7 @@ class Results:
         grid, cells = ("example", *frame.grid), (frame.examples, *frame.grid.values())
         coords: dict[str, Any] = {"example": np.arange(frame.examples), **frame.coords}
         known = self.done[:, : frame.conditions]
-        if not self.done.all():
+        if not self.done.all() and "done" not in {*frame.fields, *coords}:
             coords["done"] = grid, known.reshape(cells)
         if frame.present is not None:
             coords["present"], known = (grid, frame.present.reshape(cells)), known & frame.present
@@ -129,8 +132,9 @@ def table(result: xr.Dataset) -> pd.DataFrame:
         return pd.DataFrame(columns=["example", "edit", "site"])
     baseline = baseline.assign(example=result.example.values, edit="none")
     edited = result[metrics].to_dataframe([*swept(result), "example"]).reset_index()
-    for flag in edited.columns.intersection(["present", "done"]):
-        edited = edited[edited.pop(flag)]
+    for flag in {"present", "done"} & set(result.coords):
+        if "example" in result[flag].dims:
+            edited = edited[edited.pop(flag)]
     first = ["example", "edit", "site", result.attrs.get("step_axis", "step")]
     first += [name for name in ("position", "token") if name in edited]
     others = [name for name in edited if name not in {*first, *metrics}]

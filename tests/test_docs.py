@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from experiments.cli import main
+from hrm_jax import sudoku
 from tests.decoders import SMOL
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +28,18 @@ def test_the_code_runs(name, tmp_path, monkeypatch, request):
         request.getfixturevalue("smol")
     for block in CODE[name]:
         exec(block, namespace)
+
+
+@pytest.mark.slow
+def test_the_sweep_files_are_valid(tmp_path, monkeypatch, llama_folder):
+    monkeypatch.chdir(tmp_path)
+    Path("puzzles.csv").write_text(sudoku.to_csv(sudoku.read("bundled", 2)))
+    Path("pairs.jsonl").write_text('{"clean": "a", "corrupt": "b", "answer": [1], "foil": [2]}')
+    blocks = re.findall(r"```toml\n(.*?)```", PAGES["sweep-files.md"].read_text(), re.DOTALL)
+    assert len(blocks) == 3
+    for block in blocks:
+        Path("spec.toml").write_text(block.replace(SMOL, str(llama_folder)))
+        assert main(["sweep", "spec.toml", "--dry-run"]) == 0
 
 
 @pytest.mark.parametrize("name", PAGES)

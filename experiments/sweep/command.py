@@ -27,6 +27,8 @@ def run(command: arguments.Sweep) -> None:
     """Checks the whole sweep against an outline of the model, and only then loads its weights."""
     spec, shard = _read(command), flags.shard(command.shard)
     memory = round(command.device_memory * 1e9) if command.device_memory else None
+    if memory:
+        jax.config.update("jax_platforms", "cpu")
     cluster.simulate(spec.mesh, command.processes)
     if loading.is_reasoner(spec.model):
         iv.use_cpu_cores()

@@ -1,5 +1,6 @@
 """The settings of a sweep file."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -51,7 +52,7 @@ class Spec(Settings):
                 continue
             path = file.parent / Path(value).expanduser()
             # A model that is not there may be a hub id.
-            could_be_hub = name == "model" and value.count("/") == 1 and value[0] not in "./~"
+            could_be_hub = name == "model" and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", value)
             if path.exists() or path.parent.exists() or not could_be_hub:
                 paths[name] = str(path)
         return self.model_copy(update=paths)

@@ -76,7 +76,9 @@ class Journal:
         """Stores rows, and commits all that wait if it is time."""
         if self._streams:
             self._streams.write(piece)
-        self._results.add(streams.summed(piece, self._results.frame))
+        if dropped := self._results.add(streams.summed(piece, self._results.frame)):
+            cause = "their examples' baselines now round differently"
+            warnings.warn(f"{dropped:,} rows are computed again, since {cause}.", stacklevel=1)
         if self._chunks:
             self._waiting.append(np.stack(piece[:2]))
             self.halvings, now = halvings, time.monotonic()

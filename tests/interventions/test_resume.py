@@ -227,7 +227,8 @@ def test_no_effect_is_measured_against_a_baseline_that_rounded_differently(tmp_p
     on_another_machine.eval_shape = run_chunk.eval_shape
     first = null()
     monkeypatch.setattr(runner, "run_chunk", on_another_machine)
-    result = null(out=tmp_path)
+    with pytest.warns(UserWarning, match="16 rows are computed again"):
+        result = null(out=tmp_path)
     assert (result.y == result.baseline_y).all()
     # The first block was finished, and is kept.
     assert (result.y == first.y).all(result.y.dims[1:]).values.tolist() == [True] * 8 + [False] * 8
