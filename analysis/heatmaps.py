@@ -114,7 +114,10 @@ def labels(values: xr.DataArray, axis: str) -> list[str]:
     found = list(map(str, values[axis].values))
     if not {"token", "donor_token"} <= set(values.coords) or axis not in values.token.dims:
         return found
-    columns = (values[name].transpose(axis, "example").values for name in ("token", "donor_token"))
+    columns = (
+        np.atleast_2d(values[name].transpose(..., axis).values).T
+        for name in ("token", "donor_token")
+    )
     for number, (tokens, donors) in enumerate(zip(*columns, strict=True)):
         if pairs := [
             pair for pair in zip(tokens.tolist(), donors.tolist(), strict=True) if pair[0]

@@ -34,7 +34,7 @@ _UNORDERED = (
     "width",
     "cell",
 )
-_MOST_DOTS, _MOST_PANELS, _MOST_WRITTEN = 40, 12, 700
+_MOST_DOTS, _MOST_PANELS, _MOST_WRITTEN, _MOST_VALUES = 40, 12, 700, 50_000_000
 
 
 def plot(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None = None) -> Plot:
@@ -57,6 +57,10 @@ def plot(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None = No
     name = _chosen(result, name)
     if name == "top_token":
         return _lens(result)
+    if result[name].size > _MOST_VALUES:
+        raise InputError(
+            f"{name} is too large to plot. Select from {', '.join(map(str, result[name].dims))}."
+        )
     values, label = result[name].astype(float), name
     changes = f"baseline_{name}" in result and _is_edited(result)
     if changes:

@@ -78,14 +78,8 @@ def sweep(
         Each metric and record over `example` and the conditions, and its unedited value
         over `example` as `baseline_<name>`.
     """
-    options: dict[str, Any] = {
-        "steps": steps,
-        "halt": halt,
-        "seed": seed,
-        "precision": precision,
-        "lanes": lanes,
-    }
-    options |= {"devices": devices, "reference": reference, "shard": shard}
+    options: dict[str, Any] = {"steps": steps, "halt": halt, "seed": seed, "precision": precision}
+    options |= {"lanes": lanes, "devices": devices, "reference": reference, "shard": shard}
     job = _job(model, data, edits, record, metrics, by_step, out, **options)
     attrs = {
         "halt": int(halt),

@@ -14,6 +14,8 @@ def test_a_heatmap_shows_mean_changes_tokens_and_the_cells_that_are_sure(llama):
     change = (result.logit_diff - result.baseline_logit_diff).mean("example")
     np.testing.assert_allclose(panel.images[0].get_array(), change, atol=1e-6)
     assert panel.get_xticklabels()[2].get_text() == "' Mary' ← ' John'  2"
+    alone = analysis.plot(result.isel(example=0)).axes[0]
+    assert alone.get_xticklabels()[2].get_text() == "' Mary' ← ' John'  2"
     dots = set(map(tuple, panel.collections[-1].get_offsets().tolist()))
     # Nothing changes before the name, and one pair alone has a fifth token.
     assert (2, 0) in dots
