@@ -8,12 +8,12 @@ demo: $(VENV)/.base
 	$(BIN)/scanlens demo
 
 test: $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The quick tests that depend most on the version of JAX. They need no torch.
 test-core: $(VENV)/.test
 	$(BIN)/pytest -m 'not slow' tests/interventions tests/convert/test_checkpoints.py \
-		tests/llm_jax/test_scaling.py tests/experiments/test_commands.py
+		tests/llm_jax/test_scaling.py tests/hrm_jax/test_bundled.py
 
 # Compares the ports with PyTorch on an accelerator. JAX must be installed for it.
 PLATFORM ?= cuda

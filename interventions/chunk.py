@@ -33,7 +33,7 @@ from interventions.sites import step_axis
 from interventions.tap import Coordinates, Tap
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="spare", keep_unused=True)
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="spare")
 def run_chunk(
     program: Program,
     shared: Shared,
@@ -57,7 +57,17 @@ def run_chunk(
         axis_name="row",
     )
     takes, gives = (WHOLE, WHOLE, BY_LANE, *[BY_STEP_AND_LANE] * 3), (BY_STEP_AND_LANE, BY_LANE)
-    return program.on_devices(run, takes, gives, shared, span, lanes, baseline, donors, references)
+    given = shared, span, lanes, baseline, donors, references
+    trace, scores = program.on_devices(run, takes, gives, *given)
+    return trace if spare is None else jax.tree.map(_overwrite, spare, trace), scores
+
+
+def _overwrite(old: Array, new: Array) -> Array:
+    """Returns `new`, at no cost. JAX drops an unread argument, and with it the donation.
+
+    `keep_unused` would say the same, but it can crash the compiler of JAX 0.11.
+    """
+    return jax.lax.dynamic_update_slice(old, new, (0,) * new.ndim)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,9 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "docs" / "notebooks").glob("*.ip
 SHOWN = ["scanlens-boards", "23     3", "does not hold", "each([4, 8, 16, 32, 64])"]
 
 
-@pytest.mark.parametrize(("path", "shown"), list(zip(NOTEBOOKS, SHOWN, strict=True)), ids=str)
+@pytest.mark.parametrize(
+    ("path", "shown"), list(zip(NOTEBOOKS, SHOWN, strict=True)), ids=[p.stem for p in NOTEBOOKS]
+)
 @pytest.mark.slow
 def test_it_runs(path, shown, tmp_path, request, monkeypatch):
     if SMOL in path.read_text():

@@ -136,12 +136,13 @@ def test_a_converted_decoder_verifies(gemma_folder, tmp_path, capsys):
 def test_a_second_run_finds_its_programs_in_the_cache(llama_folder, tmp_path):
     (tmp_path / "pairs.jsonl").write_text(json.dumps(PAIRS[0]))
     script = f"""
+import sys
 from experiments.cli import main
-main(["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl"])
+main(["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl", "--out", sys.argv[1]])
 """
     own = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
     own |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_LOG_COMPILES": "1"}
     options = {"env": own, "cwd": tmp_path, "capture_output": True, "text": True, "check": True}
-    logs = [subprocess.run([sys.executable, "-c", script], **options).stderr for _ in range(2)]
+    logs = [subprocess.run([sys.executable, "-c", script, out], **options).stderr for out in "ab"]
     assert ["cache hit for 'jit_run_pack'" in log for log in logs] == [False, True]
     assert (tmp_path / "cache" / "scanlens").stat().st_mode & 0o077 == 0

@@ -192,5 +192,5 @@ def test_swept_arrays_reach_their_own_conditions():
 def test_an_edit_prints_as_it_was_written():
     edit = iv.compose(iv.zero("h", step=iv.each), iv.add("h", V, position=2))
     assert repr(edit) == (
-        "compose(zero('h', step=each), add('h', direction=..., strength=1.0, position=2))"
+        "compose(zero('h', step=each), add('h', direction=<array 4>, strength=1.0, position=2))"
     )

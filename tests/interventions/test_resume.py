@@ -207,6 +207,7 @@ def test_a_second_run_is_kept_out_while_results_can_be_read(tmp_path):
     assert 0.3 < seen[0] < 0.7
 
 
+@pytest.mark.filterwarnings("ignore:.*round differently")
 def test_a_sweep_goes_on_with_other_devices_and_says_so(whole, tmp_path):
     interrupted(tmp_path, 14)
     result = sweep(out=tmp_path, lanes=3, devices=jax.devices()[:3])
@@ -267,6 +268,7 @@ def test_a_merge_refuses_gaps_overlaps_and_strangers(tmp_path):
     assert not (tmp_path / "all").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*round differently")
 def test_chunks_shrink_when_a_device_runs_out_of_memory(whole, tmp_path, monkeypatch):
     run_chunk, calls = runner.run_chunk, []
 

@@ -61,7 +61,7 @@ def test_a_sweep_compiles_once_and_other_values_need_no_more(compilations):
     assert compilations == ["jit(run_chunk)"]
 
 
-def test_devices_exchange_nothing(monkeypatch):
+def test_devices_exchange_nothing_and_reuse_their_buffers(monkeypatch):
     programs, run_chunk = [], runner.run_chunk
 
     def spy(*arguments):
@@ -71,6 +71,8 @@ def test_devices_exchange_nothing(monkeypatch):
     spy.eval_shape = run_chunk.eval_shape
     monkeypatch.setattr(runner, "run_chunk", spy)
     assert toy_sweep([iv.resample("h"), iv.mean("pre")], halt=True).devices == "4 x cpu"
+    # The carry and the output take over the buffers of the spare trace.
+    assert programs[0].partition("\n")[0].count("-alias)") >= 2
     assert not any(
         name in programs[0] for name in ("all-reduce", "all-gather", "all-to-all", "collective")
     )
