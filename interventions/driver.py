@@ -1,6 +1,7 @@
 """Runs a job to its end: restores what is stored, runs the rest, and stores that as it comes."""
 
 import json
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -154,10 +155,10 @@ def _one_behind(launched: Iterator[tuple[Any, int]], group: hosts.Hosts) -> Iter
                     break
                 skipped += work
             jax.block_until_ready(waiting)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            if not re.search("RESOURCE_EXHAUSTED|Out of memory|MemoryError", cause):
                 raise
-            cause = str(error).partition("\n")[0]
         if group.any(bool(cause)):
             raise _OutOfMemoryError(cause)
         if waiting:

@@ -15,6 +15,7 @@ _MOST_BYTES = 10_000_000
 _SLIPS = {
     rb"\xe2\x80[\x98\x99\x9c\x9d]": " It has curly quotes: type straight ones.",
     rb"\xc2\xa0": " It has no-break spaces: type plain ones.",
+    rb"```": " It has a Markdown fence: delete the lines of backticks.",
     rb"\0": " It seems to be UTF-16: save it as UTF-8.",
     rb'"[^"\n]*\\\\?[A-Za-z]': " Write a Windows path with / or in 'single quotes'.",
 }

@@ -112,14 +112,20 @@ class Table:
                 )
             for row in rows:
                 where = f"line {above + rows.line_num}"
-                if not "".join(row).strip() or row == header:
+                if not "".join(row).strip() or row in (header, ["```"]):
                     continue
                 if len(row) != len(header):
                     raise InputError(
                         f"{where} has {len(row)} fields and the header has {len(header)}. "
                         f"Put a field that holds {separator!r} in double quotes."
                     )
-                yield where, [None if column is None else row[column] for column in columns]
+                values = [None if column is None else row[column] for column in columns]
+                if self.spaces_matter and any("\xa0" in x and " " not in x for x in values if x):
+                    raise InputError(
+                        f"{where} has no-break spaces in place of spaces, which a model reads as "
+                        "other tokens. Replace them; or, if they are meant, use JSON Lines."
+                    )
+                yield where, values
         except csv.Error as error:
             raise InputError(f"line {above + rows.line_num} cannot be read: {error}.") from None
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveInt, field_validator
+from pydantic import ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 from interventions.settings import Settings
 from llm_jax.config import DType
@@ -43,6 +43,15 @@ class Spec(Settings):
     @classmethod
     def _one_as_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | dict) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_empty(cls, values: Any) -> Any:
+        if values == {}:
+            raise ValueError("it is empty")
+        if blank := [name for name, value in values.items() if value == ""]:
+            raise ValueError(f"{blank[0]} is empty")
+        return values
 
     def beside(self, file: Path) -> "Spec":
         """Returns the settings with paths that start from the file's folder."""

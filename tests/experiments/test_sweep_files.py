@@ -15,6 +15,7 @@ import llm_jax
 from experiments.cli import main
 from hrm_jax import cost, sudoku
 from interventions.frame import storable
+from llm_jax.pairs import read_either
 from tests.support import DATA
 
 HEAD = 'data = "puzzles.csv"\nsteps = 3\nlanes = 1\n'
@@ -162,6 +163,8 @@ def condition(keys):
         ('seed = "3"', "", "seed = '3': Input should be a valid integer"),
         ('dtype = "bfloat"', "", "Did you mean 'bfloat16'?"),
         ('metrics = ["acuracy"]', "", "Did you mean 'cell_accuracy'?"),
+        ("# Nothing.", "", "it is empty"),
+        ('model = ""', "", "model is empty"),
         ("chat = true", "", "chat is a setting for decoders"),
         ("model = “bundled”", "", "curly quotes"),
         ('data = "C:\\Users\\me.csv"', "", "Windows path"),
@@ -195,3 +198,11 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(spec, flags, message, caps
     assert sweep(spec, *flags.split()) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in Path().iterdir()] == ["files"]
+
+
+def test_a_prompt_file_keeps_its_spaces_and_explains_pasted_ones():
+    Path("prompts.csv").write_text('```csv\nPrompt\n" One\ntwo"\n007\n```\n', encoding="utf-8")
+    assert [row[0] for row in read_either("prompts.csv")] == [" One\ntwo", "007"]
+    Path("prompts.csv").write_text("prompt,answer\nOne two,\xa0three\n", encoding="utf-8")
+    with pytest.raises(iv.InputError, match="line 2 has no-break spaces"):
+        read_either("prompts.csv")
