@@ -9,6 +9,7 @@ import xarray as xr
 from jaxtyping import Float, Shaped
 
 import interventions as iv
+from interventions.results import swept
 
 RESAMPLES = 4000
 _VALUES_AT_ONCE, _CELLS_AT_ONCE = 4_000_000, 2000
@@ -76,13 +77,16 @@ def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
     once. `examples` counts those with a value: a prompt may lack a position.
     """
     own = [name for name, label in result.coords.items() if "example" in label.dims]
-    rows = iv.table(result.drop_vars([name for name in own if name != "example"]))
-    count = result.sizes["example"]
+    result = result.drop_vars([name for name in own if name != "example"])
+    rows, grid = iv.table(result.isel(example=[0])), swept(result)
     metrics = [name for name in rows if name in result.data_vars]
-    conditions = rows.iloc[::count].drop(columns=["example", *metrics]).reset_index(drop=True)
+    conditions = rows.drop(columns=["example", *metrics]).reset_index(drop=True)
     parts = []
     for metric in metrics:
-        values = rows[metric].to_numpy().reshape(len(conditions), count)
+        cells = result[metric].transpose(*grid, "example")
+        edited = (result.edit != "none").broadcast_like(cells.isel(example=0)).transpose(*grid)
+        kept = cells.values.reshape(edited.size, -1)[edited.values.ravel()]
+        values = np.concatenate([result[f"baseline_{metric}"].values[None], kept])
         changes = values.astype(np.float64) - values[0]
         columns = {"metric": metric, "examples": pd.notna(values).sum(1)}
         columns |= where_known(values, seed)._asdict()

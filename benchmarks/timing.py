@@ -28,7 +28,9 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
 def matrix_rate(dtype: str, torch_place: str | None) -> float:
     """Returns the best FLOP/s on large square products, of JAX on all devices or of PyTorch."""
     devices, best = jax.local_devices(), 0.0
-    for size in (2048, 4096) if devices[0].platform == "cpu" else (8192, 16384):
+    # A CPU may only emulate 16-bit products, a hundred times more slowly.
+    on_cpu = (2048, 4096) if dtype == "float32" else (512,)
+    for size in on_cpu if devices[0].platform == "cpu" else (8192, 16384):
         a = np.random.default_rng(0).normal(size=(size, size)).astype(np.float32)
         copies = [jax.device_put(a.astype(dtype), device) for device in devices]
         ways = [

@@ -1,6 +1,6 @@
 """The devices that a command runs on: this host's, or those of several processes."""
 
-import contextlib
+import math
 import os
 import sys
 import time
@@ -37,14 +37,12 @@ def join(command: arguments.Distributed) -> None:
         raise iv.InputError(f"Could not join the other processes: {error}") from None
 
 
-def simulate(mesh: str | None, processes: int | None = None) -> None:
-    """Makes as many CPU devices as a mesh needs, unless their number has been set."""
-    if mesh is None:
-        return
-    copies, parts = meshes.parse(mesh)
-    if copies * parts <= _MOST_SIMULATED and not cpu_count_is_set():
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", max(copies * parts // (processes or 1), 1))
+def simulate(mesh: str | None) -> None:
+    """Stands CPU devices in for those of a mesh, unless their number has been set."""
+    jax.config.update("jax_platforms", "cpu")
+    count = math.prod(meshes.parse(mesh or "1x1"))
+    if count <= _MOST_SIMULATED and not cpu_count_is_set():
+        jax.config.update("jax_num_cpu_devices", count)
 
 
 def hosts() -> Hosts:

@@ -32,6 +32,7 @@ from experiments.rhyme import command as rhyme
 from experiments.sweep import command as sweeps
 from hrm_jax import maze, sudoku, tasks
 from hrm_jax.grids import Grids
+from interventions.results import tables
 
 _CACHE_BYTES = 1_000_000_000
 
@@ -97,7 +98,7 @@ def _sweep(
             result = sweep(model, puzzles, progress=progress, out=folder, **options)
         summary = analysis.summarise(result, seed=command.seed)
         report = report_on(result, summary, puzzles)
-        output.publish(folder, manifest, result, iv.table(result), summary, report)
+        output.publish(folder, manifest, result, tables(result), summary, report)
     return result, puzzles
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import convert
 import interventions as iv
 from convert import sources, weights
-from experiments import arguments, cluster, terminal
+from experiments import arguments, terminal
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
 from llm_jax import Decoder
@@ -13,7 +13,6 @@ from llm_jax import Decoder
 
 def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
     """Returns the model, and the steps to run it for."""
-    cluster.simulate(command.mesh)
     iv.use_cpu_cores()
     with terminal.spinner("Loading"):
         model = convert.load(

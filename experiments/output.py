@@ -4,9 +4,9 @@ import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import xarray as xr
@@ -17,6 +17,8 @@ from experiments.report import Report
 from interventions.frame import storable
 
 _USERS_TEXT = {"token", "donor_token", "model", "line", "start", "text", "regenerated"}
+# A table, whole or in parts.
+Rows: TypeAlias = pd.DataFrame | Iterable[pd.DataFrame]
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ def publish(
     folder: Path | None,
     manifest: Mapping[str, Any],
     result: xr.Dataset,
-    rows: pd.DataFrame,
+    rows: Rows,
     summary: pd.DataFrame,
     report: Report,
 ) -> None:
@@ -57,7 +59,7 @@ def announce(folder: Path | None, report: Report) -> None:
 def write_results(
     folder: Path,
     parts: Mapping[str, xr.Dataset],
-    rows: pd.DataFrame,
+    rows: Rows,
     summary: pd.DataFrame,
     fitted: Mapping[str, Any],
 ) -> None:
@@ -75,9 +77,10 @@ def write_results(
         )
     with staged(folder) as scratch:
         (scratch / "results.nc").write_bytes(content.getbuffer())
-        as_text(rows.astype(dict.fromkeys(rows.select_dtypes(bool), int))).to_csv(
-            scratch / "results.csv", index=False
-        )
+        for number, piece in enumerate([rows] if isinstance(rows, pd.DataFrame) else rows):
+            as_text(piece.astype(dict.fromkeys(piece.select_dtypes(bool), int))).to_csv(
+                scratch / "results.csv", index=False, mode="a", header=not number
+            )
         as_text(summary).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
         for name, thing in fitted.items():
             thing.save(scratch / f"{name}.safetensors")

@@ -36,7 +36,6 @@ def run(command: arguments.Patch) -> None:
     """Loads, checks the output folder, patches, writes the files and prints the summary."""
     where, method = _selectors(command), _method(command)
     pairs = llm_jax.read_pairs(command.data, command.limit)
-    cluster.simulate(command.mesh, command.processes)
     cluster.join(command)
     with terminal.spinner("Loading"):
         model = convert.load(

@@ -16,7 +16,7 @@ class Estimate(NamedTuple):
 
     Attributes:
         rows: One for each example and condition, and for each example unedited.
-        flops: Of the matrix products in the steps that it computes.
+        flops: Of the matrix products in its steps, without donors' runs or readouts.
         mesh: Copies of the weights, and devices to a copy.
         weights: What one device holds of them.
         device_memory: What one device needs in all, by the compiler's count, if it compiled.

@@ -1,7 +1,8 @@
 """Gathers rows into a labelled Dataset, and flattens one into a table."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import xarray as xr
 from jaxtyping import Bool, Int
 
 from interventions.frame import BASELINE, Frame
+
+_ROWS_AT_ONCE = 50_000
 
 
 class Piece(NamedTuple):
@@ -113,6 +116,17 @@ def describe(condition: Mapping[Any, Any]) -> str:
     given = {name: label for name, label in condition.items() if label != ""}
     what = " ".join(str(given.pop(name)) for name in ("edit", "site") if name in given)
     return ", ".join(filter(None, [what, *(f"{name} {label}" for name, label in given.items())]))
+
+
+def tables(result: xr.Dataset) -> Iterator[pd.DataFrame]:
+    """Yields `table` in parts, so that a large one is never held whole."""
+    if not (grid := swept(result)):
+        yield table(result)
+        return
+    size = max(_ROWS_AT_ONCE // math.prod(result.sizes[a] for a in ("example", *grid[1:])), 1)
+    for first in range(0, result.sizes[grid[0]], size):
+        rows = table(result.isel({grid[0]: slice(first, first + size)}))
+        yield rows[rows.edit != "none"] if first else rows
 
 
 def table(result: xr.Dataset) -> pd.DataFrame:

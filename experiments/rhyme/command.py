@@ -14,7 +14,7 @@ import xarray as xr
 import convert
 import llm_jax
 from analysis.rhymes import Rule
-from experiments import arguments, cluster, folders, loading, output, terminal
+from experiments import arguments, folders, loading, output, terminal
 from experiments.report import Report
 from experiments.rhyme import comparison, couplets, parts, synthetic
 from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
@@ -35,7 +35,6 @@ class Done(NamedTuple):
 
 def run(command: arguments.Study) -> int:
     """Returns 1 if any part failed."""
-    cluster.simulate(command.mesh)
     rule = Rule(paper=command.paper)
     if command.rescore:
         return _rescore(command.rescore, rule, command.out)

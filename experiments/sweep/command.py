@@ -18,6 +18,7 @@ from experiments.sweep.spec import Spec
 from hrm_jax.grids import Grids
 from interventions import budget
 from interventions.costs import Estimate
+from interventions.results import tables
 from interventions.store.folders import CHUNKS
 
 _FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out")
@@ -28,8 +29,7 @@ def run(command: arguments.Sweep) -> None:
     spec, shard = _read(command), flags.shard(command.shard)
     memory = round(command.device_memory * 1e9) if command.device_memory else None
     if memory:
-        jax.config.update("jax_platforms", "cpu")
-    cluster.simulate(spec.mesh, command.processes)
+        cluster.simulate(spec.mesh)
     if loading.is_reasoner(spec.model):
         iv.use_cpu_cores()
     cluster.join(command)
@@ -139,7 +139,7 @@ def _publish(folder: Path, manifest: dict[str, Any], result: xr.Dataset, data: A
         folder,
         manifest,
         result,
-        iv.table(result),
+        tables(result),
         summary,
         report.report(result, summary, data if isinstance(data, Grids) else None),
     )

@@ -13,7 +13,7 @@ from hrm_jax.grids import Grids
 from interventions import InputError
 from interventions.results import describe
 
-_STRONGEST, _MOST_PLOTS, _MOST_PLOTTED = 10, 4, 20_000
+_STRONGEST, _MOST_PLOTS, _MOST_PLOTTED = 10, 3, 20_000
 
 
 def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> Report:
@@ -34,7 +34,9 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> 
         columns = {"Condition": list(map(describe, labels.to_dict("records")))}
         table = pd.DataFrame(columns | {f"Change in {main}": _intervals(top, "corrected_")})
         clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
-        findings.append(f"{clear:,} of {len(cells):,} conditions change it, after correction.")
+        findings.append(
+            f"{clear:,} of {len(cells):,} conditions clearly change it, after correction."
+        )
         findings[-1] = (
             findings[-1] if result.sizes["example"] > 1 else "One example gives no intervals."
         )

@@ -7,10 +7,11 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import interventions as iv
-from interventions import runner
+from interventions import results, runner
 from tests.support import toy, toy_by_hand, toy_metrics, toy_sweep
 
 X = toy()[1]
@@ -104,6 +105,14 @@ def test_the_table_has_a_row_for_each_example_and_condition():
     ]
     np.testing.assert_array_equal(rows[rows.site == "pre"].moved, result.moved[:, -1])
     assert iv.table(toy_sweep()).edit.tolist() == ["none"] * 7
+
+
+def test_a_table_in_parts_is_the_whole_table(monkeypatch):
+    monkeypatch.setattr(results, "_ROWS_AT_ONCE", 14)
+    result = toy_sweep(EACH_STEP)
+    parts = list(results.tables(result))
+    assert len(parts) == 3
+    assert pd.concat(parts).to_csv(index=False) == iv.table(result).to_csv(index=False)
 
 
 def test_records_hold_the_edited_run_including_the_steps_it_skipped():
