@@ -1,6 +1,7 @@
 """Paths, reference batches and a tiny model for tests of the engine."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import ClassVar
 
@@ -92,6 +93,12 @@ def toy_by_hand(x, hook=None, steps=5):
             h = visit("h_update", step, layer, np.tanh(pre))
         h = visit("h_exit", step, None, h)
     return visit("out", None, None, 2 * h), seen
+
+
+def collectives(program):
+    """Returns the operations in a compiled program's text that pass data between devices."""
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective"
+    return re.findall(rf"[\w-]*(?:{kinds})[\w-]*(?=\()", program)
 
 
 class Stop(KeyboardInterrupt):

@@ -12,7 +12,7 @@ import pytest
 
 import interventions as iv
 from interventions import results, runner
-from tests.support import toy, toy_by_hand, toy_metrics, toy_sweep
+from tests.support import collectives, toy, toy_by_hand, toy_metrics, toy_sweep
 
 X = toy()[1]
 EACH_STEP = iv.zero("h", step=iv.each)
@@ -74,9 +74,7 @@ def test_devices_exchange_nothing_and_reuse_their_buffers(monkeypatch):
     assert toy_sweep([iv.resample("h"), iv.mean("pre")], halt=True).devices == "4 x cpu"
     # The carry and the output take over the buffers of the spare trace.
     assert programs[0].partition("\n")[0].count("-alias)") >= 2
-    assert not any(
-        name in programs[0] for name in ("all-reduce", "all-gather", "all-to-all", "collective")
-    )
+    assert not collectives(programs[0])
 
 
 def test_each_arguments_become_dimensions_and_a_shared_name_ties_them():

@@ -1,7 +1,6 @@
 """Decoders on split weights, with fused attention, and resumed."""
 
 import json
-import re
 
 import jax
 import numpy as np
@@ -17,11 +16,10 @@ from interventions import attention, meshes
 from interventions.packed import runner as packed
 from interventions.store import journal
 from tests import decoders
-from tests.support import Stop, stop_after
+from tests.support import Stop, collectives, stop_after
 
 IDS = decoders.random_ids(5, 7, 6)
 HEADS = iv.resample("z", layer=iv.each, head=iv.each, position=-1)
-COLLECTIVES = "all-reduce|all-gather|all-to-all|collective"
 
 
 def prompts(model, ids=IDS):
@@ -93,9 +91,9 @@ def test_only_split_weights_need_collectives(gemma, split, monkeypatch):
     monkeypatch.setattr(packed, "run_pack", spy(packed.run_pack))
     monkeypatch.setattr(packed, "read_pack", spy(packed.read_pack))
     iv.sweep(gemma, prompts(gemma), HEADS)
-    assert not re.search(COLLECTIVES, "".join(programs))
+    assert not collectives("".join(programs))
     iv.sweep(split, prompts(split), HEADS)
-    assert re.search(COLLECTIVES, programs[-1])
+    assert collectives(programs[-1])
 
 
 @pytest.mark.parametrize("method", ["patch", "generate"])
