@@ -120,13 +120,18 @@ def describe(condition: Mapping[Any, Any]) -> str:
 
 def tables(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     """Yields `table` in parts, so that a large one is never held whole."""
-    if not (grid := swept(result)):
-        yield table(result)
+    for number, rows in enumerate(map(table, _parts(result, swept(result)))):
+        yield rows[rows.edit != "none"] if number else rows
+
+
+def _parts(result: xr.Dataset, grid: list[str]) -> Iterator[xr.Dataset]:
+    """Cuts a result along as many of these dimensions as it takes, keeping the order of rows."""
+    if not grid or math.prod(result.sizes[a] for a in ("example", *grid)) <= _ROWS_AT_ONCE:
+        yield result
         return
     size = max(_ROWS_AT_ONCE // math.prod(result.sizes[a] for a in ("example", *grid[1:])), 1)
     for first in range(0, result.sizes[grid[0]], size):
-        rows = table(result.isel({grid[0]: slice(first, first + size)}))
-        yield rows[rows.edit != "none"] if first else rows
+        yield from _parts(result.isel({grid[0]: slice(first, first + size)}), grid[1:])
 
 
 def table(result: xr.Dataset) -> pd.DataFrame:

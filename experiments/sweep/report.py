@@ -36,9 +36,8 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> 
         clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
         findings.append(
             f"{clear:,} of {len(cells):,} conditions clearly change it, after correction."
-        )
-        findings[-1] = (
-            findings[-1] if result.sizes["example"] > 1 else "One example gives no intervals."
+            if result.sizes["example"] > 1
+            else "One example gives no intervals."
         )
         about = "With 95% intervals that hold for all conditions at once (Student, Bonferroni)."
         sections.insert(0, Section("The strongest conditions", about, table=table))

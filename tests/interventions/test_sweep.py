@@ -105,11 +105,12 @@ def test_the_table_has_a_row_for_each_example_and_condition():
     assert iv.table(toy_sweep()).edit.tolist() == ["none"] * 7
 
 
-def test_a_table_in_parts_is_the_whole_table(monkeypatch):
-    monkeypatch.setattr(results, "_ROWS_AT_ONCE", 14)
-    result = toy_sweep(EACH_STEP)
+@pytest.mark.parametrize(("rows", "count"), [(1, 10), (14, 6), (35, 2), (70, 1)])
+def test_a_table_in_parts_is_the_whole_table(rows, count, monkeypatch):
+    monkeypatch.setattr(results, "_ROWS_AT_ONCE", rows)
+    result = toy_sweep(iv.zero(["h", "pre"], step=iv.each))
     parts = list(results.tables(result))
-    assert len(parts) == 3
+    assert len(parts) == count
     assert pd.concat(parts).to_csv(index=False) == iv.table(result).to_csv(index=False)
 
 
