@@ -28,7 +28,7 @@ class Running:
     """The flags of every command that runs a reasoner on puzzles."""
 
     model: str = "bundled"
-    """A checkpoint file or folder, a training run, a hub id, or bundled."""
+    """A checkpoint file or folder, a training run, a hub id or ID@REVISION, or bundled."""
     config: Path | None = None
     """Upstream's all_config.yaml, if it is not beside the weights."""
     limit: int | None = None
@@ -70,7 +70,7 @@ class Sweep(Distributed):
     mesh: str | None = None
     """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
     model: str | None = None
-    """In place of the file's."""
+    """In place of the file's. A hub id may pin its revision, as ID@REVISION."""
     data: str | None = None
     """In place of the file's."""
     limit: int | None = None
@@ -156,7 +156,7 @@ class Patch(Distributed):
     """Map where a decoder carries the difference between pairs of prompts."""
 
     model: str
-    """A Llama, Qwen or Gemma: a hub id or a folder."""
+    """A decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma: a hub id, ID@REVISION or a folder."""
     data: Path
     """JSON Lines or CSV, with clean, corrupt, answer and foil."""
     site: str | None = None
@@ -204,7 +204,7 @@ class Convert:
     """Write a checkpoint as Orbax, or in the format that PyTorch code reads."""
 
     source: Positional[Annotated[str, arg(metavar="SRC")]]
-    """A checkpoint file or folder, a training run, a hub id, or bundled."""
+    """A checkpoint file or folder, a training run, a hub id or ID@REVISION, or bundled."""
     destination: Positional[Annotated[Path, arg(metavar="DST")]]
     """A new folder."""
     to: Literal["orbax", "torch"] = "orbax"
@@ -218,7 +218,7 @@ class Verify:
     """Compare a port with PyTorch, by step or by layer. Exits with 1 if they differ."""
 
     source: Positional[Annotated[str, arg(metavar="SRC")]]
-    """A checkpoint file or folder, a training run, a hub id, or bundled."""
+    """A checkpoint file or folder, a training run, a hub id or ID@REVISION, or bundled."""
     config: Path | None = None
     """Upstream's all_config.yaml, if it is not beside the weights."""
     data: str | None = None
@@ -229,6 +229,8 @@ class Verify:
     """Steps to compare; by default the model's own number."""
     length: int | None = None
     """For a decoder: how many random tokens to compare on; by default 96."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type that you will run the model in."""
     seed: int = 0
     """For the generated puzzles or tokens."""
 

@@ -10,6 +10,9 @@ from interventions.settings import Settings
 from llm_jax.config import DType
 from llm_jax.patching import Direction
 
+# OWNER/NAME, then perhaps @REVISION, then perhaps :FILE.
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[^:]+)?(:.+)?")
+
 
 class Spec(Settings):
     """A sweep file. Its conditions and records are checked later, against the model's sites."""
@@ -61,7 +64,7 @@ class Spec(Settings):
                 continue
             path = file.parent / Path(value).expanduser()
             # A model that is not there may be a hub id.
-            could_be_hub = name == "model" and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", value)
+            could_be_hub = name == "model" and _HUB_ID.fullmatch(value)
             if path.exists() or path.parent.exists() or not could_be_hub:
                 paths[name] = str(path)
         return self.model_copy(update=paths)
