@@ -5,9 +5,23 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic_core
+
 import interventions as iv
+from interventions.identity import Identity
 from interventions.settings import Settings
-from interventions.trees import digest
+from interventions.sites import require_model
+
+# Files saved by scanlens 0.1.0 name a model by a hash of all these fields, defaults included.
+_FORMER_FIELDS = {
+    "hrm_jax.config.Config": "arch vocab cells identifiers width heads expansion H_layers L_layers "
+    "H_cycles L_cycles steps puzzle_width prefix positions mixer halting norm_eps rope_theta",
+    "llm_jax.config.Config": "family vocab width neurons heads kv_heads head_width windows context "
+    "score_scale score_cap logit_cap rope local_rope activation biases norm_eps tied",
+    "llm_jax.config.Rope": "rope_type rope_theta factor original_max_position_embeddings "
+    "low_freq_factor high_freq_factor beta_fast beta_slow truncate attention_factor mscale "
+    "mscale_all_dim",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,30 +32,36 @@ class Origin:
         site: A site's name. All sites of a recurrent state go by the state's.
         where: The selections that make it another place, such as a layer or a head. Steps and
             positions share their weights, so they do not.
+        former_model: The fingerprint that files saved by scanlens 0.1.0 have for the same model.
     """
 
     model: str = "unnamed"
     site: str = "unnamed"
     where: tuple[tuple[str, str], ...] = ()
+    former_model: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, model: iv.Model, site: str, where: Mapping[str, Any] | None = None) -> "Origin":
         """Returns the origin of a site's activations, under an edit's or a record's selectors."""
+        require_model(model)
         if site not in model.sites:
             raise iv.InputError(f"There is no site {site!r}. {iv.suggest(site, model.sites)}")
-        found, config = model.sites[site], getattr(model, "config", None)
-        # The same weights make another model under other numbers of heads or cycles.
-        wiring = config.model_dump_json(exclude={"dtype"}) if isinstance(config, Settings) else ""
+        found, identity = model.sites[site], Identity.of(model)
         chosen = {axis: x for axis, x in (where or {}).items() if axis not in ("step", "position")}
+        config = getattr(model, "config", None)
+        wiring = (
+            pydantic_core.to_json(_former_fields(config)) if isinstance(config, Settings) else b""
+        )
         return cls(
-            hashlib.sha256((digest(model) + wiring).encode()).hexdigest(),
+            identity.hashed(),
             found.state.entry if found.state and "layer" not in found.loops[:1] else site,
             tuple(sorted((axis, str(x)) for axis, x in chosen.items() if x is not None)),
+            hashlib.sha256(identity.weights.encode() + wiring).hexdigest(),
         )
 
     def require(self, other: "Origin", what: str) -> None:
         """Refuses to use `what`, which was made here, at another origin."""
-        if self.model != other.model:
+        if self.model not in (other.model, other.former_model):
             raise iv.InputError(
                 f"{what} was made for another model ({self.model[:12]}, not {other.model[:12]}). "
                 "Fit one to this model."
@@ -52,3 +72,12 @@ class Origin:
     @property
     def _place(self) -> str:
         return ", ".join([self.site, *(f"{axis} {value}" for axis, value in self.where)])
+
+
+def _former_fields(config: Settings) -> dict[str, Any]:
+    """Returns the fields that were hashed, and any later ones that are not at their default."""
+    kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(config).__mro__)
+    names = next((_FORMER_FIELDS[kind] for kind in kinds if kind in _FORMER_FIELDS), "").split()
+    names += config.model_dump(exclude={"dtype"}, exclude_defaults=bool(names))
+    values = {name: getattr(config, name) for name in names}
+    return {name: _former_fields(x) if isinstance(x, Settings) else x for name, x in values.items()}

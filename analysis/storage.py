@@ -1,6 +1,5 @@
 """Probes and autoencoders on disk: one safetensors file, with its description inside."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +25,8 @@ class Stored(NamedTuple):
 
 def write(path: PathLike, kind: str, stored: Stored) -> None:
     """Writes a new file."""
-    description = {"kind": kind, "origin": dataclasses.asdict(stored.origin), "about": stored.about}
+    origin = {name: getattr(stored.origin, name) for name in ("model", "site", "where")}
+    description = {"kind": kind, "origin": origin, "about": stored.about}
     content = sealed.seal(FORMAT_VERSION, description, stored.arrays)
     try:
         with Path(path).expanduser().open("xb") as file:

@@ -14,8 +14,10 @@ from typing import Any
 import jax
 import pandas as pd
 
+import hrm_jax
 import interventions as iv
 from experiments import cluster
+from interventions.identity import without_defaults
 from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
 from interventions.store.streams import RECORDS
 
@@ -104,9 +106,19 @@ def _conflict(folder: Path, manifest: Manifest, anywhere: bool) -> str | None:
 
 def differences(ours: Manifest, theirs: Manifest) -> str:
     """Names the first few fields, within the parts of two manifests, that differ."""
-    ours, theirs = (pd.json_normalize(dict(each)).iloc[0].to_dict() for each in (ours, theirs))
+    ours, theirs = (pd.json_normalize(_comparable(m)).iloc[0].to_dict() for m in (ours, theirs))
     keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
     return ", ".join(key.partition(".")[2] for key in keys[:6])
+
+
+def _comparable(manifest: Manifest) -> dict[str, Any]:
+    """Drops the fields of a reasoner's config that are at their defaults, as its identity does."""
+    job = dict(manifest["job"])
+    for name in ("architecture", "model"):
+        # Only a decoder has a family.
+        if isinstance(config := job.get(name), dict) and "family" not in config:
+            job[name] = without_defaults(config, hrm_jax.Config)
+    return {**manifest, "job": job}
 
 
 def note_environments(manifest: dict[str, Any], earlier: Manifest) -> None:

@@ -8,6 +8,7 @@ from convert import sources, weights
 from experiments import arguments, terminal
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
+from interventions.identity import Identity
 from llm_jax import Decoder
 
 
@@ -30,12 +31,11 @@ def is_reasoner(source: str) -> bool:
 
 def fingerprint(model: PuzzleModel | Decoder) -> dict[str, Any]:
     """Returns the part of a manifest that a model decides."""
-    is_decoder = isinstance(model, Decoder)
-    return {
-        "architecture": model.config.model_dump(exclude={"dtype"}, exclude_defaults=is_decoder),
-        "weights_sha256": weights.digest(model),
-        **({"tokenizer_sha256": model.vocabulary.digest()} if isinstance(model, Decoder) else {}),
-    }
+    identity = Identity.of(model)
+    found = {"architecture": identity.settings, "weights_sha256": identity.weights}
+    if isinstance(model, Decoder):
+        found["tokenizer_sha256"] = model.vocabulary.digest()
+    return found
 
 
 def job(

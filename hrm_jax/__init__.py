@@ -5,5 +5,8 @@ from hrm_jax.baselines import Baseline, build
 from hrm_jax.config import Config
 from hrm_jax.model import Carry, Reasoner
 from hrm_jax.viewer import watch
+from interventions.identity import declare_built_in
 
 __all__ = ["Baseline", "Carry", "Config", "Output", "PuzzleModel", "Reasoner", "build", "watch"]
+
+declare_built_in(__name__)

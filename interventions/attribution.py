@@ -65,7 +65,7 @@ def attribute(
         raise InputError("There is nothing to explain. Pass objective=, or prompts with answers.")
     check_number("integrate", integrate, 0, 10_000)
     options: dict[str, Any] = {"seed": seed, "precision": precision, "lanes": lanes, "steps": steps}
-    job = prepare(model, data, edits, devices=devices, **options)
+    job = prepare(model, data, edits, devices=devices, gradients=True, **options)
     terms = [term for condition in job.grid.conditions for term in condition.terms]
     if not terms or any(t.kind in ("freeze", "restore") or t.arguments.get("under") for t in terms):
         raise InputError(
@@ -73,7 +73,8 @@ def attribute(
             "only on a run that has already changed. Use sweep for those."
         )
 
-    goal = keyed(objective, lambda: traced(objective, job.output(), job.examples.take(0)))
+    example = job.examples.take(0)
+    goal = keyed(objective, lambda: traced(objective, job.output(), example, gradients=True))
     start = functools.partial(_Attributor, objective=goal, integrate=integrate)
     attrs = {"integrate": int(integrate)}
     options = {**attrs, "objective": goal.fingerprint}

@@ -5,15 +5,23 @@ one, and would miss that a global which one reads has changed.
 """
 
 import dataclasses
+import functools
 import hashlib
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from interventions.trees import digest
+
+# Starts the fingerprint of a function that has a part which no trace can look into.
+OPAQUE = "opaque "
+_CALLBACKS = frozenset({"pure_callback", "io_callback", "buffer_callback", "custom_vmap_call"})
+_GRADIENT_RULES = ("custom_jvp", "custom_vjp")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +55,13 @@ def keyed(function: Any, trace: Callable[[], str]) -> Keyed:
     return Keyed(own or trace(), function)
 
 
-def traced(call: Callable[..., Any], *arguments: Any) -> str:
-    """Returns a digest of what a call computes from such arguments, and of the values it holds."""
+def traced(call: Callable[..., Any], *arguments: Any, gradients: bool = False) -> str:
+    """Returns a digest of what a call computes from such arguments, and of the values it holds.
+
+    With `gradients`, it also covers any `custom_jvp` and `custom_vjp` rules, which a program names
+    but does not show. The digest starts with `OPAQUE` if the call has a callback to the host or a
+    `custom_vmap` rule.
+    """
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), arguments
     )
@@ -57,18 +70,44 @@ def traced(call: Callable[..., Any], *arguments: Any) -> str:
     text = (
         f"{program} {jax.tree.structure(outputs)} {digest(list(map(_plain, _constants(program))))}"
     )
-    return hashlib.sha256(text.encode()).hexdigest()
+    primitives = {each.primitive.name for inner in _programs(program) for each in inner.eqns}
+    opaque = bool(primitives & _CALLBACKS)
+    if gradients and any(name.startswith(_GRADIENT_RULES) for name in primitives):
+        text += (backward := traced(functools.partial(_backward, call), *shapes))
+        opaque |= backward.startswith(OPAQUE)
+    if not opaque:
+        return hashlib.sha256(text.encode()).hexdigest()
+    # A callback is looked up when the program runs, but a batching rule is compiled into it.
+    unique = uuid.uuid4().hex if "custom_vmap_call" in primitives else ""
+    return OPAQUE + hashlib.sha256((text + unique).encode()).hexdigest()
 
 
-def _constants(program: Any) -> Iterator[Any]:
-    yield from getattr(program, "consts", ())
-    jaxpr = getattr(program, "jaxpr", program)
-    read = [*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars]
-    yield from (x.val for x in read if isinstance(x, core.Literal))
-    for parameter in (x for equation in jaxpr.eqns for x in equation.params.values()):
+def _backward(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns the gradient of a call with respect to all its floating-point arguments."""
+
+    def total(given: Any) -> Any:
+        outputs = map(jnp.asarray, jax.tree.leaves(call(*given)))
+        floats = (x for x in outputs if jnp.issubdtype(x.dtype, jnp.floating))
+        return sum((x.sum(dtype=jnp.float32) for x in floats), jnp.float32(0))
+
+    return jax.grad(total, allow_int=True)(arguments)
+
+
+def _programs(program: Any) -> Iterator[Any]:
+    """Yields a program, and then all those inside it."""
+    yield program
+    for parameter in (x for equation in program.eqns for x in equation.params.values()):
         for inner in parameter if isinstance(parameter, tuple) else [parameter]:
             if hasattr(inner, "eqns"):
-                yield from _constants(inner)
+                yield from _programs(inner)
+
+
+def _constants(outermost: Any) -> Iterator[Any]:
+    for program in _programs(outermost):
+        yield from getattr(program, "consts", ())
+        jaxpr = getattr(program, "jaxpr", program)
+        read = [*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars]
+        yield from (x.val for x in read if isinstance(x, core.Literal))
 
 
 def _plain(x: Any) -> np.ndarray:

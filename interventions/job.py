@@ -1,7 +1,6 @@
 """Checks a model, data and edits against each other, on the host, before anything compiles."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +13,14 @@ from interventions.devices import Room, memory_of
 from interventions.edits import Edit, compose
 from interventions.errors import InputError, suggest
 from interventions.examples import Examples
-from interventions.functions import traced
 from interventions.grid import Grid, donors_of, expand
 from interventions.hosts import Hosts
+from interventions.identity import architecture_of
 from interventions.layout import Layout, survey
 from interventions.plan import Plan
 from interventions.planning import plan
 from interventions.program import Program, Shared
-from interventions.settings import Settings
-from interventions.sites import Model
+from interventions.sites import Model, require_model
 from interventions.tap import Tap
 
 MOST_STEPS = 100_000
@@ -106,6 +104,7 @@ def prepare(
     devices: Sequence[jax.Device] | None,
     steps: int | None = None,
     halt: bool = False,
+    gradients: bool = False,
     reference: Any = None,
     shard: tuple[int, int] = (0, 1),
     memory: int | None = None,
@@ -114,8 +113,10 @@ def prepare(
     """Returns a job, or raises the first mistake.
 
     `memory` stands in for an accelerator's, and `admit` may refuse the numbers of examples and
-    conditions before those are made. The other arguments are those of `sweep`.
+    conditions before those are made. `gradients` says that the run will be differentiated. The
+    other arguments are those of `sweep`.
     """
+    require_model(model)
     steps = model.num_steps if steps is None else steps
     check_number("steps", steps, 1, getattr(model, "most_steps", MOST_STEPS))
     check_number("seed", seed, 0, 2**32 - 1)
@@ -134,16 +135,15 @@ def prepare(
     edits = compose() if edits is None else edits
     examples = Examples(model, data, [reference, *donors_of(edits)])
     references = None if reference is None else examples.donors(reference)
-    layout = survey(model, examples.take(0), steps, examples.positions)
+    architecture = architecture_of(model, examples.take(0), halt=halt, gradients=gradients)
+    layout = survey(model, architecture, examples, steps)
     grid = expand(edits, layout, lambda count: admit(examples.count, count) if admit else None)
-    planned = plan(grid.conditions, layout, examples, seed=seed, halt=halt)
+    planned = plan(grid.conditions, layout, examples, seed=seed, halt=halt, gradients=gradients)
     own, planned = _part(shard, examples.count, planned)
     slots = tuple(usage.slot for usage in planned.usages)
     mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
-    program = Program(
-        steps, size, slots, precision, mesh, _architecture(model, examples, layout, halt), halt=halt
-    )
+    program = Program(steps, size, slots, precision, mesh, architecture, halt=halt)
     leaves = [usage.shared for usage in planned.usages]
     shared = Shared(model, np.uint32(seed), leaves, [None] * len(slots))
     on_cpu = not memory and mesh.devices.flat[0].platform == "cpu"
@@ -152,19 +152,6 @@ def prepare(
     return Job(
         examples, references, layout, grid, planned, program, shared, lanes, room, shard, own
     )
-
-
-def _architecture(model: Any, examples: Examples, layout: Layout, halt: bool) -> str:
-    if isinstance(config := getattr(model, "config", None), Settings):
-        wiring = config.model_dump(mode="json", exclude={"dtype"}, exclude_defaults=True)
-        return f"{type(model).__name__} {json.dumps(wiring, sort_keys=True)}"
-
-    def run(model: Any, example: Any, step: Any) -> Any:
-        tap = Tap(lambda site, x, at: (x, {site: x}), {layout.step_axis: step})
-        output = model.readout(model.step(model.init(example), example, step, tap), example, tap)
-        return output, tap.kept, halt and model.halts(output)
-
-    return traced(run, model, examples.take(0), np.int32(0))
 
 
 def _part(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, Plan]:

@@ -1,6 +1,7 @@
 """The sizes of a model's sites on given data, and selections checked against them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from interventions.each import Label
 from interventions.errors import InputError, suggest
+from interventions.examples import Examples
 from interventions.positions import RAGGED, Positions
 from interventions.sites import Model, Site, step_axis
 from interventions.tap import Coordinates, Tap
@@ -125,9 +127,9 @@ class Layout:
         return "all" if len(picked) == self.size(site, axis) else " ".join(map(str, picked))
 
 
-def survey(model: Model, example: PyTree, steps: int, positions: Positions | None) -> Layout:
+def survey(model: Model, architecture: str, examples: Examples, steps: int) -> Layout:
     """Traces a step and the readout without running them, and checks the model's site table."""
-    sites, tapped = model.sites, _tap_everything.eval_shape(model, example)
+    sites, tapped = model.sites, _tap_everything.eval_shape(architecture, model, examples.take(0))
     if missing := sites.keys() - tapped.keys():
         raise InputError(f"The model lists sites that it never taps: {', '.join(sorted(missing))}.")
     activations, sizes = {}, {}
@@ -135,11 +137,12 @@ def survey(model: Model, example: PyTree, steps: int, positions: Positions | Non
         shape = (steps, *tapped[name].shape) if site.loops else tapped[name].shape
         activations[name] = jax.ShapeDtypeStruct(shape[len(site.loops) :], tapped[name].dtype)
         sizes[name] = dict(zip(site.loops + site.axes, shape, strict=True))
-    return Layout(steps, sites, activations, sizes, step_axis(sites), positions)
+    return Layout(steps, sites, activations, sizes, step_axis(sites), examples.positions)
 
 
-@jax.jit
-def _tap_everything(model: Model, example: PyTree) -> dict[str, Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _tap_everything(architecture: str, model: Model, example: PyTree) -> dict[str, Array]:
+    """Returns every site's activation. `architecture` makes JAX trace changed code again."""
     sites = model.sites
 
     def visit(name: str, x: Array, at: Coordinates) -> tuple[Array, dict[str, Array]]:

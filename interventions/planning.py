@@ -22,7 +22,13 @@ from interventions.program import Slot
 
 
 def plan(
-    conditions: Sequence[Condition], layout: Layout, examples: Examples, *, seed: int, halt: bool
+    conditions: Sequence[Condition],
+    layout: Layout,
+    examples: Examples,
+    *,
+    seed: int,
+    halt: bool,
+    gradients: bool,
 ) -> Plan:
     """Returns the plan, or raises the first mistake."""
     # A run that a term reads `under` is a further condition. These say whose it is, and back.
@@ -71,7 +77,7 @@ def plan(
             donors = tuple(id(bound.donors) for bound in own if bound.donors is not None)
             group_of.append(groups.setdefault(donors, len(groups)))
     order = np.lexsort((starts[: len(conditions)], group_of))
-    usages = [filling.usage(slot, terms, layout) for slot, filling in slots.items()]
+    usages = [filling.usage(slot, terms, layout, gradients) for slot, filling in slots.items()]
     return Plan(
         sorted(usages, key=lambda usage: usage.slot.rank),
         terms,
@@ -98,8 +104,10 @@ class _Filling:
             pool, _ = self._pools.setdefault(id(bound.donors), (len(self._pools), bound.donors))
         self._rows.extend((condition, place, pool))
 
-    def usage(self, slot: Slot, terms: Sequence[Sequence[Bound]], layout: Layout) -> Usage:
-        """Returns all that was gathered."""
+    def usage(
+        self, slot: Slot, terms: Sequence[Sequence[Bound]], layout: Layout, gradients: bool
+    ) -> Usage:
+        """Returns the slot's usage, in which a user's function goes by what it computes."""
         conditions, *columns = np.reshape(self._rows, (-1, 3)).T
         places, pool_of = table = np.full((2, len(terms)), -1, np.int32)
         table[:, conditions] = columns
@@ -107,8 +115,9 @@ class _Filling:
         size = layout.positions.size if layout.positions else None
         if isinstance(op := self._first.op, ops.Apply):
             blank = ops.Context(None, None)  # type: ignore[arg-type]
+            x = layout.operand(slot.site)
             fn = keyed(
-                op.fn, lambda: traced(lambda op, x: op(x, blank), op, layout.operand(slot.site))
+                op.fn, lambda: traced(lambda op, x: op(x, blank), op, x, gradients=gradients)
             )
             slot = dataclasses.replace(slot, structure=jax.tree.structure(ops.Apply(fn, op.params)))
         return Usage(slot, Users(terms, places), self._first, self._shared, pools, pool_of, size)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 from jaxtyping import Array, Int, PyTree
 
+from interventions.errors import InputError
 from interventions.tap import Tap
 
 
@@ -95,6 +97,22 @@ class Causal(Model, Protocol):
 
     def read(self, carry: Any, tap: Tap) -> PyTree:
         """Returns the output, given the carry at the scored positions alone."""
+
+
+def require_model(model: Any) -> None:
+    """Refuses what is not a model, and says what it seems to be."""
+    members = ("num_steps", "sites", "init", "step", "readout")
+    if not (lacking := [name for name in members if not hasattr(model, name)]):
+        return
+    if isinstance(model, str | os.PathLike):
+        advice = f"Load it first, with convert.load({str(model)!r})."
+    elif type(model) in (list, tuple, dict):
+        advice = (
+            "Run one model at a time, and join the results with xarray.concat(results, 'model')."
+        )
+    else:
+        advice = f"It lacks {', '.join(lacking)}. The model comes first, and then the data."
+    raise InputError(f"Expected a model, not {type(model).__name__}. {advice}")
 
 
 def step_axis(sites: Mapping[str, Site]) -> str:

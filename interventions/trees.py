@@ -18,10 +18,15 @@ _latest: list[tuple[dict[str, weakref.ref], str]] = []
 
 def flatten(tree: PyTree) -> dict[str, Any]:
     """Returns the leaves of a model or a training state, under names like `L.blocks.mlp.down`."""
-    return {
+    leaves = jax.tree.leaves_with_path(tree)
+    short = {
         jax.tree_util.keystr(path, simple=True, separator=".").replace(".value", ""): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        for path, leaf in leaves
     }
+    if len(short) == len(leaves):
+        return short
+    # Two leaves would share a short name, and one of them would be lost.
+    return {f"{n} {jax.tree_util.keystr(path)}": leaf for n, (path, leaf) in enumerate(leaves)}
 
 
 def digest(tree: PyTree) -> str:

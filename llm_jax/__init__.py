@@ -1,5 +1,6 @@
 """One decoder for Llama, Qwen and Gemma, with its prompts, patching grids and generation."""
 
+from interventions.identity import declare_built_in
 from llm_jax.config import Config
 from llm_jax.generation import generate
 from llm_jax.model import Decoder, Output
@@ -22,3 +23,5 @@ __all__ = [
     "path_patch",
     "read_pairs",
 ]
+
+declare_built_in(__name__)
