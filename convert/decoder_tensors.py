@@ -1,8 +1,7 @@
-"""Hugging Face's names for a decoder's tensors, and streaming them onto the devices."""
+"""Streams a checkpoint's tensors onto the devices as a decoder's weights, and back."""
 
 import functools
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,15 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from convert import weights
+from convert import decoder_layouts, weights
+from convert.decoder_layouts import Tensor
 from interventions import InputError, hosts
 from interventions.meshes import Split
 from llm_jax import Config, Decoder
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_OUTSIDE = {"embedding": _EMBEDDING, "head": _HEAD, "final_norm": "model.norm.weight"}
-_IGNORED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq")
-_TEXT_TOWER = {"language_model.": "", "model.language_model.": "model."}
 _ALIGNMENT = 64
 
 
@@ -31,59 +27,47 @@ class Stored(NamedTuple):
     read: Callable[[], np.ndarray]
 
 
-def names(config: Config) -> dict[str, list[str]]:
-    """Returns, for each of our weights, its tensor's name, or that of each layer's."""
-    parts = {name: f"self_attn.{name}_proj" for name in "qkvo"}
-    parts |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
-    parts |= {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
-    parts |= {"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    if config.norms_outputs:
-        # Here that name belongs to the norm of attention's output.
-        parts |= {"attn_out_norm": parts["mlp_norm"], "mlp_norm": "pre_feedforward_layernorm"}
-        parts |= {"mlp_out_norm": "post_feedforward_layernorm"}
-
-    def in_layers(name: str) -> list[str]:
-        tensor = f"{parts[name.removesuffix('_bias')]}.{'bias' if '_bias' in name else 'weight'}"
-        return [f"model.layers.{layer}.{tensor}" for layer in range(config.layers)]
-
-    return {
-        name: [_OUTSIDE[name]] if name in _OUTSIDE else in_layers(name) for name in config.shapes()
-    }
-
-
 def tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields a model's weights under Hugging Face's names. On a CPU they are not copied."""
-    for name, theirs in names(model.config).items():
-        weight = np.asarray(model.weights[name][...])
-        yield from zip(theirs, weight[None] if name in _OUTSIDE else weight, strict=True)
+    """Yields a model's weights as Hugging Face stores them.
+
+    On a CPU, only those that are fused or transposed are copied.
+    """
+    on_host = {name: np.asarray(weight[...]) for name, weight in model.weights.items()}
+    for tensor in decoder_layouts.table(model.config):
+        layer = ... if tensor.layer is None else tensor.layer
+        yield tensor.name, tensor.join([on_host[name][layer] for name in tensor.holds])
 
 
 def assemble(
     config: Config, stored: Mapping[str, Stored], split: Split
 ) -> tuple[Config, dict[str, Array]]:
     """Checks every tensor, then reads them one at a time and sends them to the devices."""
-    config, stored = _settle_head(config, _text_tower(stored))
-    table, shapes = names(config), config.shapes() | config.layer_shapes()
-    weights.check_shapes({each: shapes[name] for name in table for each in table[name]}, stored)
+    names = decoder_layouts.standard_names(config, stored)
+    config, stored = _settle_head(config, {new: stored[old] for new, old in names.items()})
+    table, shapes = decoder_layouts.table(config), config.shapes() | config.layer_shapes()
+    weights.check_shapes({tensor.name: tensor.shape for tensor in table}, stored)
+    holders = {name: [tensor for tensor in table if name in tensor.holds] for name in shapes}
     kinds = {
-        name: functools.reduce(jnp.promote_types, (stored[each].dtype for each in theirs))
-        for name, theirs in table.items()
+        name: functools.reduce(jnp.promote_types, (stored[tensor.name].dtype for tensor in own))
+        for name, own in holders.items()
     }
 
-    def read(name: str, dtype: np.dtype) -> np.ndarray:
+    def read(tensor: Tensor, name: str, dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):
-            tensor = stored[name].read().astype(dtype, copy=False)
-        if not np.isfinite(tensor).all():
-            raise InputError(f"The tensor {name} is not finite in {dtype}.")
-        return tensor
+            part = tensor.part(stored[tensor.name].read(), name).astype(dtype, copy=False)
+        if not np.isfinite(part).all():
+            raise InputError(
+                f"The tensor {names.get(tensor.name, tensor.name)} is not finite in {dtype}."
+            )
+        return part
 
     found, described = {}, outline(config, kinds, split)
     # Reading a tensor takes room for a copy of it, so the largest go while there is most room.
-    for name in sorted(table, key=lambda name: -math.prod(shapes[name])):
+    for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
         like = described[name]
-        parts = map(functools.partial(read, dtype=like.dtype), table[name])
+        parts = (read(tensor, name, like.dtype) for tensor in holders[name])
         found[name] = (_in_shards if like.sharding else _whole)(like, parts).block_until_ready()
-    return config, {name: found[name] for name in table}
+    return config, {name: found[name] for name in shapes}
 
 
 def outline(
@@ -136,23 +120,13 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _text_tower(stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    kept: dict[str, Stored] = {}
-    for name, tensor in stored.items():
-        prefix = next((prefix for prefix in _TEXT_TOWER if name.startswith(prefix)), "")
-        plain = _TEXT_TOWER.get(prefix, "") + name.removeprefix(prefix)
-        if not _IGNORED.fullmatch(name):
-            # A second tensor for the same place keeps its name, and is reported as unused.
-            kept[name if plain in kept or (prefix and plain in stored) else plain] = tensor
-    return kept
-
-
 def _settle_head(config: Config, stored: dict[str, Stored]) -> tuple[Config, dict[str, Stored]]:
     """Follows transformers where a tied head is stored: it unties one that differs."""
-    if config.tied and _HEAD in stored:
-        stored.setdefault(_EMBEDDING, stored[_HEAD])
-        head, embedding = stored[_HEAD], stored[_EMBEDDING]
+    untied = config.model_copy(update={"tied": False})
+    names = {tensor.holds[0]: tensor.name for tensor in decoder_layouts.table(untied)}
+    if config.tied and (head := stored.get(names["head"])):
+        embedding = stored.setdefault(names["embedding"], head)
         if head is not embedding and not np.array_equal(head.read(), embedding.read()):
-            return config.model_copy(update={"tied": False}), stored
-        del stored[_HEAD]
+            return untied, stored
+        del stored[names["head"]]
     return config, stored

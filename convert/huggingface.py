@@ -10,12 +10,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from convert import decoder_config, decoder_tensors
+from convert import decoder_config, decoder_layouts, decoder_tensors
 from convert.decoder_config import CONFIG, read_json
 from convert.decoder_tensors import Stored
 from interventions import InputError
 from interventions.meshes import Split
-from llm_jax import Decoder
+from llm_jax import Config, Decoder
 from llm_jax.vocabulary import VOCABULARY_FILES, Vocabulary
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -28,7 +28,7 @@ def read(folder: Path, dtype: str, split: Split) -> Decoder:
     config = decoder_config.parse(read_json(folder / CONFIG), folder / CONFIG, dtype)
     stored: dict[str, Stored] = {}
     for shard in _shards(folder):
-        if twice := stored.keys() & (found := _contents(shard)).keys():
+        if twice := stored.keys() & (found := _contents(shard, config)).keys():
             raise InputError(f"{shard} holds {min(twice)}, and so does another shard.")
         stored |= found
     return Decoder(*decoder_tensors.assemble(config, stored, split), Vocabulary(folder.absolute()))
@@ -72,8 +72,8 @@ def write_description(folder: Path, model: Decoder) -> None:
     theirs = decoder_config.text_config(values, source / CONFIG)
     theirs.tie_word_embeddings = model.config.tied
     theirs.dtype = str(model.weights["embedding"].dtype)
-    if "text_config" in values:
-        theirs.architectures = ["Gemma3ForCausalLM"]
+    if tower := decoder_config.TEXT_TOWERS.get(values["model_type"]):
+        theirs.architectures = [tower]
         theirs.eos_token_id = values.get("eos_token_id", theirs.eos_token_id)
     (folder / CONFIG).write_text(theirs.to_json_string(), encoding="utf-8")
     for name in VOCABULARY_FILES:
@@ -101,13 +101,15 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _contents(shard: Path) -> dict[str, Stored]:
+def _contents(shard: Path, config: Config) -> dict[str, Stored]:
     try:
         with safetensors.safe_open(shard, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             kinds = {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except safetensors.SafetensorError:
         raise InputError(f"{shard} is cut short or damaged. Download it again.") from None
+    # A stored mask may be of any type.
+    kinds = {name: kinds[name] for name in decoder_layouts.standard_names(config, kinds).values()}
     if odd := [f"{name} is {kind}" for name, (_, kind) in kinds.items() if kind not in _DTYPES]:
         raise InputError(f"In {shard}, {odd[0]}. Weights must be floats of 16 bits or more.")
     return {

@@ -46,7 +46,8 @@ def write(folder: Path, model: PuzzleModel | Decoder, training: PyTree = None) -
     description = {
         "format_version": FORMAT_VERSION,
         "kind": "decoder" if isinstance(model, Decoder) else "reasoner",
-        "config": model.config.model_dump(),
+        # A decoder's file names no variant that the model does not use.
+        "config": model.config.model_dump(exclude_defaults=isinstance(model, Decoder)),
         "sha256": digests,
     }
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from interventions.settings import Settings
+from llm_jax.families import FEATURES, Family, Features
 
 DType = Literal["float32", "bfloat16", "float16"]
-Family = Literal["llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3"]
 
 
 class Rope(Settings):
@@ -31,9 +31,13 @@ class Config(Settings):
     """Sizes and variants of a decoder.
 
     Attributes:
+        family: Decides the `features`.
         windows: For each layer, how many tokens a query sees, itself included; 0 for all.
         context: The most positions that the model was made for.
         score_scale: What attention scores are multiplied by.
+        scores_divided_by_depth: Whether the scores of layer l are also divided by l + 1.
+        rotary_width: How many of a head's channels RoPE turns, from the first; None for all.
+        parallel: Whether the MLP reads the block's input, beside attention and not after it.
         local_rope: For the layers with a window, if it is not `rope`.
         biases: The projections that have a bias.
         tied: Whether the embedding is also the output head.
@@ -58,14 +62,23 @@ class Config(Settings):
     biases: tuple[Literal["q", "k", "v", "o", "gate", "up", "down"], ...] = ()
     norm_eps: PositiveFloat = 1e-6
     tied: bool = False
+    scores_divided_by_depth: bool = False
+    rotary_width: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
+    parallel: bool = False
     dtype: DType = "float32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
-        if self.family == "gemma3" and self.dtype == "float16":
-            raise ValueError("Gemma 3's activations overflow float16. Use bfloat16 or float32")
+        if (self.rotary_width or 0) > self.head_width:
+            raise ValueError(f"RoPE cannot turn {self.rotary_width} of {self.head_width} channels")
+        if "gate" in self.biases and not self.features.gated_mlp:
+            raise ValueError(f"{self.features.title} has no gate to give a bias to")
+        if self.features.overflows_float16 and self.dtype == "float16":
+            raise ValueError(
+                f"{self.features.title}'s activations overflow float16. Use bfloat16 or float32"
+            )
         return self
 
     @property
@@ -74,19 +87,9 @@ class Config(Settings):
         return len(self.windows)
 
     @property
-    def is_gemma(self) -> bool:
-        """Whether the embedding is scaled, and a norm's gain is 1 + w."""
-        return self.family.startswith("gemma")
-
-    @property
-    def norms_outputs(self) -> bool:
-        """Whether attention and the MLP are each followed by a norm."""
-        return self.family in ("gemma2", "gemma3")
-
-    @property
-    def norms_heads(self) -> bool:
-        """Whether queries and keys are normalised."""
-        return self.family in ("qwen3", "gemma3")
+    def features(self) -> Features:
+        """The parts of the architecture that follow from its family."""
+        return FEATURES[self.family]
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each of a block's weights. A matrix is [out, in]."""
@@ -103,12 +106,14 @@ class Config(Settings):
             "up": (self.neurons, width),
             "down": (width, self.neurons),
         }
+        if not self.features.gated_mlp:
+            del shapes["gate"]
         shapes |= {f"{name}_bias": shapes[name][:1] for name in self.biases}
-        shapes |= dict.fromkeys(["attn_norm", "mlp_norm"], (width,))
-        if self.norms_outputs:
-            shapes |= dict.fromkeys(["attn_out_norm", "mlp_out_norm"], (width,))
-        if self.norms_heads:
-            shapes |= dict.fromkeys(["q_norm", "k_norm"], (self.head_width,))
+        shapes |= self._norm_shapes(["attn_norm", "mlp_norm"], width)
+        if self.features.norms_outputs:
+            shapes |= self._norm_shapes(["attn_out_norm", "mlp_out_norm"], width)
+        if self.features.norms_heads:
+            shapes |= self._norm_shapes(["q_norm", "k_norm"], self.head_width)
         return shapes
 
     def split_axes(self) -> dict[str, int]:
@@ -117,11 +122,19 @@ class Config(Settings):
         Each device then has whole heads and neurons, and a block needs two sums among them.
         """
         axes = dict.fromkeys(["q", "k", "v", "gate", "up"], 1) | {"o": 2, "down": 2}
-        return axes | dict.fromkeys(["embedding"] if self.tied else ["embedding", "head"], 1)
+        axes |= {"embedding": 1, "head": 1}
+        return {name: axis for name, axis in axes.items() if name in self.shapes()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of every weight. Those of the blocks are stacked."""
-        table = (self.vocab, self.width)
-        outside = {"embedding": table, **({} if self.tied else {"head": table})}
+        outside: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, self.width)}
+        if self.features.positions == "learned":
+            outside["position_embedding"] = (self.context, self.width)
+        if not self.tied:
+            outside["head"] = (self.vocab, self.width)
         stacked = {name: (self.layers, *shape) for name, shape in self.layer_shapes().items()}
-        return outside | {"final_norm": (self.width,)} | stacked
+        return outside | self._norm_shapes(["final_norm"], self.width) | stacked
+
+    def _norm_shapes(self, names: list[str], size: int) -> dict[str, tuple[int, ...]]:
+        biases = [f"{name}_bias" for name in names] if self.features.norm == "layer" else []
+        return dict.fromkeys(names + biases, (size,))

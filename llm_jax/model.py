@@ -1,8 +1,13 @@
-"""One decoder for Llama, Qwen and Gemma, for one sequence. A step is a layer."""
+"""One decoder for every family in `families`, for one sequence. A step is a layer.
+
+In 16 bits, the values that pass between operations are rounded. Attention scores and logits are
+not: a softmax reads their differences, which can be far smaller than they are.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +26,7 @@ from llm_jax.vocabulary import Vocabulary
 
 Hidden = Float[Array, "position width"]
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -41,7 +46,7 @@ class Output(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """A Llama, Qwen or Gemma. `weights` has the names and shapes of `config.shapes()`."""
+    """A causal language model. `weights` has the names and shapes of `config.shapes()`."""
 
     def __init__(
         self, config: Config, weights: Mapping[str, Any], vocabulary: Vocabulary | None = None
@@ -65,7 +70,7 @@ class Decoder(nnx.Module):
         config = self.config
         heads = f"{config.heads} heads on {config.kv_heads} KV heads"
         sizes = f"{config.layers} layers, width {config.width}, {heads}, {config.dtype}"
-        return overview(self, f"{config.family.capitalize()}: {sizes}")
+        return overview(self, f"{config.features.title}: {sizes}")
 
     __str__ = __repr__
 
@@ -74,17 +79,23 @@ class Decoder(nnx.Module):
         return self.vocabulary.piece(token)
 
     def init(self, example: Batch) -> Hidden:
-        """Returns the embedded tokens."""
+        """Returns the embedded tokens, with their positions if those are learned."""
         config = self.config
-        embedding, tokens = _in_place(self.weights["embedding"][...], example.tokens)
-        x = embedding[tokens].astype(config.dtype)
-        return x * jnp.asarray(config.width**0.5, config.dtype) if config.is_gemma else x
+        x = self._look_up("embedding", example.tokens)
+        if config.features.scales_embedding:
+            x = x * jnp.asarray(config.width**0.5, config.dtype)
+        if config.features.positions == "learned":
+            x = x + self._look_up("position_embedding", example.places)
+        return x
 
     def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: Tap) -> Hidden:
         """Runs one block."""
         block = _Block(self.config, self._of_layer(layer), layer)
         x = tap("resid_pre", x)
-        x = tap("resid_mid", x + tap("attn_out", block.attention(x, example, tap)))
+        attended = tap("attn_out", block.attention(x, example, tap))
+        if self.config.parallel:
+            return tap("resid_post", x + (attended + tap("mlp_out", block.mlp(x, tap))))
+        x = tap("resid_mid", x + attended)
         return tap("resid_post", x + tap("mlp_out", block.mlp(x, tap)))
 
     def focus(self, layer: Int[Array, ""]) -> "Decoder":
@@ -103,7 +114,7 @@ class Decoder(nnx.Module):
     def read(self, x: Float[Array, "scored width"], tap: Tap) -> Output:
         """Applies the final norm and the output head."""
         config = self.config
-        x = _norm(tap("readout", x), self.weights["final_norm"][...], config)
+        x = _norm(tap("readout", x), "final_norm", self.weights, config)
         head = self.weights["embedding" if config.tied else "head"][...]
         return Output(tap("logits", _capped(_unembed(x, head), config.logit_cap)))
 
@@ -127,6 +138,10 @@ class Decoder(nnx.Module):
                 f"has {config.context:,}. Shorten the prompt, or what follows it."
             )
 
+    def _look_up(self, name: str, rows: Int[np.ndarray, "position"]) -> Hidden:
+        table, indices = _in_place(self.weights[name][...], rows)
+        return table[indices].astype(self.config.dtype)
+
     def _of_layer(self, layer: Int[Array, ""]) -> dict[str, Array]:
         def pick(stack: Array) -> Array:
             # The index is clamped, so a stack of one serves every layer.
@@ -146,19 +161,16 @@ class _Block:
         config, count = self.config, len(x)
         x = self._norm("attn_norm", x)
         q, k, v = (self._linear(name, x).reshape(count, -1, config.head_width) for name in "qkv")
-        if config.norms_heads:
+        if config.features.norms_heads:
             q, k = self._norm("q_norm", q), self._norm("k_norm", k)
         places = tap.here(example.places)
         q, k = self._rotate(tap("q", q), places), self._rotate(tap("k", k), places)
         k, v = tap.recall("k", k), tap.recall("v", tap("v", v))
 
         visible = example.visible(tap, jnp.asarray(config.windows)[self.layer])
-        # No fused kernel caps its scores.
-        z = (
-            None
-            if config.score_cap
-            else tap.attention("pattern", q, k, v, config.score_scale, visible)
-        )
+        # A fused kernel multiplies its scores by one constant, and does nothing else to them.
+        fusable = not config.score_cap and not config.scores_divided_by_depth
+        z = tap.attention("pattern", q, k, v, config.score_scale, visible) if fusable else None
         z = tap("z", self._attend(q, k, v, visible, tap) if z is None else z)
         return self._output("attn", self._linear("o", z.reshape(count, -1)), tap)
 
@@ -166,8 +178,11 @@ class _Block:
         config, count = self.config, len(q)
         # Consecutive query heads share a KV head.
         q = q.reshape(count, config.kv_heads, -1, config.head_width)
-        scores = jnp.einsum("qkgc,tkc->kgqt", q, k).reshape(config.heads, count, -1)
-        scores = _capped(scores * config.score_scale, config.score_cap).astype(jnp.float32)
+        scores = jnp.einsum("qkgc,tkc->kgqt", q, k, preferred_element_type=jnp.float32)
+        scores = scores.reshape(config.heads, count, -1) * config.score_scale
+        if config.scores_divided_by_depth:
+            scores = scores / (self.layer + 1)
+        scores = _capped(scores, config.score_cap)
         pattern = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
         # Masked again, so that no edit lets a token see padding or the future.
         pattern = jnp.where(visible, tap("pattern", pattern.astype(v.dtype)), 0)
@@ -176,29 +191,41 @@ class _Block:
 
     def mlp(self, x: Hidden, tap: Tap) -> Hidden:
         x = self._norm("mlp_norm", x)
-        gate = _ACTIVATIONS[self.config.activation](self._linear("gate", x))  # type: ignore[operator]
-        neurons = tap("mlp_post", gate * self._linear("up", x))
-        return self._output("mlp", self._linear("down", neurons), tap)
+        if self.config.features.gated_mlp:
+            neurons = self._activate(self._linear("gate", x)) * self._linear("up", x)
+        else:
+            neurons = self._activate(self._linear("up", x))
+        return self._output("mlp", self._linear("down", tap("mlp_post", neurons)), tap)
+
+    def _activate(self, x: Array) -> Array:
+        # In 16 bits, GELU's constants would be rounded, and its cube can overflow.
+        return _ACTIVATIONS[self.config.activation](x.astype(jnp.float32)).astype(x.dtype)
 
     def _output(self, part: str, x: Hidden, tap: Tap) -> Hidden:
-        if not self.config.norms_outputs:
+        if not self.config.features.norms_outputs:
             return x
         return self._norm(f"{part}_out_norm", tap(f"{part}_raw", x))
 
     def _rotate(self, x: Array, places: Int[Array, "position"]) -> Array:
         config = self.config
+        if config.features.positions != "rotary":
+            return x
         ropes = [config.rope, config.local_rope or config.rope]
+        width = config.rotary_width or config.head_width
         kind = jnp.asarray(np.minimum(config.windows, 1))[self.layer]
-        frequencies = jnp.stack([rope.frequencies(each, config.head_width) for each in ropes])
+        frequencies = jnp.stack([rope.frequencies(each, width) for each in ropes])
         gains = jnp.array([rope.amplitude(each) for each in ropes])
         return rope.rotate(x, places, frequencies[kind], gains[kind])
 
     def _linear(self, name: str, x: Array) -> Array:
-        y = jnp.einsum("pi,oi->po", x, self.weights[name])
-        return y + self.weights[f"{name}_bias"] if name in self.config.biases else y
+        if name not in self.config.biases:
+            return jnp.einsum("pi,oi->po", x, self.weights[name])
+        # The bias is added before rounding, since it may cancel most of the product.
+        y = jnp.einsum("pi,oi->po", x, self.weights[name], preferred_element_type=jnp.float32)
+        return (y + self.weights[f"{name}_bias"]).astype(x.dtype)
 
     def _norm(self, name: str, x: Array) -> Array:
-        return _norm(x, self.weights[name], self.config)
+        return _norm(x, name, self.weights, self.config)
 
 
 def _in_place(weight: Array, index: Any) -> tuple[Array, Array]:
@@ -207,13 +234,19 @@ def _in_place(weight: Array, index: Any) -> tuple[Array, Array]:
     return jax.lax.optimization_barrier((weight, index)) if narrow else (weight, index)
 
 
-def _norm(x: Array, weight: Array, config: Config) -> Array:
-    """RMSNorm, in float32. Gemma rounds after its gain, and the others before."""
-    wide, weight = x.astype(jnp.float32), weight.astype(x.dtype)
+def _norm(x: Array, name: str, weights: Any, config: Config) -> Array:
+    """Applies the named norm, in float32. Each kind rounds where it does in transformers."""
+    wide, gain = x.astype(jnp.float32), weights[name][...].astype(x.dtype)
+    if config.features.norm == "layer":
+        wide = wide - jnp.mean(wide, -1, keepdims=True)
     unit = wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.norm_eps)
-    if config.is_gemma:
-        return (unit * (1 + weight.astype(jnp.float32))).astype(x.dtype)
-    return weight * unit.astype(x.dtype)
+    match config.features.norm:
+        case "rms":
+            return gain * unit.astype(x.dtype)
+        case "rms_plus_one":
+            return (unit * (1 + gain.astype(jnp.float32))).astype(x.dtype)
+        case "layer":
+            return (unit * gain + weights[f"{name}_bias"][...].astype(x.dtype)).astype(x.dtype)
 
 
 def _capped(x: Array, cap: float | None) -> Array:
@@ -223,15 +256,14 @@ def _capped(x: Array, cap: float | None) -> Array:
 def _unembed(
     x: Float[Array, "scored width"], head: Float[Array, "token width"]
 ) -> Float[Array, "scored token"]:
-    """Returns x headᵀ. A head of another type is cast a part at a time, never copied whole."""
+    """Returns x headᵀ in float32. A head of another type than x is cast a part at a time."""
     size = len(head) if head.dtype == x.dtype else min(len(head), _TOKENS_CAST_AT_ONCE)
 
     def part(number: Array, logits: Array) -> Array:
         # Both slices clamp alike, so a last part that is short overlaps the one before.
         rows = jax.lax.dynamic_slice_in_dim(*_in_place(head, number * size), size).astype(x.dtype)
-        product = jnp.einsum("pi,oi->po", x, rows)
+        product = jnp.einsum("pi,oi->po", x, rows, preferred_element_type=jnp.float32)
         return jax.lax.dynamic_update_slice_in_dim(logits, product, number * size, 1)
 
-    return jax.lax.fori_loop(
-        0, -(-len(head) // size), part, jnp.zeros((len(x), len(head)), x.dtype)
-    )
+    parts = math.ceil(len(head) / size)
+    return jax.lax.fori_loop(0, parts, part, jnp.zeros((len(x), len(head)), jnp.float32))

@@ -58,7 +58,10 @@ def rotate(
     frequency: Float[Array, "pair"],
     gain: Float[Array, ""],
 ) -> Float[Array, "position head channel"]:
-    """Turns channel j with channel j + D/2, by angles found in float32."""
+    """Turns channel j with channel j + pairs, by angles found in float32. Any others stay."""
+    if (turned := 2 * len(frequency)) < x.shape[-1]:
+        first = rotate(x[..., :turned], places, frequency, gain)
+        return jnp.concatenate([first, x[..., turned:]], axis=-1)
     angles = places[:, None, None].astype(jnp.float32) * frequency
     cos, sin = ((gain * wave(angles)).astype(x.dtype) for wave in (jnp.cos, jnp.sin))
     a, b = jnp.split(x, 2, axis=-1)

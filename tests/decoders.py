@@ -7,9 +7,11 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
+import llm_jax
 from convert import decoder_config, decoder_tensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
 # Heads times their width is not the model's width, and 1 < KV heads < heads.
 SIZES = {
     "vocab_size": 300,
@@ -44,6 +46,26 @@ FAMILIES = {
     | {"rope_theta": 90.0, "rope_local_base_freq": 20.0}
     | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
 }
+FAMILIES = {name: SIZES | values for name, values in FAMILIES.items()}
+# These two have heads that divide the width among them, and other names for their sizes.
+SMALL_GPT2 = {"model_type": "gpt2", "vocab_size": 300, "bos_token_id": 0, "eos_token_id": 1}
+SMALL_GPT2 |= {"n_embd": 24, "n_layer": 4, "n_head": 6, "n_positions": 128}
+SMALL_GPT2 |= {"layer_norm_epsilon": 1e-3}
+SMALL_NEOX = {"model_type": "gpt_neox", "vocab_size": 300, "eos_token_id": 1}
+SMALL_NEOX |= {"hidden_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
+SMALL_NEOX |= {"intermediate_size": 40, "max_position_embeddings": 128, "layer_norm_eps": 1e-3}
+FAMILIES |= {
+    "gpt2": SMALL_GPT2,
+    "gpt2-variants": SMALL_GPT2
+    | {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True, "n_inner": 40}
+    | {"reorder_and_upcast_attn": True, "activation_function": "gelu"}
+    | {"tie_word_embeddings": False},
+    "neox": SMALL_NEOX | {"rotary_pct": 0.34, "rotary_emb_base": 50},
+    "neox-variants": SMALL_NEOX
+    | {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "gelu_fast"}
+    | {"rotary_pct": 0.67, "rotary_emb_base": 30, "tie_word_embeddings": True}
+    | {"rope_scaling": {"rope_type": "yarn", "beta_fast": 2.0, **STRETCH}},
+}
 CORPUS = ["When John and Mary went to the store, John gave a drink to Mary.\n\n= one two"] * 4
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}U:{{ m.content }}\n{% endfor %}"
@@ -74,15 +96,14 @@ def write_tokenizer(folder, *, bos=True):
 def write_checkpoint(folder, family="llama3", dtype="float32", **changes):
     """Writes random weights and a tokenizer without torch. No weight is 0 or 1."""
     folder.mkdir(exist_ok=True)
-    values = SIZES | FAMILIES[family] | changes
+    values = FAMILIES[family] | changes
     (folder / "config.json").write_text(json.dumps(values))
     config, rng = decoder_config.parse(values, family), np.random.default_rng(0)
-    shapes = config.shapes() | config.layer_shapes()
-    tensors = {
-        each: (0.2 * rng.normal(size=shapes[name]) + ("norm" in name)).astype(dtype)
-        for name, theirs in decoder_tensors.names(config).items()
-        for each in theirs
+    weights = {
+        name: (0.2 * rng.normal(size=shape) + name.endswith("norm")).astype(dtype)
+        for name, shape in config.shapes().items()
     }
+    tensors = dict(decoder_tensors.tensors(llm_jax.Decoder(config, weights)))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder)
     return folder
@@ -110,27 +131,25 @@ class Hooked:
         """
         import torch
 
-        seen = {}
+        config, seen = self.model.config, {}
+        heads = config.num_attention_heads
+        channels = getattr(config, "head_dim", None) or config.hidden_size // heads
 
         def visit(site, layer, x):
+            if site == "qkv":
+                # GPT-2 has all queries, then all keys, then all values. NeoX goes head by head.
+                axis = 3 if config.model_type == "gpt_neox" else 2
+                shape = (heads, 3, channels) if axis == 3 else (3, heads, channels)
+                parts = zip("qkv", x.unflatten(-1, shape).unbind(axis), strict=True)
+                return torch.stack([visit(s, layer, part) for s, part in parts], axis).flatten(2)
             y = x[0].clone()
-            y = y.reshape(len(y), -1, SIZES["head_dim"]) if site in "qkvz" else y
+            y = y.reshape(len(y), -1, channels) if site in "qkvz" else y
             changed = hook(site, layer, y) if hook else None
             seen[site, layer] = y if changed is None else changed
             return seen[site, layer].reshape(x.shape)
 
         with contextlib.ExitStack() as hooks:
-            for n, block in enumerate(self.model.model.layers):
-                attention, normed = block.self_attn, hasattr(block, "post_feedforward_layernorm")
-                before = {
-                    "resid_pre": block,
-                    "z": attention.o_proj,
-                    "mlp_post": block.mlp.down_proj,
-                }
-                after = {name: getattr(attention, f"{name}_proj") for name in "qkv"}
-                after["attn_out"] = block.post_attention_layernorm if normed else attention.o_proj
-                after["mlp_out"] = block.post_feedforward_layernorm if normed else block.mlp
-                after["resid_post"] = block
+            for n, (before, after) in enumerate(self._modules()):
                 for site, module in before.items():
                     hooks.enter_context(
                         module.register_forward_pre_hook(
@@ -145,3 +164,20 @@ class Hooked:
                     )
             logits = self.model(torch.tensor([ids]), use_cache=False).logits[0]
         return logits.log_softmax(-1), seen
+
+    def _modules(self):
+        """Yields, for each block, the modules whose inputs are sites and those whose outputs are."""
+        kind, body = self.model.config.model_type, self.model.base_model
+        for block in body.h if kind == "gpt2" else body.layers:
+            if kind == "gpt2":
+                after, o, down = {"qkv": block.attn.c_attn}, block.attn.c_proj, block.mlp.c_proj
+            elif kind == "gpt_neox":
+                after = {"qkv": block.attention.query_key_value}
+                o, down = block.attention.dense, block.mlp.dense_4h_to_h
+            else:
+                after = {name: getattr(block.self_attn, f"{name}_proj") for name in "qkv"}
+                o, down = block.self_attn.o_proj, block.mlp.down_proj
+            normed = hasattr(block, "post_feedforward_layernorm")
+            after["attn_out"] = block.post_attention_layernorm if normed else o
+            after["mlp_out"] = block.post_feedforward_layernorm if normed else block.mlp
+            yield {"resid_pre": block, "z": o, "mlp_post": down}, after | {"resid_post": block}

@@ -154,7 +154,7 @@ def test_a_tensor_that_cannot_be_used_is_refused(folder, value, dtype, message):
     ("change", "message"),
     [
         ({"model_type": "qwen3_moe"}, "mixture of experts"),
-        ({"model_type": "gpt2"}, "is a gpt2 model.*It runs: llama"),
+        ({"model_type": "gptj"}, "is a gptj model.*It runs: llama"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ({"partial_rotary_factor": 0.5}, "a part of each head"),
         ({"quantization_config": {"bits": 4}}, "quantised"),

@@ -22,23 +22,24 @@ def saved(folder, values, kind=transformers.AutoModelForCausalLM):
     # Every norm has a gain near 1. Gemma stores its gains less 1.
     unit_gain = 0 if "gemma" in config.model_type else 1
     for name, weight in model.named_parameters():
-        weight.copy_(0.2 * torch.randn_like(weight) + unit_gain * ("norm" in name))
+        is_gain = ("norm" in name or "ln_" in name) and name.endswith("weight")
+        weight.copy_(0.2 * torch.randn_like(weight) + unit_gain * is_gain)
     model.save_pretrained(folder, max_shard_size="40KB")
     return model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_layer_matches_in_both_dialects(family, tmp_path):
-    theirs = saved(tmp_path, SIZES | FAMILIES[family])
+    theirs = saved(tmp_path, FAMILIES[family])
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     model = convert.load(tmp_path)
     # transformers saved its own dialect; the values that it was built from are in the old one.
-    (tmp_path / "config.json").write_text(json.dumps(SIZES | FAMILIES[family]))
+    (tmp_path / "config.json").write_text(json.dumps(FAMILIES[family]))
     assert convert.load(tmp_path).config == model.config
 
     ids, hooked = random_ids(40, 7, 1), Hooked(tmp_path)
     sites = ["resid_pre", "v", "z", "attn_out", "mlp_post", "mlp_out", "resid_post"]
-    sites += [] if model.config.norms_heads else ["q", "k"]
+    sites += [] if model.config.features.norms_heads else ["q", "k"]
     result = iv.sweep(model, llm_jax.encode(model, ids), record=[*sites, "pattern", "logits"])
     for example, prompt in enumerate(ids):
         ours, n = result.isel(example=example), len(prompt)
