@@ -13,7 +13,7 @@ from typing import Any
 
 import tyro
 
-from experiments import flags
+from experiments import flags, signals
 from experiments.arguments import Command, Demo, Merge, Patch, Study, Sweep, Train
 
 _RESUMABLE = (Demo, Study, Patch, Sweep, Merge, Train)
@@ -38,12 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(command)
 
 
-class _TerminatedError(KeyboardInterrupt):
-    """SIGTERM, which is how a scheduler pre-empts a job."""
-
-
 def _terminate(*_: object) -> None:
-    raise _TerminatedError
+    raise signals.TerminatedError
 
 
 @contextlib.contextmanager
@@ -99,6 +95,6 @@ def _run(command: Command) -> int:
 
 
 def _stopped(stop: KeyboardInterrupt, advice: str) -> int:
-    terminated = isinstance(stop, _TerminatedError)
+    terminated = isinstance(stop, signals.TerminatedError)
     _complain(f"{'terminated' if terminated else 'interrupted'}.{advice}")
     return 128 + (signal.SIGTERM if terminated else signal.SIGINT)

@@ -11,7 +11,7 @@ import pandas as pd
 
 import hrm_jax
 from convert import checkpoints, native, sources, weights
-from experiments import arguments, cluster, folders, output, terminal
+from experiments import arguments, cluster, folders, output, signals, terminal
 from hrm_jax import tasks
 from hrm_jax.grids import Grids
 from hrm_jax.training import Run, Trainer, TrainState
@@ -55,19 +55,23 @@ def train(command: arguments.Train) -> None:
 
 def _train(trainer: Trainer, folder: Path, end: int) -> int:
     run, (state, log) = trainer.run, _resume(trainer, folder)
-    with terminal.progress_bar("Training") as progress:
-        while (done := int(state.done)) < end:
+    done, hosts = int(state.done), cluster.hosts()
+    with terminal.progress_bar("Training") as progress, signals.postponed(hosts) as stop:
+        while done < end:
             progress(done, end)
-            stop = min(
+            goal = min(
                 end, *(done - done % every + every for every in (_LOG_EVERY, run.save_every))
             )
-            state, scores = trainer.advance(state, stop - done)
+            state, scores = trainer.advance(state, goal - done, stop.is_due)
+            done = int(state.done)
             if not math.isfinite(scores["loss"]):
-                raise InputError(f"The loss is not finite by update {stop}. Lower the rate.")
-            log.append({"update": stop, **scores})
-            if stop % run.save_every == 0 or stop == end:
-                cluster.hosts().decide(functools.partial(_save, fetch(state), log, folder))
-                terminal.say(f"Saved update {stop:,} of {run.updates:,}, loss {scores['loss']:.3f}")
+                raise InputError(f"The loss is not finite by update {done}. Lower the rate.")
+            log.append({"update": done, **scores})
+            if done % run.save_every == 0 or done == end or stop.agreed:
+                hosts.decide(functools.partial(_save, fetch(state), log, folder))
+                terminal.say(f"Saved update {done:,} of {run.updates:,}, loss {scores['loss']:.3f}")
+            if stop.agreed and done < end:
+                stop.now()
     return done
 
 

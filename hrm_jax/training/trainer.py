@@ -1,6 +1,7 @@
 """Deep supervision: each update runs one step on a batch of slots that keep their puzzles."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -102,8 +103,13 @@ class Trainer:
             puzzles = augment(puzzles, np.random.default_rng([self.run.seed, 1, done]))
         return Batch(puzzles.tokens, puzzles.labels, puzzles.identifier)
 
-    def advance(self, state: TrainState, updates: int) -> tuple[TrainState, dict[str, float]]:
-        """Makes some updates. Returns mean losses, and accuracy and steps on halted slots."""
+    def advance(
+        self, state: TrainState, updates: int, stop: Callable[[], bool] | None = None
+    ) -> tuple[TrainState, dict[str, float]]:
+        """Makes some updates. Returns mean losses, and accuracy and steps on halted slots.
+
+        `stop` is asked after each update whether to return early.
+        """
         first, logs = int(state.done), []
         placed = jax.tree.map(lambda layout, part: hosts.place(part, layout), self._layout, state)
         # Each update takes over the buffers of the one before, but not the caller's.
@@ -113,6 +119,8 @@ class Trainer:
             logs.append(log)
             # Stay one update ahead of the devices, so that the next batch is made meanwhile.
             jax.block_until_ready(logs[-2:-1])
+            if stop and stop():
+                break
         mean = jax.tree.map(lambda *values: float(np.mean(values)), *jax.device_get(logs))
         halted = mean.pop("halted") or np.nan
         return state, {name: v if "loss" in name else v / halted for name, v in mean.items()}

@@ -1,10 +1,13 @@
 """The commands, as a user runs them."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +19,7 @@ from convert import weights
 from experiments import train
 from experiments.cli import main
 from hrm_jax import sudoku
+from hrm_jax.training import Trainer
 from tests.support import DATA
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
@@ -143,6 +147,35 @@ def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
     assert pd.read_csv("parts/log.csv")["update"].tolist() == [2, 3, 4, 6]
     assert scanlens(*command, "parts", "--seed", 1) == 2
     assert "it differs in seed" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_signal_saves_the_run_and_it_resumes_to_the_same_bits(monkeypatch, capsys):
+    Path("long.toml").write_text(
+        TINY.read_text().replace("save_every = 2", "save_every = 100").replace("../", f"{DATA}/")
+    )
+    # One trainer serves every run, so that its update is compiled once.
+    shared = Trainer(train.read_config("long.toml"), sudoku.read(PUZZLES))
+    monkeypatch.setattr(train, "Trainer", lambda *_: shared)
+    assert scanlens("train", "long.toml", "--out", "whole") == 0
+    batch, due = Trainer.batch, {1: signal.SIGTERM, 3: signal.SIGINT}
+
+    def interrupted(trainer, done):
+        if done in due:
+            os.kill(os.getpid(), due[done])
+        return batch(trainer, done)
+
+    monkeypatch.setattr(Trainer, "batch", interrupted)
+    # A shell has its background jobs ignore Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        codes = [scanlens("train", "long.toml", "--out", "parts") for _ in range(3)]
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert codes == [143, 130, 0]
+    assert "Resuming from parts/step_2" in capsys.readouterr().out
+    assert pd.read_csv("parts/log.csv")["update"].tolist() == [2, 4, 6]
+    assert weights.digest(convert.load("parts")) == weights.digest(convert.load("whole"))
 
 
 def test_a_run_of_format_1_still_resumes(capsys):
