@@ -36,7 +36,7 @@ class Running:
     steps: int | None = None
     """Steps to run; by default the model's own number."""
     seed: int = 0
-    """For random edits and for intervals."""
+    """For anything random."""
     dtype: DType = "float32"
     """The type to compute in."""
     mesh: str | None = None
@@ -73,6 +73,16 @@ class Sweep(Distributed):
     """In place of the file's. A hub id may pin its revision, as ID@REVISION."""
     data: str | None = None
     """In place of the file's."""
+    fields: Annotated[str | None, arg(metavar="FIELD=NAME,...")] = None
+    """For a decoder: the data's own names for its fields, in place of the file's."""
+    ids: bool = False
+    """For a decoder: the answers and foils are token ids."""
+    bos: bool = False
+    """For a decoder: start each prompt with the tokenizer's BOS, if it adds none itself."""
+    mid_word: bool = False
+    """For a decoder: allow an answer that goes on with the prompt's last word or number."""
+    skip_unaligned: bool = False
+    """For pairs: leave out those whose tokens do not line up, and list them in the report."""
     limit: int | None = None
     """In place of the file's."""
     seed: int | None = None
@@ -158,7 +168,11 @@ class Patch(Distributed):
     model: str
     """A decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma: a hub id, ID@REVISION or a folder."""
     data: Path
-    """JSON Lines or CSV, with clean, corrupt, answer and foil."""
+    """JSON Lines, JSON or CSV, with clean, corrupt, answer and perhaps foil."""
+    fields: Annotated[str | None, arg(metavar="FIELD=NAME,...")] = None
+    """The file's own names for any of those, such as corrupt=corrupted,foil=bad."""
+    ids: bool = False
+    """The answers and foils are token ids."""
     site: str | None = None
     """Such as resid_pre (the default), attn_out or mlp_out; or z, q, k or v for heads."""
     direction: Literal["denoise", "noise"] = "denoise"
@@ -186,11 +200,15 @@ class Patch(Distributed):
     chat: bool = False
     """Put each prompt in the model's chat template."""
     mid_word: bool = False
-    """Allow an answer that goes on with the prompt's last word."""
+    """Allow an answer that goes on with the prompt's last word or number."""
+    bos: bool = False
+    """Start each prompt with the tokenizer's BOS, if it adds none itself."""
+    skip_unaligned: bool = False
+    """Leave out pairs whose tokens do not line up, and list them in the report."""
     limit: int | None = None
     """Use only the first pairs."""
     seed: int = 0
-    """For intervals."""
+    """Kept in the manifest. Nothing in a patching grid is random."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The type to compute in."""
     mesh: str | None = None

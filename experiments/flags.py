@@ -48,6 +48,7 @@ def check(command: arguments.Command) -> None:
             givens(command.givens)
         case arguments.Sweep():
             shard(command.shard)
+            fields(command.fields)
             if command.device_memory is not None and not (
                 command.dry_run and command.device_memory
             ):
@@ -83,6 +84,19 @@ def receiver(text: str | None) -> dict[str, Any]:
     if not (match := re.fullmatch(r"([qkv]):(\d{1,6})\.(\d{1,6})", word)):
         raise FlagError(f"--receiver takes logits, or a form like q:12.3; not {word!r}.")
     return {"receiver": match[1], "receiver_layer": int(match[2]), "receiver_head": int(match[3])}
+
+
+def fields(text: str | None) -> dict[str, str]:
+    """Reads `clean=A,corrupt=B`: each field, and the file's own name for it."""
+    found: dict[str, str] = {}
+    for part in [] if text is None else text.split(","):
+        field, _, name = (piece.strip() for piece in part.partition("="))
+        if not field or not name:
+            raise FlagError(f"--fields takes a form like corrupt=corrupted,foil=bad; not {text!r}.")
+        if field.lower() in found:
+            raise FlagError(f"--fields names {field} twice.")
+        found[field.lower()] = name
+    return found
 
 
 def shard(text: str | None) -> tuple[int, int]:
@@ -132,6 +146,7 @@ def _check_study(command: arguments.Study) -> None:
 def _check_patch(command: arguments.Patch) -> None:
     selections(command)
     receiver(command.receiver)
+    fields(command.fields)
     if (command.position is not None) + (command.last is not None) + bool(command.holding) > 1:
         raise FlagError("Give one of --position, --last and --holding.")
     if command.occurrence is not None and not command.holding:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +17,8 @@ from experiments.folders import FORMAT_VERSION
 from experiments.report import Report
 from interventions.frame import storable
 
-_USERS_TEXT = {"token", "donor_token", "model", "line", "start", "text", "regenerated"}
+# Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
+_FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[-+]?\d+)?\Z)(\s*[=+@\uff1d\uff0b\uff20\uff0d-]|[\t\r])")
 # A table, whole or in parts.
 Rows: TypeAlias = pd.DataFrame | Iterable[pd.DataFrame]
 
@@ -96,9 +98,23 @@ def write_report(folder: Path, manifest: Mapping[str, Any], report: Report) -> N
         (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")
 
 
+def with_file_rows(rows: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
+    """Puts each example's place in its file beside its number, if any pairs could be skipped."""
+    if "skipped" in result.attrs:
+        rows = rows.drop(columns="row", errors="ignore")
+        rows.insert(1, "row", result.row.values[rows.example.to_numpy(int)])
+    return rows
+
+
 def as_text(frame: pd.DataFrame) -> pd.DataFrame:
-    """Marks users' text that starts like a formula, which a spreadsheet would run."""
-    names = _USERS_TEXT & set(frame)
-    return frame.assign(
-        **{n: frame[n].str.replace(r"^(?=\s*[=+@-]|[\t\r])", "'", regex=True) for n in names}
-    )
+    """Marks each cell and heading that starts like a formula, which a spreadsheet would run."""
+    frame = frame.rename(columns=_marked)
+    for place, (_, column) in enumerate(frame.items()):
+        if column.dtype.kind == "O" and any(_marked(x) is not x for x in column.unique()):
+            # Built as objects, or integers beside a gap would become floats.
+            frame.isetitem(place, pd.Series(map(_marked, column), column.index, dtype=object))
+    return frame
+
+
+def _marked(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

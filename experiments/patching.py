@@ -25,6 +25,8 @@ from experiments import (
 )
 
 _NOT_THE_JOB = ("model", "data", "limit", "out", "mesh", "coordinator", "processes", "process")
+# These enter the job only if they are set, so that folders from before they existed still resume.
+_IF_SET = ("ids", "bos", "skip_unaligned")
 _METHODS: dict[str, Any] = {
     "exact": llm_jax.patch,
     "attribution": llm_jax.attribution_patch,
@@ -35,14 +37,18 @@ _METHODS: dict[str, Any] = {
 def run(command: arguments.Patch) -> None:
     """Loads, checks the output folder, patches, writes the files and prints the summary."""
     where, method = _selectors(command), _method(command)
-    pairs = llm_jax.read_pairs(command.data, command.limit)
+    fields = flags.fields(command.fields)
+    pairs = llm_jax.read_pairs(command.data, command.limit, fields=fields, ids=command.ids)
     cluster.join(command)
     with terminal.spinner("Loading"):
         model = convert.load(
             command.model, dtype=command.dtype, mesh=command.mesh, devices=jax.devices()
         )
     if not isinstance(model, llm_jax.Decoder):
-        raise iv.InputError(f"patch needs a Llama, Qwen or Gemma, and {command.model} is not one.")
+        raise iv.InputError(
+            "patch needs a decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma, and "
+            f"{command.model} is not one."
+        )
     site = command.site or ("z" if command.method == "path" else "resid_pre")
     if "head" in where and site in ("k", "v"):
         where["kv_head"] = where.pop("head")
@@ -53,11 +59,12 @@ def run(command: arguments.Patch) -> None:
         **loading.fingerprint(model),
         "data_sha256": hashlib.sha256(json.dumps(pairs).encode()).hexdigest(),
         "examples": len(pairs),
-        **{k: v for k, v in given.items() if k not in _NOT_THE_JOB},
+        **{k: v for k, v in given.items() if k not in _NOT_THE_JOB and (v or k not in _IF_SET)},
         "site": site,
     }
     manifest = folders.describe(job, {"model": command.model, "data": str(command.data)})
     where |= {"direction": command.direction, "chat": command.chat, "mid_word": command.mid_word}
+    where |= {"bos": command.bos, "skip_unaligned": command.skip_unaligned}
     where |= method | {"seed": command.seed, "devices": jax.devices()}
     where |= {} if command.method == "path" else {"site": site}
     with folders.claimed(command.out, "patch", manifest) as folder:
@@ -65,7 +72,7 @@ def run(command: arguments.Patch) -> None:
             result = _METHODS[command.method](model, pairs, progress=progress, out=folder, **where)
 
         def publish() -> None:
-            summary = analysis.summarise(result, seed=command.seed)
+            summary = analysis.summarise(result)
             report = patching_report.report(result, summary, pairs)
             output.publish(folder, manifest, result, _rows(result), summary, report)
 
@@ -99,7 +106,7 @@ def _method(command: arguments.Patch) -> dict[str, Any]:
 
 def _rows(result: xr.Dataset) -> pd.DataFrame:
     """Returns the table, with positions counted from 0 however they were selected."""
-    rows = iv.table(result)
+    rows = output.with_file_rows(iv.table(result), result)
     index = rows.pop("token_index")
     position = rows.position.where(index.isin([-1, ""]), index)
     if not position.equals(rows.position):

@@ -10,19 +10,22 @@ import xarray as xr
 from analysis import heatmap
 from experiments.report import Report, Section
 from llm_jax import Pair
+from llm_jax.alignment import prompt_names
 
 _STRONGEST, _MOST_PAIRS, _MOST_SLICES = 10, 50, 32
+_MOST_MEMBERS = 5
+_SCALE = (
+    "0 is the run's own value and 1 is its donor's. It is the mean change over the mean gap "
+    "between the prompts."
+)
 _METRICS = {
     "logit_diff": ("Logit difference", "The answer's log-probability minus the foil's."),
-    "normalised_logit_diff": (
-        "Normalised logit difference",
-        "0 is the run's own value and 1 is its donor's. Each pair is normalised by its own gap, "
-        "so a pair with a small gap can dominate the mean.",
-    ),
+    "normalised_logit_diff": ("Normalised logit difference", _SCALE),
     "log_prob": ("Log-probability of the answer", "All of its tokens count."),
+    "normalised_log_prob": ("Normalised log-probability", _SCALE),
     "kl": ("KL divergence", "How far the next token's distribution moves, in nats."),
     "attribution": (
-        "Estimated logit difference",
+        "Estimate from gradients",
         "This comes from gradients, not from patched runs. Confirm a cell with the exact method.",
     ),
 }
@@ -31,9 +34,14 @@ _METRICS = {
 def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> Report:
     """Reports the gap between the prompts, a heatmap for each metric and the strongest cells."""
     metrics, grid = [name for name in _METRICS if name in result], json.loads(result.attrs["grid"])
-    run, donor = ("corrupt", "clean")[:: 1 if result.direction == "denoise" else -1]
+    run, donor = prompt_names(result.direction)
+    has_foil = pairs[0].foil is not None
+    main, score = (
+        ("logit_diff", "logit difference") if has_foil else ("log_prob", "log-probability")
+    )
+    count, left_out = result.sizes["example"], skipped(result)
     cells = summary[(summary.metric == metrics[0]) & (summary.edit != "none")]
-    table = _strongest(cells, grid)
+    table = _strongest(cells, grid, score)
     findings = [
         f"Activations at {result.site.item()} go from the {donor} prompt into the {run} run."
     ]
@@ -43,13 +51,19 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             head = f"{result.receiver_layer.item()}.{result.receiver_head.item()}"
             into = f"{result.receiver.item()} of head {head}"
         findings.append(f"Each head acts only along its path to {into}.")
-    scores = {run: result["baseline_logit_diff" if "logit_diff" in result else "baseline_estimate"]}
-    scores |= {donor: result.reference_logit_diff} if "logit_diff" in result else {}
-    means = " and ".join(f"{float(x.mean()):+.2f} on the {name}" for name, x in scores.items())
-    findings.append(f"Unedited, the logit difference averages {means} prompts.")
+    if not has_foil:
+        findings.append(
+            "The pairs have no foil, so the score is the answer's log-probability. If the file "
+            "has foils under another name, give it as --fields foil=NAME."
+        )
+    scores = {run: result[f"baseline_{main}" if main in result else "baseline_estimate"]}
+    scores |= {donor: result[f"reference_{main}"]} if main in result else {}
+    means = " and ".join(f"{float(x.mean()):+.4f} on the {name}" for name, x in scores.items())
+    findings.append(f"Unedited, the {score} averages {means} prompts.")
     if donor in scores and (wrong := int((scores["clean"] <= scores["corrupt"]).sum())):
         findings.append(f"In {wrong} of the pairs, the clean prompt favours the answer no more.")
-    findings.append(_certainty(cells, len(pairs)))
+    findings.append(_certainty(cells, count))
+    findings += [section.text for section in left_out]
 
     key = (
         " Colour is the mean change from the unedited run. A dot marks a cell that differs from "
@@ -71,13 +85,37 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             sections.append(Section(title, text + key * (not sections), figure))
     about = "With 95% intervals over pairs that hold for all cells at once (Student, Bonferroni)."
     sections.append(Section("The strongest cells", about, table=table))
-    listed = pd.DataFrame([map(repr, pair) for pair in pairs[:_MOST_PAIRS]], columns=Pair._fields)
+    numbers = (result.row if "row" in result.coords else result.example).values[:_MOST_PAIRS]
+    listed = pd.DataFrame([{"row": number, **_shown(pairs[number])} for number in numbers])
     for name, values in scores.items():
         listed[f"{name} run"] = [f"{value:+.2f}" for value in values.values[:_MOST_PAIRS]]
-    about = f"The first {len(listed)}, with their unedited logit differences."
-    sections.append(Section("The pairs", about, table=listed))
+    about = f"The first {len(listed)}, with the {score} of each unedited run."
+    sections += [Section("The pairs", about, table=listed), *left_out]
     title = f"{result.edit.item().replace('_', ' ').capitalize()}ing {result.site.item()}"
     return Report(title, findings, table, sections)
+
+
+def skipped(result: xr.Dataset) -> list[Section]:
+    """Returns a section that lists the pairs that were left out, if any were."""
+    if not (pairs := json.loads(result.attrs.get("skipped", "[]"))):
+        return []
+    text = (
+        f"{len(pairs):,} of {len(pairs) + result.sizes['example']:,} pairs were left out, because "
+        "their tokens do not line up. In the results, row is a pair's place in the file, from 0."
+    )
+    table = pd.DataFrame(pairs).rename(columns={"why": "Why"})
+    return [Section("The pairs that were left out", text, table=table)]
+
+
+def _shown(pair: Pair) -> dict[str, str]:
+    """Returns a pair's fields as text, with a large set cut short."""
+    shown = {"clean": repr(pair.clean), "corrupt": repr(pair.corrupt)}
+    for name, given in (("answer", pair.answer), ("foil", pair.foil)):
+        if isinstance(given, list) and len(given) > _MOST_MEMBERS:
+            shown[name] = f"{repr(given[:_MOST_MEMBERS])[:-1]}, ... {len(given)} in all]"
+        elif given is not None:
+            shown[name] = repr(given)
+    return shown
 
 
 def _certainty(cells: pd.DataFrame, pairs: int) -> str:
@@ -95,12 +133,12 @@ def _certainty(cells: pd.DataFrame, pairs: int) -> str:
     return text
 
 
-def _strongest(cells: pd.DataFrame, grid: Sequence[str]) -> pd.DataFrame:
+def _strongest(cells: pd.DataFrame, grid: Sequence[str], score: str) -> pd.DataFrame:
     top = cells.iloc[np.argsort(-cells.change.abs().to_numpy(), kind="stable")[:_STRONGEST]]
     bounds = top[["corrected_low", "corrected_high"]].to_numpy()
     columns = {
         "pairs": top.examples,
-        "change in logit difference": [f"{change:+z.3f}" for change in top.change],
+        f"change in {score}": [f"{change:+z.3f}" for change in top.change],
         "interval": [
             "" if np.isnan(low) else f"[{low:+z.3f}, {high:+z.3f}]" for low, high in bounds
         ],

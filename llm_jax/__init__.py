@@ -1,10 +1,10 @@
-"""One decoder for Llama, Qwen and Gemma, with its prompts, patching grids and generation."""
+"""One decoder for GPT-2, Pythia, Llama, Qwen and Gemma, with prompts, patching and generation."""
 
 from interventions.identity import declare_built_in
 from llm_jax.config import Config
 from llm_jax.generation import generate
 from llm_jax.model import Decoder, Output
-from llm_jax.pairs import Pair, read_pairs
+from llm_jax.pairs import Pair, read_pairs, read_prompts
 from llm_jax.patching import attribution_patch, normalised, patch, path_patch
 from llm_jax.prompts import Prompts, encode, holding
 
@@ -22,6 +22,7 @@ __all__ = [
     "patch",
     "path_patch",
     "read_pairs",
+    "read_prompts",
 ]
 
 declare_built_in(__name__)

@@ -2,8 +2,10 @@
 
 A row holds the prompt, then the answer and the foil without their last tokens, then padding.
 Those two are branches: each follows the prompt and cannot see the other, so one run scores both.
+A set of answers has as many branches as its members need, which for single tokens is none.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,10 +17,14 @@ from jaxtyping import Array, Bool, Int
 from interventions import Tap
 
 Ids = tuple[int, ...]
+_PROMPT, _ANSWER, _FOIL, _PADDING, _KINDS = range(5)
 
 
 class Target(NamedTuple):
-    """The tokens of a continuation, and which of the scored positions predicts each."""
+    """The tokens of a continuation, and which of the scored positions predicts each.
+
+    If any example's answer or foil is a set, all have a `member` axis before `target`.
+    """
 
     tokens: Int[np.ndarray, "*example target"]
     rows: Int[np.ndarray, "*example target"]
@@ -29,8 +35,9 @@ class Batch(NamedTuple):
     """One prompt, or several on a leading axis.
 
     Attributes:
-        places: What RoPE and windows count in. Both branches go on from the prompt's end.
-        branches: 0 in the prompt, 1 in the answer, 2 in the foil and 3 in padding.
+        places: What RoPE and windows count in. Every branch goes on from the prompt's end.
+        branches: 0 in the prompt, 1 in the answer, 2 in the foil and 3 in padding. The
+            further branches of a set count on in fours: 5, 9, ... and 6, 10, ...
         scored: The prompt's last position, then those of the branches.
     """
 
@@ -52,44 +59,89 @@ class Batch(NamedTuple):
 
 
 class Text(NamedTuple):
-    """A prompt's tokens, those of its answer and foil, and how many tokens may be generated."""
+    """A prompt's tokens, those of its answer and foil, and how many tokens may be generated.
+
+    Of a set, `answer` or `foil` is the first member, and the rest are in `other_answers` or
+    `other_foils`.
+    """
 
     prompt: Ids
     answer: Ids = ()
     foil: Ids = ()
     room: int = 0
+    other_answers: tuple[Ids, ...] = ()
+    other_foils: tuple[Ids, ...] = ()
+
+    @classmethod
+    def of(cls, prompt: Ids, answers: tuple[Ids, ...], foils: tuple[Ids, ...]) -> "Text":
+        """Returns a prompt with any number of answers and foils."""
+        answer, foil = (members[0] if members else () for members in (answers, foils))
+        return cls(prompt, answer, foil, other_answers=answers[1:], other_foils=foils[1:])
 
     @property
-    def branches(self) -> tuple[Ids, Ids, Ids]:
-        """What the model reads."""
-        return self.prompt, self.answer[:-1] + (0,) * self.room, self.foil[:-1]
+    def answers(self) -> tuple[Ids, ...]:
+        """Every member of the answer. Without an answer, there is one empty member."""
+        return self.answer, *self.other_answers
+
+    @property
+    def foils(self) -> tuple[Ids, ...]:
+        """The same for the foil."""
+        return self.foil, *self.other_foils
+
+    @property
+    def extent(self) -> int:
+        """How many positions the model reads."""
+        stems = _stems(self.answers) + _stems(self.foils)
+        return len(self.prompt) + self.room + sum(map(len, stems))
 
 
 def batch(texts: Sequence[Text], size: int) -> Batch:
     """Lays out texts in rows of `size` positions."""
-    scored = 1 + max(len(text.answer[:-1] + text.foil[:-1]) for text in texts)
-    longest = max(max(len(text.answer), len(text.foil), 1) for text in texts)
+    scored = 1 + max(text.extent - len(text.prompt) - text.room for text in texts)
+    longest = max(max(*map(len, text.answers + text.foils), 1) for text in texts)
+    members = max(max(len(text.answers), len(text.foils)) for text in texts)
 
     def row(text: Text) -> Batch:
-        length, answer, foil = map(len, text.branches)
-        places = [*range(length + answer), *range(length, length + foil)]
-        branches = [0] * length + [1] * answer + [2] * foil
-        predicting = range(length - 1, len(places) - text.room)
+        length = len(text.prompt)
+        tokens, places = [*text.prompt, *[0] * text.room], [*range(length + text.room)]
+        branches = [_PROMPT] * length + [_ANSWER] * text.room
+        predicting, targets = [length - 1], []
+        for kind, continuations in ((_ANSWER, text.answers), (_FOIL, text.foils)):
+            # Which scored position predicts the token after each start of a continuation.
+            after: dict[Ids, int] = {(): 0}
+            for number, stem in enumerate(_stems(continuations)):
+                for depth, token in enumerate(stem):
+                    after[stem[: depth + 1]] = len(predicting)
+                    predicting.append(len(tokens))
+                    tokens.append(token)
+                    places.append(length + depth)
+                    branches.append(kind + _KINDS * number)
+            targets.append(target(continuations, after))
         return Batch(
-            _padded(sum(text.branches, ()), size, 0),
+            _padded(tokens, size, 0),
             _padded(places, size, 0),
-            _padded(branches, size, 3),
+            _padded(branches, size, _PADDING),
             _padded(predicting, scored, length - 1),  # type: ignore[arg-type]
-            target(text.answer, 0),
-            target(text.foil, answer),
+            *targets,
         )
 
-    def target(tokens: Ids, before: int) -> Target:
-        rows = [0, *range(before + 1, before + len(tokens))]
-        real = np.arange(longest) < len(tokens)
-        return Target(_padded(tokens, longest, 0), _padded(rows, longest, 0), real)
+    def target(continuations: Sequence[Ids], after: dict[Ids, int]) -> Target:
+        tokens, rows = np.zeros((2, members, longest), np.int32)
+        real = np.zeros((members, longest), bool)
+        for member, ids in enumerate(continuations):
+            own = member, slice(len(ids))
+            tokens[own], real[own] = ids, True
+            rows[own] = [after[ids[:depth]] for depth in range(len(ids))]
+        return Target(tokens, rows, real) if members > 1 else Target(tokens[0], rows[0], real[0])
 
     return jax.tree.map(lambda *rows: np.stack(rows), *map(row, texts))
+
+
+def _stems(continuations: Sequence[Ids]) -> list[Ids]:
+    """Returns the branches that score some continuations. One serves all that it starts with."""
+    stems = sorted({ids[:-1] for ids in continuations if len(ids) > 1})
+    pairs = itertools.pairwise([*stems, ()])
+    return [stem for stem, following in pairs if following[: len(stem)] != stem]
 
 
 def _padded(values: Sequence[int], size: int, filler: int) -> Int[np.ndarray, "size"]:

@@ -1,60 +1,215 @@
-"""Pairs of prompts, and reading them or single prompts from JSON Lines or CSV."""
+"""Pairs of prompts, and reading them or single prompts from JSON Lines, JSON or CSV."""
 
+import ast
+import dataclasses
 import os
+import re
+import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from interventions import InputError
-from llm_jax.prompts import Prompt
-from llm_jax.tables import Table
+from interventions import InputError, suggest
+from llm_jax.encoder import Answer, Prompt
+from llm_jax.refusals import for_every_row
+from llm_jax.tables import Cell, Table
 
+PathLike = str | os.PathLike[str]
+Fields = Mapping[str, str] | None
 _PROMPT = ("prompt", "answer", "foil")
+_SCORED = ("answer", "foil")
+# Spreadsheets and pandas write a column of integers with gaps as 16435.0.
+_IDS = re.compile(r"\s*\d{1,9}(\.0+)?([\s,]+\d{1,9}(\.0+)?)*\s*")
+_NAMES_IDS = re.compile(r"(^|[\W_])(ids?|idx|index)$", re.IGNORECASE)
+# Lower ids are single bytes, which nobody gives by number.
+_COULD_BE_AN_ID = re.compile(r"[1-9]\d{2,5}(\.0+)?")
+_AWAITS_A_NUMBER = re.compile(r"[\d =$#(+*/-]\Z")
+_PASS_IDS = "If that is a token id, say so with ids (--ids)."
 
 
 class Pair(NamedTuple):
-    """Two prompts, what should follow the clean one, and a wrong answer."""
+    """Two prompts, what should follow the clean one, and perhaps a wrong answer.
+
+    A prompt is text or a list of token ids. So is an answer or a foil, which may also be a set
+    or a list of those: it is then scored by the summed probability of its members.
+    """
 
     clean: Prompt
     corrupt: Prompt
-    answer: Prompt
-    foil: Prompt
+    answer: Answer
+    foil: Answer | None = None
 
 
-def read_pairs(path: str | os.PathLike[str], limit: int | None = None) -> list[Pair]:
-    """Reads the first `limit` pairs of a UTF-8 file. Spaces in a field are kept: they are text."""
-    return Table("pair", Pair._fields).read(path, _pair, limit)
+def read_pairs(
+    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
+) -> list[Pair]:
+    """Reads the pairs in a UTF-8 file. Spaces in a field are kept: they are text.
+
+    Args:
+        path: JSON Lines, a JSON list (perhaps under one key) or CSV.
+        limit: Read only the first rows.
+        fields: The file's own names for any of the fields, as in `{"corrupt": "corrupted"}`.
+        ids: The answers and foils are token ids, even if written as numbers or in quotes.
+    """
+    table = Table("pair", Pair._fields[:3], ("foil",), columns=_checked(fields, Pair._fields))
+    return [Pair(*row) for row in _read(table, path, limit, ids)]
 
 
-def read_prompts(path: str | os.PathLike[str], limit: int | None = None) -> list[tuple[Any, ...]]:
-    """Reads each row's `prompt`, and its `answer` and `foil` or else None."""
-    return Table("prompt", _PROMPT[:1], _PROMPT[1:]).read(path, _prompt, limit)
+def read_prompts(
+    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
+) -> list[tuple[Any, ...]]:
+    """Reads each row's `prompt`, and its `answer` and `foil` or else None. See `read_pairs`."""
+    return _read(_prompts(fields), path, limit, ids)
 
 
-def read_either(path: str | os.PathLike[str], limit: int | None = None) -> list[Any]:
+def read_donors(
+    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
+) -> list[tuple[Any, ...]]:
+    """Reads prompts that go with other data. They may have its `fields` or the standard ones."""
+    table = dataclasses.replace(_prompts(_only(fields, _PROMPT)), or_standard=True)
+    return _read(table, path, limit, ids)
+
+
+def read_either(
+    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
+) -> list[Any]:
     """Reads a file of pairs, or of prompts."""
-    faults = []
-    for read in (read_pairs, read_prompts):
-        try:
-            return read(path, limit)
-        except InputError as error:
-            faults.append(str(error))
-    both = "The data is neither pairs nor prompts.\n  As pairs, {}\n  As prompts, {}"
-    raise InputError(both.format(*faults) if len(set(faults)) > 1 else faults[0])
+    named = _checked(fields, (*Pair._fields, "prompt"))
+    try:
+        return read_pairs(path, limit, fields=_only(named, Pair._fields), ids=ids)
+    except InputError as error:
+        if named.keys() - set(_PROMPT):
+            raise
+        as_pairs = str(error)
+    try:
+        return read_prompts(path, limit, fields=named, ids=ids)
+    except InputError as error:
+        both = f"The data is neither pairs nor prompts.\n  As pairs, {as_pairs}\n  As prompts, "
+        raise InputError(as_pairs if str(error) == as_pairs else f"{both}{error}") from None
 
 
-def _pair(values: list[Any], where: str) -> Pair:
-    _check(dict(zip(Pair._fields, values, strict=True)), where)
-    return Pair(*values)
+def _prompts(fields: Fields) -> Table:
+    return Table("prompt", _PROMPT[:1], _SCORED, columns=_checked(fields, _PROMPT))
 
 
-def _prompt(values: list[Any], where: str) -> tuple[Any, ...]:
-    given = zip(_PROMPT, values, strict=True)
-    _check({name: x for name, x in given if x is not None or name == "prompt"}, where)
-    return tuple(values)
+def _only(fields: Fields, kept: tuple[str, ...]) -> dict[str, str]:
+    return {field: column for field, column in (fields or {}).items() if field in kept}
 
 
-def _check(fields: dict[str, Any], where: str) -> None:
-    for name, value in fields.items():
-        if value in ("", None):
-            raise InputError(f"{where} has an empty {name}.")
-        if not isinstance(value, str | list):
-            raise InputError(f"{where} has {value!r} as its {name}. Write it as text, in quotes.")
+def _checked(fields: Any, known: tuple[str, ...]) -> dict[str, str]:
+    fields = {} if fields is None else fields
+    if not isinstance(fields, Mapping) or not all(isinstance(x, str) for x in fields.values()):
+        raise InputError(f"fields gives the file's names, like {{'foil': 'bad'}}; not {fields!r}.")
+    if stray := [field for field in fields if field not in known]:
+        raise InputError(
+            f"There is no field {stray[0]!r}. The field comes first, and then the file's name "
+            f"for it. {suggest(stray[0], known)}"
+        )
+    return dict(fields)
+
+
+def _read(table: Table, path: PathLike, limit: int | None, ids: bool) -> list[tuple[Any, ...]]:
+    """Returns each row's values. An optional field is in every row or in none."""
+    names = (*table.fields, *table.optional)
+    columns = [table.column_of(name).strip().lower() for name in names]
+    if twice := [name for name, x in zip(names, columns, strict=True) if columns.count(x) > 1]:
+        raise InputError(
+            f"{twice[0]} and {twice[1]} would both be read from {table.column_of(twice[0])!r}. "
+            "Give each its own column in fields (--fields)."
+        )
+
+    def parsed(values: list[Any], where: str) -> tuple[str, dict[str, Any]]:
+        row = dict(zip(names, values, strict=True))
+        for name, value in row.items():
+            if value in ("", None, []):
+                if name in table.fields:
+                    raise InputError(f"{where} has an empty {name}.")
+                row[name] = None
+                continue
+            what = f"{where} has {value!r:.60} as its {name}."
+            if name not in _SCORED:
+                row[name] = _prompt(value, what)
+            elif ids:
+                row[name] = _as_ids(value, what)
+            else:
+                row[name] = _answer(value, what, table.column_of(name), row[names[0]])
+        return where, row
+
+    def complete(where: str, row: dict[str, Any]) -> tuple[Any, ...]:
+        if lacking := [name for name in present if row[name] is None]:
+            raise InputError(f"{where} has an empty {lacking[0]}. Give every row one, or none.")
+        return tuple(row.values())
+
+    rows = table.read(path, parsed, limit)
+    present = [name for name in names if any(row[name] is not None for _, row in rows)]
+    try:
+        return for_every_row(complete, rows, "row")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _prompt(value: Any, what: str) -> Prompt:
+    if isinstance(value, Cell) and _is_ids(_written_list(value)):
+        raise InputError(
+            f"{what} CSV cannot say whether that is text or token ids. Use JSON Lines."
+        )
+    if not isinstance(value, str) and not _is_ids(value):
+        raise InputError(f"{what} Write it as text, in quotes, or as a list of token ids.")
+    return str(value) if isinstance(value, str) else value
+
+
+def _answer(value: Any, what: str, column: str, prompt: Prompt) -> Answer:
+    """Returns text, ids or a set of them. What may be either text or ids is refused."""
+    as_text = "If it is text, give it its leading space, or use JSON Lines."
+    if isinstance(value, Cell) and (listed := _written_list(value)):
+        if not all(isinstance(member, str) for member in listed):
+            raise InputError(f"{what} If those are token ids, say so with ids (--ids). {as_text}")
+        return listed
+    if isinstance(value, str):
+        if _NAMES_IDS.search(column) and _IDS.fullmatch(value):
+            raise InputError(f"{what} {_PASS_IDS} If it is text, rename the column {column!r}.")
+        expected = isinstance(prompt, str) and _AWAITS_A_NUMBER.search(prompt)
+        if isinstance(value, Cell) and _COULD_BE_AN_ID.fullmatch(value) and not expected:
+            raise InputError(f"{what} {_PASS_IDS} {as_text}")
+        return str(value)
+    if type(value) in (int, float):
+        raise InputError(
+            f'{what} {_PASS_IDS} If it is text, write it in quotes, with any space: " {value}".'
+        )
+    members = isinstance(value, list) and all(isinstance(x, str) or _is_ids(x) for x in value)
+    if not members and not _is_ids(value):
+        raise InputError(
+            f"{what} Write it as text in quotes, as token ids, or as a list of either."
+        )
+    return value
+
+
+def _as_ids(value: Any, what: str) -> Answer:
+    """Returns one sequence of token ids, or a list of them."""
+
+    def sequence(given: Any) -> list[int]:
+        if _is_ids(given):
+            return given
+        if not _IDS.fullmatch(text := str(given)):
+            raise InputError(f"{what} With ids (--ids) that must be a token id, or a list of them.")
+        return [int(float(number)) for number in re.findall(r"[\d.]+", text)]
+
+    value = (_written_list(value.strip()) or value) if isinstance(value, str) else value
+    if isinstance(value, list) and all(isinstance(x, str | list) for x in value):
+        return [sequence(member) for member in value]
+    return sequence(value)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(x) is int for x in value)
+
+
+def _written_list(text: str) -> list[Any] | None:
+    """Returns the list that a cell spells out, as JSON or pandas writes one. No code is run."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return found if isinstance(found, list) else None

@@ -10,15 +10,36 @@ import xarray as xr
 import interventions as iv
 from interventions.each import Each
 from interventions.positions import Positions
+from llm_jax.alignment import Direction, Paired, pair_up
+from llm_jax.encoder import Encoder
 from llm_jax.model import Decoder
 from llm_jax.pairs import Pair
-from llm_jax.prompts import Prompts, encode
+from llm_jax.prompts import Prompts
 
-Direction = Literal["denoise", "noise"]
 Receiver = Literal["logits", "q", "k", "v"]
-# A smaller gap between a pair's logit differences is rounding, and cannot be divided by.
+# A smaller mean gap between the prompts' scores is rounding, and cannot be divided by.
 _SMALLEST_GAP = 1e-3
-_OPTIONS = ("record", "seed", "precision", "lanes", "devices", "progress", "out")
+_SOURCES = ("source_layer", "source_step", "source_position")
+_RUNNING = ("steps", "seed", "precision", "lanes", "devices", "progress", "out")
+_SWEEPING = ("record", "by_step", *_RUNNING)
+_ATTRIBUTING = ("objective", *_RUNNING)
+_OF_READING = "It belongs to read_pairs."
+_OF_PATHS = "It belongs to path_patch."
+_OF_SWEEPS = "The pairs decide what is read and compared. For anything else, use iv.sweep."
+# What to do about a keyword that another function takes.
+_ELSEWHERE = {
+    "objective": "It belongs to attribution_patch; here, add a score of your own with metrics=.",
+    "integrate": "It belongs to attribution_patch.",
+    "metrics": "Attribution explains one number: pass it as objective=fn(output, example).",
+    "record": "Attribution makes no edited run to record. Use patch.",
+    "site": "The sender is always a head's output, z.",
+    "answer": "Each Pair has its own.",
+    "foil": "Each Pair has its own.",
+    **dict.fromkeys(("fields", "ids", "limit"), _OF_READING),
+    **dict.fromkeys(("receiver", "receiver_layer", "receiver_head", "through_mlps"), _OF_PATHS),
+    **dict.fromkeys(("donor", "under", "reference", "shard"), _OF_SWEEPS),
+}
+_OF_PAIRS = ("direction", "chat", "mid_word", "bos", "skip_unaligned")
 
 
 def patch(
@@ -30,6 +51,8 @@ def patch(
     metrics: Callable[..., Mapping[str, Any]] | None = None,
     chat: bool = False,
     mid_word: bool = False,
+    bos: bool = False,
+    skip_unaligned: bool = False,
     **where: Any,
 ) -> xr.Dataset:
     """Patches one prompt's activations into the other's run, a cell of a grid at a time.
@@ -44,14 +67,17 @@ def patch(
         metrics: `fn(output, example, unedited_output)`, whose dict joins the standard metrics.
         chat: As for `encode`.
         mid_word: As for `encode`.
+        bos: As for `encode`.
+        skip_unaligned: Leave out pairs whose tokens do not line up. The result's `row` then has
+            each example's place in `pairs`, and its `skipped` attribute lists the others.
         **where: Selectors that replace the grid's, such as `position=each([-2, -1])` or
             `head="all"`; and the options of `sweep`.
     """
-    run, donor = pair_prompts(model, pairs, direction, chat, mid_word)
-    options = _take_options(where)
+    paired = pair_up(Encoder(model, chat, mid_word, bos), pairs, direction, skip_unaligned)
+    options = _take_options("patch", model, where, _SWEEPING)
     where = _grid(model, site, where)
-    result = _exact(model, run, donor, iv.patch(site, donor=donor, **where), metrics, options)
-    return _with_tokens(result, run, donor, where["position"]).assign_attrs(direction=direction)
+    result = _exact(model, paired, iv.patch(site, donor=paired.donor, **where), metrics, options)
+    return _described(result, paired, where["position"])
 
 
 def path_patch(
@@ -59,13 +85,15 @@ def path_patch(
     pairs: Sequence[Pair],
     receiver: Receiver = "logits",
     *,
-    receiver_layer: int | None = None,
-    receiver_head: int | Sequence[int] | None = None,
+    receiver_layer: int | Each | None = None,
+    receiver_head: int | Sequence[int] | Each | None = None,
     through_mlps: bool = False,
     direction: Direction = "denoise",
     metrics: Callable[..., Mapping[str, Any]] | None = None,
     chat: bool = False,
     mid_word: bool = False,
+    bos: bool = False,
+    skip_unaligned: bool = False,
     **where: Any,
 ) -> xr.Dataset:
     """Patches each head's output along its direct path to a receiver, and along no other.
@@ -78,39 +106,39 @@ def path_patch(
         model: A decoder.
         pairs: From `read_pairs`, or a list of `Pair`.
         receiver: The logits; or the query, key or value input of a later head.
-        receiver_layer: That head's layer.
-        receiver_head: That query head, or several. Others that share its KV head are untouched.
+        receiver_layer: That head's layer. `each` adds a dimension.
+        receiver_head: That query head, or several together. `each` adds a dimension. Heads that
+            only share its KV head are untouched.
         through_mlps: Let the MLPs on the way respond, as the study of IOI in GPT-2 did.
     """
-    _choose("receiver", receiver, get_args(Receiver))
-    run, donor = pair_prompts(model, pairs, direction, chat, mid_word)
-    options, layers = _take_options(where), range(model.config.layers)
+    if receiver not in (receivers := get_args(Receiver)):
+        raise iv.InputError(f"There is no receiver {receiver!r}. {iv.suggest(receiver, receivers)}")
+    paired = pair_up(Encoder(model, chat, mid_word, bos), pairs, direction, skip_unaligned)
+    options = _take_options("path_patch", model, where, _SWEEPING)
     given = [value is not None for value in (receiver_layer, receiver_head)]
     if given != [receiver != "logits"] * 2:
         raise iv.InputError(
             "A q, k or v receiver needs a layer and a head; the logits take neither."
         )
-    if receiver_layer is not None:
-        if not 0 < abs(receiver_layer) < len(layers):
-            raise iv.InputError(f"The receiver's layer must be from 1 to {layers[-1]}.")
-        receiver_layer = layers[receiver_layer]
-        where = {"layer": iv.each(range(receiver_layer)), **where}
+    into: dict[str, Any] = {}
+    if receiver != "logits":
+        layer, last = _receiver_layer(receiver_layer, model.config.layers)
+        into = {"layer": layer, "head": _own_dimension(receiver_head, "receiver_head")}
+        where = {"layer": iv.each(range(last)), **where}
     frozen = map(iv.restore, ["z"] if through_mlps else ["z", "mlp_out"])
     where = _grid(model, "z", where)
-    edit = sent = iv.compose(*frozen, iv.patch("z", donor=donor, **where))
-    if receiver_layer is not None:
-        received = iv.patch(receiver, under=sent, layer=receiver_layer)
-        edit = iv.patch("z", under=received, layer=receiver_layer, head=receiver_head)
-    result = _exact(model, run, donor, iv.compose(edit, name="path_patch"), metrics, options)
+    edit = sent = iv.compose(*frozen, iv.patch("z", donor=paired.donor, **where))
+    if into:
+        edit = iv.patch("z", under=iv.patch(receiver, under=sent, layer=into["layer"]), **into)
+    result = _exact(model, paired, iv.compose(edit, name="path_patch"), metrics, options)
 
     # Describe the sender, not the edits that carry out the method.
+    chosen = where | {f"receiver_{axis}": selector for axis, selector in into.items()}
     labels: dict[str, Any] = {"site": "z", "receiver": receiver}
-    labels |= {axis: _label(v) for axis, v in where.items() if not isinstance(v, Each)}
-    if receiver_layer is not None:
-        labels |= {"receiver_layer": receiver_layer, "receiver_head": _label(receiver_head)}
+    labels |= {axis: _label(v) for axis, v in chosen.items() if not isinstance(v, Each)}
     stale = [a for a, v in where.items() if isinstance(v, Each) and v.name not in (None, a)]
     result = result.drop_vars(stale, errors="ignore").assign_coords(labels)
-    return _with_tokens(result, run, donor, where["position"]).assign_attrs(direction=direction)
+    return _described(result, paired, where["position"])
 
 
 def attribution_patch(
@@ -122,52 +150,86 @@ def attribution_patch(
     direction: Direction = "denoise",
     chat: bool = False,
     mid_word: bool = False,
+    bos: bool = False,
+    skip_unaligned: bool = False,
     **where: Any,
 ) -> xr.Dataset:
-    """Estimates the `logit_diff` grid of `patch` from gradients. See `interventions.attribute`."""
-    run, donor = pair_prompts(model, pairs, direction, chat, mid_word)
-    options = _take_options(where)
+    """Estimates a grid of `patch` from gradients. See `interventions.attribute`.
+
+    It explains `logit_diff`, or `log_prob` if there is no foil, or `objective=fn(output, example)`.
+    """
+    paired = pair_up(Encoder(model, chat, mid_word, bos), pairs, direction, skip_unaligned)
+    options = _take_options("attribution_patch", model, where, _ATTRIBUTING)
     where = _grid(model, site, where)
-    edit = iv.compose(iv.patch(site, donor=donor, **where), name="attribution_patch")
-    result = iv.attribute(model, run, edit, integrate=integrate, **options)
-    return _with_tokens(result, run, donor, where["position"]).assign_attrs(direction=direction)
+    edit = iv.compose(iv.patch(site, donor=paired.donor, **where), name="attribution_patch")
+    paired.require_aligned(model, [edit])
+    result = iv.attribute(model, paired.run, edit, integrate=integrate, **options)
+    return _described(result, paired, where["position"])
 
 
-def pair_prompts(
-    model: Decoder, pairs: Sequence[Pair], direction: str, chat: bool, mid_word: bool
-) -> tuple[Prompts, Prompts]:
-    """Returns the prompts that are run, and their donors."""
-    _choose("direction", direction, get_args(Direction))
-    if not isinstance(model, Decoder):
-        raise iv.InputError("Patching pairs of prompts needs a Llama, Qwen or Gemma model.")
-    pairs = [pairs] if isinstance(pairs, Pair) else pairs
-    if not pairs or not all(isinstance(pair, Pair) for pair in pairs):
-        raise iv.InputError("Give pairs as a list of Pair(clean, corrupt, answer, foil).")
-    cleans, corrupts, answer, foil = zip(*pairs, strict=True)
-    clean, corrupt = (
-        encode(model, prompts, answer=answer, foil=foil, chat=chat, mid_word=mid_word)
-        for prompts in (cleans, corrupts)
-    )
-    for number, (one, other) in enumerate(zip(clean.texts, corrupt.texts, strict=True)):
-        if (one.answer, one.foil) != (other.answer, other.foil):
-            raise iv.InputError(
-                f"Example {number}: the answer or foil has other tokens after the clean prompt "
-                "than after the corrupt one. End both prompts the same way."
-            )
-    return (corrupt, clean) if direction == "denoise" else (clean, corrupt)
+def normalised(result: xr.Dataset) -> xr.Dataset:
+    """Adds the main metric on a scale from the run's own mean, 0, to its reference's, 1.
+
+    `normalised_<m>` is (m - baseline_m) / mean(reference_m - baseline_m), where m is `logit_diff`,
+    or else `log_prob`. The mean is over the examples that have the cell. So its own mean over
+    examples is a ratio of means, which one pair with a small gap cannot decide.
+    """
+    metric = next((m for m in ("logit_diff", "log_prob") if f"reference_{m}" in result), None)
+    if metric is None:
+        raise iv.InputError(
+            "normalised needs logit_diff or log_prob, and its value in a reference. Give the "
+            "prompts their answers, and pass reference= to the sweep."
+        )
+    baseline = result[f"baseline_{metric}"]
+    gap = result[f"reference_{metric}"] - baseline
+    for prefix in ("", "baseline_", "reference_"):
+        moved = (result[prefix + metric] - baseline).where(gap.notnull())
+        gaps = gap.astype(float).where(moved.notnull())
+        scale = gaps.mean("example") if "example" in gaps.dims else gaps
+        scaled = moved / scale.where(abs(scale) > _SMALLEST_GAP)
+        result[f"{prefix}normalised_{metric}"] = scaled.astype(moved.dtype)
+    return result
 
 
-def _choose(name: str, value: str, options: Sequence[str]) -> None:
-    if value not in options:
-        raise iv.InputError(f"There is no {name} {value!r}. {iv.suggest(value, options)}")
+def _take_options(
+    function: str, model: Decoder, where: dict[str, Any], options: Sequence[str]
+) -> dict[str, Any]:
+    """Takes the engine's options out of some keywords, and refuses any that is no selector."""
+    axes = [axis for site in model.sites.values() for axis in (*site.loops, *site.axes)]
+    known = [*axes, *_SOURCES, *options, *_OF_PAIRS]
+    if stray := [name for name in where if name not in known]:
+        advice = _ELSEWHERE.get(stray[0]) or iv.suggest(stray[0], known)
+        raise iv.InputError(f"{function} does not take {stray[0]}=. {advice}")
+    return {name: where.pop(name) for name in options if name in where}
 
 
-def _take_options(where: dict[str, Any]) -> dict[str, Any]:
-    return {name: where.pop(name) for name in _OPTIONS if name in where}
+def _receiver_layer(given: Any, layers: int) -> tuple[int | Each, int]:
+    """Returns the receiver's layer, or those to take in turn, counted from 0; and the last one."""
+    if isinstance(given, Each):
+        values = [_receiver_layer(x, layers)[1] for x in given.values or range(1, layers)]
+        swept = dataclasses.replace(given, values=tuple(values))
+        return _own_dimension(swept, "receiver_layer"), max(values)
+    if isinstance(given, list | tuple | range | np.ndarray):
+        if len(listed := np.ravel(given).tolist()) == 1:
+            return _receiver_layer(listed[0], layers)
+        raise iv.InputError(
+            "receiver_layer takes one layer, since one receiver would change what a later one "
+            f"gets. To take them in turn, write receiver_layer=each({listed})."
+        )
+    if not isinstance(given, int | np.integer) or not 0 < abs(int(given)) < layers:
+        raise iv.InputError(f"The receiver's layer must be from 1 to {layers - 1}, not {given!r}.")
+    return (int(given) % layers,) * 2
+
+
+def _own_dimension(selector: Any, name: str) -> Any:
+    """Names a swept selector, which would otherwise vary together with the sender's."""
+    unnamed = isinstance(selector, Each) and selector.name is None
+    return dataclasses.replace(selector, name=name) if unnamed else selector
 
 
 def _grid(model: Decoder, site: Any, where: Mapping[str, Any]) -> dict[str, Any]:
-    first = site[0] if isinstance(site, list | tuple) and site else site
+    sites = site.values if isinstance(site, Each) else site
+    first = sites[0] if isinstance(sites, list | tuple) and sites else sites
     axes = model.sites[first].axes if first in model.sites else ()
     if axes and "position" not in axes:
         raise iv.InputError(f"{first!r} is outside the layers, so it has no grid. Use sweep.")
@@ -176,20 +238,16 @@ def _grid(model: Decoder, site: Any, where: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _exact(
-    model: Decoder, run: Prompts, donor: Prompts, edit: iv.Edit, extra: Any, options: dict[str, Any]
+    model: Decoder, paired: Paired, edit: iv.Edit, extra: Any, options: dict[str, Any]
 ) -> xr.Dataset:
-    metrics = dataclasses.replace(run.metrics, extra=extra)
-    return normalised(iv.sweep(model, run, edit, reference=donor, metrics=metrics, **options))
+    paired.require_aligned(model, [edit])
+    metrics = dataclasses.replace(paired.run.metrics, extra=extra)
+    result = iv.sweep(model, paired.run, edit, reference=paired.donor, metrics=metrics, **options)
+    return normalised(result)
 
 
-def normalised(result: xr.Dataset) -> xr.Dataset:
-    """Adds the logit difference on a scale from the run's own, 0, to its reference's, 1."""
-    gap = result.reference_logit_diff - result.baseline_logit_diff
-    gap = gap.where(abs(gap) > _SMALLEST_GAP)
-    for prefix in ("", "baseline_", "reference_"):
-        moved = result[f"{prefix}logit_diff"] - result.baseline_logit_diff
-        result[f"{prefix}normalised_logit_diff"] = moved / gap
-    return result
+def _described(result: xr.Dataset, paired: Paired, position: Any) -> xr.Dataset:
+    return paired.labelled(_with_tokens(result, paired.run, paired.donor, position))
 
 
 def _label(selector: Any) -> int | str:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,10 @@ from jaxtyping import Int
 from interventions import InputError
 from llm_jax import scoring
 from llm_jax.batch import Batch, Ids, Text, batch
+from llm_jax.encoder import Answer, Encoded, Encoder, Prompt
 from llm_jax.model import Decoder
+from llm_jax.refusals import for_every_row
 from llm_jax.vocabulary import Vocabulary
-
-Prompt = str | Sequence[int]
-# Scripts that put a space between words.
-_SPACED = ("LATIN", "GREEK", "CYRILLIC", "ARABIC", "HEBREW", "DEVANAGARI")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +30,12 @@ class Prompts:
     spans: tuple[Sequence[tuple[int, int]], ...]
     vocabulary: Vocabulary
 
+    @classmethod
+    def of(cls, rows: Sequence[Encoded], vocabulary: Vocabulary) -> "Prompts":
+        """Gathers examples that have been tokenised."""
+        texts, strings, spans = zip(*rows, strict=True)
+        return cls(texts, strings, spans, vocabulary)
+
     @property
     def ids(self) -> list[Ids]:
         """Each prompt's tokens."""
@@ -41,7 +44,7 @@ class Prompts:
     @property
     def extents(self) -> Int[np.ndarray, "example"]:
         """How many positions each takes, with what follows the prompt."""
-        return np.array([sum(map(len, text.branches)) for text in self.texts])
+        return np.array([text.extent for text in self.texts])
 
     @property
     def metrics(self) -> scoring.Metrics:
@@ -84,129 +87,54 @@ def encode(
     model: Decoder,
     prompts: str | Sequence[Prompt],
     *,
-    answer: str | Sequence[Prompt] | None = None,
-    foil: str | Sequence[Prompt] | None = None,
+    answer: str | Set[Any] | Sequence[Answer] | None = None,
+    foil: str | Set[Any] | Sequence[Answer] | None = None,
     chat: bool = False,
     mid_word: bool = False,
+    bos: bool = False,
 ) -> Prompts:
-    """Tokenises prompts. Each gets a BOS exactly if the tokenizer, or its chat template, adds one.
+    """Tokenises prompts. Each gets a BOS if the tokenizer, or its chat template, adds one.
 
     Args:
         model: Whose tokenizer to use.
         prompts: One string, or a list of strings or of lists of token ids.
-        answer: What should follow: one string for all, or a string or ids for each prompt.
-            It is tokenised together with its prompt, so it needs its leading space.
+        answer: What should follow. A list has one answer for each prompt, and a string or a
+            set is the answer to all. Text is tokenised together with its prompt, so it needs its
+            leading space. A set, such as `{" he", " she"}`, is scored by its summed probability.
         foil: A wrong answer to compare with, given the same way.
         chat: Make each prompt a user's turn, and open the assistant's.
-        mid_word: Allow an answer that goes on with the prompt's last word.
+        mid_word: Allow an answer that goes on with the prompt's last word or number.
+        bos: Start each prompt with the tokenizer's BOS, if it does not start so already.
     """
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not prompts:
         raise InputError("There are no prompts.")
     if foil is not None and answer is None:
         raise InputError("A foil needs an answer to be compared with.")
-    answers, foils = (
-        _for_each(answer, "answer", len(prompts)),
-        _for_each(foil, "foil", len(prompts)),
-    )
-    encoder, rows = _Encoder(model, chat, mid_word), []
-    for number, given in enumerate(zip(prompts, answers, foils, strict=True)):
+    answers = _for_each(answer, "answer", len(prompts))
+    foils = _for_each(foil, "foil", len(prompts))
+    encoder = Encoder(model, chat, mid_word, bos)
+
+    def encoded(number: int, *given: Any) -> Encoded:
         try:
-            rows.append(encoder(*given))
+            return encoder(*given)
         except InputError as error:
             raise InputError(f"Example {number}: {error}") from None
-    texts, strings, spans = zip(*rows, strict=True)
-    return Prompts(texts, strings, spans, model.vocabulary)
+
+    rows = zip(range(len(prompts)), prompts, answers, foils, strict=True)
+    return Prompts.of(for_every_row(encoded, rows, "prompt"), model.vocabulary)
 
 
 def _for_each(given: Any, name: str, count: int) -> Sequence[Any]:
-    values = [given] * count if given is None or isinstance(given, str) else list(given)
-    if len(values) != count or (given is not None and any(value is None for value in values)):
-        raise InputError(f"Give one {name} for all {count} prompts, or one for each.")
+    if given is None or isinstance(given, str | Set):
+        return [given] * count
+    values = list(given) if np.iterable(given) else []
+    if len(values) != count or any(value is None for value in values):
+        raise InputError(
+            f"Give one {name} for all {count} prompts, or a list with one for each. "
+            f"For several that each count as the {name}, give a set, such as {{' a', ' b'}}."
+        )
     return values
-
-
-@dataclasses.dataclass(frozen=True)
-class _Encoder:
-    model: Decoder
-    chat: bool
-    mid_word: bool
-
-    def __call__(self, prompt: Prompt, answer: Any, foil: Any) -> tuple[Text, str, Any]:
-        string, spans = "", ()
-        if isinstance(prompt, str) and prompt:
-            string = self._templated(prompt) if self.chat else prompt
-            ids, spans = self._tokenise(string)
-        else:
-            ids = self._ids(prompt, "prompt")
-            if self.chat:
-                raise InputError("a chat template needs the prompt as text, not as token ids.")
-        if len(ids) > (context := self.model.config.context):
-            raise InputError(f"the prompt has {len(ids):,} tokens; this model takes {context:,}.")
-        text = Text(
-            ids, self._next(string, ids, answer, "answer"), self._next(string, ids, foil, "foil")
-        )
-        if text.foil and text.answer == text.foil:
-            raise InputError("the answer and the foil are the same, so nothing tells them apart.")
-        return text, string, spans
-
-    def _templated(self, prompt: str) -> str:
-        tokenizer = self.model.vocabulary.tokenizer
-        if not tokenizer.chat_template:
-            raise InputError("this model has no chat template. Leave chat off.")
-        turn = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-
-    def _tokenise(self, string: str) -> tuple[Ids, Any]:
-        tokenizer = self.model.vocabulary.tokenizer
-        # A template, or the user, may have written the BOS already.
-        begun = self.chat or (tokenizer.bos_token and string.startswith(tokenizer.bos_token))
-        found = tokenizer(
-            string, add_special_tokens=not begun, return_offsets_mapping=True, verbose=False
-        )
-        return self._ids(found["input_ids"], "prompt"), found.get("offset_mapping", ())
-
-    def _next(self, string: str, ids: Ids, given: Any, name: str) -> Ids:
-        if given is None:
-            return ()
-        if not isinstance(given, str) or not given:
-            return self._ids(given, name)
-        if not string:
-            raise InputError(f"the prompt is token ids, so its {name} must be ids too.")
-        if not self.mid_word and _in_word(string[-1]) and _in_word(given[0]):
-            raise InputError(
-                f"the {name} {given!r} would join the prompt's last word, as "
-                f"{string.split()[-1] + given!r}. Write it with its space, as {' ' + given!r}; "
-                "or, if that is meant, allow it with mid_word (--mid-word)."
-            )
-        joined, _ = self._tokenise(string + given)
-        if joined[: len(ids)] != ids or joined == ids:
-            last, both = (
-                list(map(self.model.vocabulary.piece, each[len(ids) - 1 :]))
-                for each in (ids, joined)
-            )
-            hint = "Move the space to the start of the answer and the foil."
-            raise InputError(
-                f"the prompt ends in the token {last[0]!r}, but with its {name} {given!r} it ends "
-                f"in {both}. {hint if string[-1] == ' ' else 'End the prompt between two tokens.'}"
-            )
-        return joined[len(ids) :]
-
-    def _ids(self, given: Any, name: str) -> Ids:
-        ids = np.atleast_1d(np.asarray(given if name != "prompt" or np.ndim(given) else None))
-        if (isinstance(given, str) and not given) or not ids.size:
-            raise InputError(f"the {name} is empty.")
-        if ids.dtype.kind not in "iu" or ids.ndim > 1:
-            raise InputError(f"the {name} must be text or a list of token ids, not {given!r}.")
-        if len(bad := ids[(ids < 0) | (ids >= (vocab := self.model.config.vocab))]):
-            raise InputError(
-                f"the {name} has token {bad[0]}; this model's run from 0 to {vocab - 1}."
-            )
-        return tuple(ids.tolist())
-
-
-def _in_word(character: str) -> bool:
-    return character.isalpha() and unicodedata.name(character, "").startswith(_SPACED)
 
 
 def covering(spans: Sequence[tuple[int, int]], start: int, end: int) -> list[int]:

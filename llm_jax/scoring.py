@@ -1,9 +1,13 @@
-"""Scores one run of one prompt. An answer of several tokens is scored whole."""
+"""Scores one run of one prompt. An answer of several tokens is scored whole.
+
+A set of answers is scored by the log of its summed probability.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -28,7 +32,7 @@ def logit_diff(output: Output, example: Batch) -> Score:
     For single tokens, that is the difference of their logits.
     """
     answer, foil = example.answer, example.foil
-    # Both first tokens are read at the prompt's end, where the normaliser cancels.
+    # All first tokens are read at the prompt's end, where the normaliser cancels.
     scores = output.log_probs.at[0].set(output.logits[0].astype(jnp.float32))
     return _total(scores, answer) - _total(scores, foil)
 
@@ -40,7 +44,8 @@ def kl(output: Output, other: Output) -> Score:
 
 
 def _total(scores: Float[Array, "scored token"], target: Target) -> Score:
-    return jnp.where(target.real, scores[target.rows, target.tokens], 0).sum()
+    totals = jnp.where(target.real, scores[target.rows, target.tokens], 0).sum(-1)
+    return jax.nn.logsumexp(totals, where=target.real[:, 0]) if totals.ndim else totals
 
 
 @dataclasses.dataclass(frozen=True)

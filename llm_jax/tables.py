@@ -2,22 +2,30 @@
 
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from interventions import InputError
+from llm_jax.refusals import for_every_row
 
 MOST_BYTES = 200_000_000
 _SEPARATORS = ",\t;|"
+_LINES_ABOVE_HEADER = 100
 Row = TypeVar("Row")
-# Where a row stands, such as "line 3", and its value for each field.
-Found = Iterator[tuple[str, list[Any]]]
+# Where a row stands, such as "line 3", and a call that gives its value for each field or says
+# what is wrong with it. A bad row so does not keep the later ones from being checked.
+Found = Iterator[tuple[str, Callable[[], list[Any]]]]
+
+
+class Cell(str):
+    """A field of a CSV file. Unlike one in JSON, it may be a number or a list, written out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +38,9 @@ class Table:
         optional: Those that are None if they are missing.
         spaces_matter: Refuse CSV in which a field's leading space may be padding.
         plain: If given, it splits each line of a file that is not JSON and has no header.
+        columns: The file's own names for some of the fields. None if the user cannot give any.
+        or_standard: A file without one of those columns may use the field's own name, or
+            leave out an optional field.
     """
 
     noun: str
@@ -37,6 +48,8 @@ class Table:
     optional: tuple[str, ...] = ()
     spaces_matter: bool = True
     plain: Callable[[str], list[str]] | None = None
+    columns: Mapping[str, str] | None = None
+    or_standard: bool = False
 
     def read(
         self, path: str | os.PathLike[str], make: Callable[[list[Any], str], Row], limit: int | None
@@ -51,7 +64,7 @@ class Table:
             # A line break inside a prompt is the same whichever system saved the file.
             text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
             found = itertools.islice(self._rows(text, Path(path).suffix.lower()), limit)
-            if not (rows := [make(values, where) for where, values in found]):
+            if not (rows := for_every_row(lambda at, values: make(values(), at), found, "row")):
                 raise InputError(f"it holds no {self.noun}s.")
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -63,20 +76,46 @@ class Table:
             raise InputError(f"{path}: {error}") from None
         return rows
 
+    def column_of(self, field: str) -> str:
+        """Returns what the file calls a field."""
+        return (self.columns or {}).get(field, field)
+
     def _rows(self, text: str, suffix: str) -> Found:
         # A JSON string holds no line break, so these lines cannot be part of a prompt.
         bare = re.sub(r"(?m)^[ \t]*(#|//|```).*", "", text)
         if bare.lstrip().startswith(("{", "[")):
             return self._json(bare)
+        top = bare.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
         lines = list(io.StringIO(text))
-        for (number, line), separator in itertools.product(enumerate(lines[:100]), _SEPARATORS):
-            named = {_name(field) for field in line.split(separator)} & set(self.fields)
-            if len(named) >= min(len(self.fields), 2):
+        # A header may itself start with "#", as the name of a column of row numbers.
+        for (number, line), separator in itertools.product(
+            enumerate(lines[: len(top)]), _SEPARATORS
+        ):
+            opens_block = not number or not top[number - 1].strip(_SEPARATORS + " ")
+            if self._is_header(line.rstrip("\n").split(separator), opens_block):
                 return self._csv(lines, number, separator)
         if self.plain and suffix not in (".csv", ".tsv"):
             numbered = enumerate(bare.split("\n"), 1)
-            return ((f"line {n}", self.plain(line)) for n, line in numbered if line.strip())
-        raise InputError(f"it is not JSON Lines, and no header names {', '.join(self.fields)}.")
+            split = self.plain
+            return ((f"line {n}", functools.partial(split, x)) for n, x in numbered if x.strip())
+        wanted = ", ".join(map(self.column_of, self.fields))
+        fault = f"it is not JSON, and no header names {wanted}."
+        if header := _likeliest_header(top):
+            fault += f" Its columns are: {', '.join(header)}.{self._advice(header)}"
+        raise InputError(fault)
+
+    def _is_header(self, cells: Sequence[str], opens_block: bool) -> bool:
+        names = set(map(_name, cells))
+        named = [field for field in self.fields if self._name_in(names, field) in names]
+        if len(named) < min(len(self.fields), 2):
+            return False
+        if not self.plain:
+            return True
+        # Among plain lines, a sentence such as "Hook, line, and sinker" must not pass for one.
+        padded = any(cell.startswith(" ") for cell in cells)
+        if len(cells) > 1 and not padded:
+            return True
+        return opens_block and not any(" " in name for name in names)
 
     def _json(self, text: str) -> Found:
         # Objects come as tuples of their items, so that a repeated key is seen.
@@ -87,55 +126,108 @@ class Table:
                 value, at = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
                 raise InputError(f"line {error.lineno} is not JSON: {error.msg}.") from None
-            except RecursionError:
-                raise InputError(f"line {line} is nested too deeply to be a {self.noun}.") from None
+            except (RecursionError, ValueError):
+                raise InputError(f"line {line} is too deep or long to be a {self.noun}.") from None
+            value = self._unwrapped(value, line)
             for number, items in enumerate(value if isinstance(value, list) else [value]):
                 where = f"item {number}" if isinstance(value, list) else f"line {line}"
-                if not isinstance(items, tuple):
-                    raise InputError(f"{where} is not an object with {', '.join(self.fields)}.")
-                columns = self._columns([name for name, _ in items], where)
-                yield where, [None if column is None else items[column][1] for column in columns]
+                yield where, functools.partial(self._from_object, items, where)
             line += text.count("\n", start, at)
+
+    def _unwrapped(self, value: Any, line: int) -> Any:
+        """Returns the list of rows in an object such as {"prompts": [...]}, or else the value."""
+        if not isinstance(value, tuple):
+            return value
+        lists = {
+            key: x for key, x in value if isinstance(x, list) and x and isinstance(x[0], tuple)
+        }
+        others = {_name(key) for key, _ in value if key not in lists}
+        if not lists or any(self._name_in(others, field) in others for field in self.fields):
+            return value
+        if len(lists) > 1:
+            raise InputError(
+                f"line {line} has a list of rows under each of {', '.join(lists)}. "
+                "Save the one that you want as a file of its own."
+            )
+        return next(iter(lists.values()))
+
+    def _from_object(self, items: Any, where: str) -> list[Any]:
+        if not isinstance(items, tuple):
+            raise InputError(f"{where} is not an object with {', '.join(self.fields)}.")
+        places = self._places([name for name, _ in items], where)
+        return [None if place is None else items[place][1] for place in places]
 
     def _csv(self, lines: list[str], above: int, separator: str) -> Found:
         rows = csv.reader(
             lines[above:], delimiter=separator, strict=True, skipinitialspace=not self.spaces_matter
         )
+
+        def values(row: list[str], where: str) -> list[Any]:
+            if len(row) != len(header):
+                raise InputError(
+                    f"{where} has {len(row)} fields and the header has {len(header)}. "
+                    f"Put a field that holds {separator!r} in double quotes."
+                )
+            cells = [None if place is None else Cell(row[place]) for place in places]
+            if self.spaces_matter and any("\xa0" in x and " " not in x for x in cells if x):
+                raise InputError(
+                    f"{where} has no-break spaces in place of spaces, which a model reads as "
+                    "other tokens. Replace them; or, if they are meant, use JSON Lines."
+                )
+            return cells
+
         try:
             header = next(rows)
-            columns = self._columns(header, f"line {above + 1}")
-            if any(header[column].startswith(" ") for column in columns if column is not None):
+            places = self._places(header, f"line {above + 1}")
+            if any(header[place].startswith(" ") for place in places if place is not None):
                 raise InputError(
                     "its header has spaces after the separators, so a space that starts a prompt "
                     "or an answer cannot be told from padding. Remove the padding, or use "
                     "JSON Lines."
                 )
             for row in rows:
-                where = f"line {above + rows.line_num}"
-                if not "".join(row).strip() or row in (header, ["```"]):
-                    continue
-                if len(row) != len(header):
-                    raise InputError(
-                        f"{where} has {len(row)} fields and the header has {len(header)}. "
-                        f"Put a field that holds {separator!r} in double quotes."
-                    )
-                values = [None if column is None else row[column] for column in columns]
-                if self.spaces_matter and any("\xa0" in x and " " not in x for x in values if x):
-                    raise InputError(
-                        f"{where} has no-break spaces in place of spaces, which a model reads as "
-                        "other tokens. Replace them; or, if they are meant, use JSON Lines."
-                    )
-                yield where, values
+                if "".join(row).strip() and row not in (header, ["```"]):
+                    where = f"line {above + rows.line_num}"
+                    yield where, functools.partial(values, row, where)
         except csv.Error as error:
             raise InputError(f"line {above + rows.line_num} cannot be read: {error}.") from None
 
-    def _columns(self, fields: list[str], where: str) -> list[int | None]:
-        names, wanted = list(map(_name, fields)), (*self.fields, *self.optional)
-        for name in wanted:
-            if names.count(name) > 1 or (name not in names and name in self.fields):
-                fault = "more than one" if name in names else "no"
-                raise InputError(f"{where} has {fault} {name!r}. It has: {', '.join(fields)}.")
-        return [names.index(name) if name in names else None for name in wanted]
+    def _name_in(self, names: Sequence[str] | set[str], field: str) -> str:
+        """Returns the name to look for among those of a row."""
+        own = _name(self.column_of(field))
+        return field if self.or_standard and own not in names else own
+
+    def _places(self, found: list[str], where: str) -> list[int | None]:
+        """Returns the place of each field among a header's columns or an object's keys."""
+        names, places = list(map(_name, found)), list[int | None]()
+        for field in (*self.fields, *self.optional):
+            name = self._name_in(names, field)
+            needed = field in self.fields or (
+                field in (self.columns or {}) and not self.or_standard
+            )
+            has = f"It has: {', '.join(found)}."
+            if names.count(name) > 1:
+                raise InputError(f"{where} has more than one {name!r}. {has}")
+            if name not in names and needed:
+                missing = self.column_of(field)
+                raise InputError(f"{where} has no {missing!r}. {has}{self._advice(found)}")
+            places.append(names.index(name) if name in names else None)
+        return places
+
+    def _advice(self, found: Sequence[str]) -> str:
+        """Says how to name the file's own columns for the fields that it seems to lack."""
+        if self.columns is None:
+            return ""
+        names, every = set(map(_name, found)), (*self.fields, *self.optional)
+        lacking = [field for field in every if self._name_in(names, field) not in names]
+        return f" Say which is which with fields (--fields {'=NAME,'.join(lacking)}=NAME)."
+
+
+def _likeliest_header(lines: Sequence[str]) -> list[str]:
+    """Returns the cells of the first line that has several, or else of the first line."""
+    split = [max((line.split(each) for each in _SEPARATORS), key=len) for line in lines]
+    filled = [[cell.strip().strip('"')[:40] for cell in cells if cell.strip()] for cells in split]
+    return max(filled, key=lambda cells: min(len(cells), 3), default=[])
 
 
 def _name(field: str) -> str:

@@ -20,8 +20,10 @@ from interventions import budget
 from interventions.costs import Estimate
 from interventions.results import tables
 from interventions.store.folders import CHUNKS
+from llm_jax import alignment
 
-_FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out")
+_FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out", "fields")
+_SWITCHES = ("ids", "bos", "mid_word", "skip_unaligned")
 
 
 def run(command: arguments.Sweep) -> None:
@@ -40,7 +42,7 @@ def run(command: arguments.Sweep) -> None:
         out = (out or Path("runs", command.spec.stem)) / "shard-{}-of-{}".format(*shard)
     with terminal.spinner("Checking"):
         model = convert.outline(spec.model, memory=memory, **how)
-        given, job = inputs.arguments(spec, command.spec, model)
+        given, job, pairs = inputs.arguments(spec, command.spec, model)
         given |= {"shard": shard, "devices": jax.devices()}
         if command.dry_run or isinstance(model, llm_jax.Decoder):
             place = out or Path("runs", command.spec.stem)
@@ -54,9 +56,8 @@ def run(command: arguments.Sweep) -> None:
             model = convert.load(spec.model, **how)
     job = {"command": "sweep", **loading.fingerprint(model), **job}
     job |= {"shard": "{}/{}".format(*shard)} if command.shard else {}
-    manifest = folders.describe(
-        job, {"model": spec.model, "data": spec.data, "spec": str(command.spec)}
-    )
+    sources = {"model": spec.model, "data": spec.data, "spec": str(command.spec)}
+    manifest = folders.describe(job, sources | ({"pairs": pairs} if pairs else {}))
     with folders.claimed(out, command.spec.stem, manifest) as folder:
         with terminal.progress_bar(f"Running {job['examples']:,} examples") as progress:
             result = iv.sweep(model, out=folder, progress=progress, **given)
@@ -90,6 +91,8 @@ def merge(command: arguments.Merge) -> None:
     }
     for found in manifests:
         folders.note_environments(manifest, found)
+        # A shard from an earlier version does not say which prompt ran.
+        manifest["sources"] = found["sources"] | manifest["sources"]
     with folders.claimed(out, "merged", manifest) as folder:
         with terminal.spinner(f"Merging {len(shards)} shards"):
             result = iv.merge(shards, folder)
@@ -100,6 +103,7 @@ def _read(command: arguments.Sweep) -> Spec:
     spec = Spec.read(command.spec).beside(command.spec)
     given = {name: x for name, x in dataclasses.asdict(command).items() if name in _FLAGS}
     given = {n: str(x) if isinstance(x, Path) else x for n, x in given.items() if x is not None}
+    given |= {name: True for name in _SWITCHES if getattr(command, name)}
     return Spec.checked(spec.model_dump(exclude_unset=True) | given, "The command line")
 
 
@@ -132,14 +136,16 @@ def _show(cost: Estimate, folder: Path) -> None:
 def _publish(folder: Path, manifest: dict[str, Any], result: xr.Dataset, data: Any = None) -> None:
     """Writes the tables and the report. Streamed records stay where they are."""
     result = result.drop_vars([name for name, x in result.items() if "chunks" in x.encoding])
-    if "reference_logit_diff" in result:
+    if pairs := manifest["sources"].get("pairs"):
+        result = alignment.labelled(result, **pairs)
+    if "reference_logit_diff" in result or "reference_log_prob" in result:
         result = llm_jax.normalised(result)
-    summary = analysis.summarise(result, seed=manifest["job"]["seed"])
+    summary = analysis.summarise(result)
     output.publish(
         folder,
         manifest,
         result,
-        tables(result),
+        (output.with_file_rows(rows, result) for rows in tables(result)),
         summary,
         report.report(result, summary, data if isinstance(data, Grids) else None),
     )

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import interventions as iv
 import llm_jax
@@ -13,9 +13,11 @@ from experiments.sweep.spec import Spec
 from experiments.sweep.tables import Reader
 from hrm_jax import tasks
 from interventions.trees import digest
-from llm_jax import pairs, patching
+from llm_jax import alignment, pairs
+from llm_jax.encoder import Encoder
 
-_FOR_DECODERS = ("direction", "chat", "mid_word")
+_FOR_PAIRS = ("direction", "skip_unaligned")
+_FOR_DECODERS = (*_FOR_PAIRS, "chat", "mid_word", "bos", "fields", "ids")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +40,29 @@ class Chosen:
         return {name: scores[name] for name in self.names}
 
 
-def arguments(spec: Spec, file: Path, model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the arguments of `sweep` that a file decides, and their part of a manifest."""
-    data, donors, read = _examples(spec, model)
+class Inputs(NamedTuple):
+    """What a sweep file decides.
+
+    Attributes:
+        given: The arguments of `sweep`.
+        job: Their part of a manifest.
+        pairs: For the report: which prompt of each pair runs, and which pairs were skipped.
+            None if the data is not pairs.
+    """
+
+    given: dict[str, Any]
+    job: dict[str, Any]
+    pairs: dict[str, Any] | None
+
+
+def arguments(spec: Spec, file: Path, model: Any) -> Inputs:
+    """Reads the data, and checks the conditions and records against a model's sites."""
+    data, paired, read = _examples(spec, model)
+    donors = {alignment.prompt_names(paired.direction)[1]: paired.donor} if paired else {}
     reader = Reader(model.sites, len(data), file.parent, read, donors)
     edits = _each_table(reader.edit, spec.conditions, f"{file}, condition")
+    if paired:
+        paired.require_aligned(model, edits)
     names = [name.strip().lower().removeprefix("normalised_") for name in spec.metrics or ()]
     given = {
         "data": data,
@@ -63,7 +83,10 @@ def arguments(spec: Spec, file: Path, model: Any) -> tuple[dict[str, Any], dict[
         **plain,
         "steps": spec.steps or model.num_steps,
     }
-    return given | plain | {"lanes": spec.lanes}, job
+    if paired and paired.skipped is not None:
+        job["skipped_rows"] = [pair["row"] for pair in paired.skipped]
+    about = {"direction": paired.direction, "skipped": paired.skipped} if paired else None
+    return Inputs(given | plain | {"lanes": spec.lanes}, job, about)
 
 
 def _arrays(examples: Any) -> Any:
@@ -81,18 +104,20 @@ def _each_table(read: Callable[[Any], Any], tables: Sequence[Any], where: str) -
     return found
 
 
-def _examples(spec: Spec, model: Any) -> tuple[Any, Mapping[str, Any], Callable[[Path], Any]]:
-    """Returns the examples, the donors that have names, and a way to read more."""
+def _examples(spec: Spec, model: Any) -> tuple[Any, alignment.Paired | None, Callable[[Path], Any]]:
+    """Returns the examples; their pairs, if they have any; and a way to read a file of donors."""
     if not isinstance(model, llm_jax.Decoder):
         if stray := [name for name in _FOR_DECODERS if name in spec.model_fields_set]:
             raise iv.InputError(
                 f"{stray[0]} is a setting for decoders, and {spec.model} is not one."
             )
         read = functools.partial(tasks.read, model.config, limit=spec.limit)
-        return read(spec.data), {}, read
+        return read(spec.data), None, read
     if spec.data == "bundled":
         raise iv.InputError("A decoder needs data: a file of pairs, or of prompts.")
-    text = {"chat": spec.chat, "mid_word": spec.mid_word}
+    text = {"chat": spec.chat, "mid_word": spec.mid_word, "bos": spec.bos}
+    reading: dict[str, Any] = {"limit": spec.limit, "fields": spec.fields, "ids": spec.ids}
+    rows, paired = pairs.read_either(spec.data, **reading), None
 
     def encoded(rows: Sequence[Any]) -> llm_jax.Prompts:
         prompts, *columns = zip(*rows, strict=True)
@@ -100,12 +125,20 @@ def _examples(spec: Spec, model: Any) -> tuple[Any, Mapping[str, Any], Callable[
         return llm_jax.encode(model, prompts, answer=answer, foil=foil, **text)
 
     def read_donors(path: Path) -> llm_jax.Prompts:
-        return encoded(pairs.read_prompts(path, spec.limit))
+        donors = pairs.read_donors(path, **reading)
+        if not paired or not paired.skipped or len(donors) == 1:
+            return encoded(donors)
+        if len(donors) != len(rows):
+            raise iv.InputError(
+                f"{path} has {len(donors)} donors for {len(rows)} pairs. Give one for all, or one "
+                "for each, also for those that are skipped."
+            )
+        return encoded([donors[n] for n in alignment.kept_rows(len(paired.run), paired.skipped)])
 
-    rows = pairs.read_either(spec.data, spec.limit)
-    if not isinstance(rows[0], llm_jax.Pair):
-        if "direction" in spec.model_fields_set:
-            raise iv.InputError(f"direction is a setting for pairs, and {spec.data} holds prompts.")
-        return encoded(rows), {}, read_donors
-    run, donor = patching.pair_prompts(model, rows, spec.direction, **text)
-    return run, {"clean" if spec.direction == "denoise" else "corrupt": donor}, read_donors
+    if isinstance(rows[0], llm_jax.Pair):
+        encoder = Encoder(model, **text)
+        paired = alignment.pair_up(encoder, rows, spec.direction, spec.skip_unaligned)
+        return paired.run, paired, read_donors
+    if stray := [name for name in _FOR_PAIRS if name in spec.model_fields_set]:
+        raise iv.InputError(f"{stray[0]} is a setting for pairs, and {spec.data} holds prompts.")
+    return encoded(rows), None, read_donors

@@ -7,11 +7,12 @@ import pandas as pd
 import xarray as xr
 
 import analysis
-from experiments import solve
+from experiments import patching_report, solve
 from experiments.report import Report, Section
 from hrm_jax.grids import Grids
 from interventions import InputError
 from interventions.results import describe
+from llm_jax.alignment import prompt_names
 
 _STRONGEST, _MOST_PLOTS, _MOST_PLOTTED = 10, 3, 20_000
 
@@ -20,9 +21,12 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> 
     """Reports the unedited scores, a plot of the first metrics, and the strongest conditions."""
     unedited, edited = summary[summary.edit == "none"], summary[summary.edit != "none"]
     levels = pd.DataFrame({"Metric": unedited.metric, "Unedited mean": _intervals(unedited, "")})
-    count = f"{result.sizes['example']:,} examples"
+    ran, skipped = _what_ran(result), patching_report.skipped(result)
+    count = f"{result.sizes['example']:,} {ran}"
+    left_out = [section.text for section in skipped]
     if summary.empty:
-        return Report("A sweep", [f"{count} ran. No metric is a single number."], levels, [])
+        findings = [f"{count} ran. No metric is a single number.", *left_out]
+        return Report("A sweep", findings, levels, skipped)
     main = summary.metric.iloc[0]
     cells = edited[edited.metric == main]
     findings = [f"Unedited, {main} averages {levels.iloc[0, 1]} over {count}."]
@@ -32,13 +36,15 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> 
         top = cells.iloc[np.argsort(-cells.change.abs().to_numpy(), kind="stable")[:_STRONGEST]]
         labels = top.loc[:, :"metric"].drop(columns=["metric", "condition"], errors="ignore")
         columns = {"Condition": list(map(describe, labels.to_dict("records")))}
-        table = pd.DataFrame(columns | {f"Change in {main}": _intervals(top, "corrected_")})
+        on = f" on the {ran}" if "direction" in result.attrs else ""
+        table = pd.DataFrame(columns | {f"Change in {main}{on}": _intervals(top, "corrected_")})
         clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
         findings.append(
-            f"{clear:,} of {len(cells):,} conditions clearly change it, after correction."
+            f"{clear:,} of {len(cells):,} conditions clearly change it{on}, after correction."
             if result.sizes["example"] > 1
             else "One example gives no intervals."
         )
+        findings += _which_prompt(result)
         about = "With 95% intervals that hold for all conditions at once (Student, Bonferroni)."
         sections.insert(0, Section("The strongest conditions", about, table=table))
     about = (
@@ -52,7 +58,28 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> 
             text = about * (not plots) if len(cells) else ""
             plots.append(Section(metric, text, analysis.plot(result, metric)))
     boards = solve.stepping(result, puzzles) if puzzles else []
-    return Report("A sweep", findings, table, plots + boards + sections)
+    return Report("A sweep", findings + left_out, table, plots + boards + sections + skipped)
+
+
+def _what_ran(result: xr.Dataset) -> str:
+    if "direction" in result.attrs:
+        return f"{prompt_names(result.direction)[0]} prompts"
+    return "examples"
+
+
+def _which_prompt(result: xr.Dataset) -> list[str]:
+    """Says which prompt of a pair the edits acted on, since the signs of effects depend on it."""
+    if "direction" in result.attrs:
+        run, other = prompt_names(result.direction)
+        reverse = "noise" if result.direction == "denoise" else "denoise"
+        return [
+            f"Every edit acted on the {run} prompt. To edit the {other} one, set direction = "
+            f'"{reverse}".'
+        ]
+    if any(str(name).startswith("reference_") for name in result.data_vars):
+        # Shards from an earlier version do not record it.
+        return ['Every edit acted on the corrupt prompt, unless the file set direction = "noise".']
+    return []
 
 
 def _intervals(rows: pd.DataFrame, kind: str) -> list[str]:

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, PositiveInt, field_validator, model_validator
 
+from experiments import flags
 from interventions.settings import Settings
+from llm_jax.alignment import Direction
 from llm_jax.config import DType
-from llm_jax.patching import Direction
 
 # OWNER/NAME, then perhaps @REVISION, then perhaps :FILE.
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[^:]+)?(:.+)?")
@@ -36,6 +37,10 @@ class Spec(Settings):
     direction: Direction = "denoise"
     chat: bool = False
     mid_word: bool = False
+    bos: bool = False
+    fields: dict[str, str] = Field(default_factory=dict)
+    ids: bool = False
+    skip_unaligned: bool = False
 
     dtype: DType = "float32"
     precision: Literal["highest", "high", "default"] = "highest"
@@ -46,6 +51,11 @@ class Spec(Settings):
     @classmethod
     def _one_as_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | dict) else value
+
+    @field_validator("fields", mode="before")
+    @classmethod
+    def _as_the_flag(cls, value: Any) -> Any:
+        return flags.fields(value) if isinstance(value, str) else value
 
     @model_validator(mode="before")
     @classmethod

@@ -58,6 +58,15 @@ def test_a_bad_pair_is_named_by_its_line(text, message, tmp_path):
         couplets.read_pairs(written(tmp_path, "p.txt", f"By night\tBy day\n{text}\n"))
 
 
+@pytest.mark.parametrize("odd", ["Hook, line, and sinker in the sea", "Call, text, line, or write"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_line_with_commas_is_not_a_header(odd, place, tmp_path):
+    lines = [*LINES[:place], odd, *LINES[place:]]
+    path = written(tmp_path, "a.txt", "\n".join(lines))
+    assert [line.text for line in couplets.read_lines(path)] == lines
+    assert couplets.read_passages(path) == lines
+
+
 def test_a_csv_without_the_column_is_not_read_as_verse(tmp_path):
     with pytest.raises(iv.InputError, match="no header names line"):
         couplets.read_lines(written(tmp_path, "a.csv", "verse,family\nInto the night,light\n"))

@@ -1,5 +1,6 @@
 """`scanlens patch`, as a user runs it."""
 
+import hashlib
 import json
 import os
 import re
@@ -52,8 +53,11 @@ def test_every_file_holds_the_grid(patch, gemma, tmp_path):
     first = cells.query("example == 0 and layer == 0")
     assert "".join(first.token) == "<s>" + PAIRS[0]["corrupt"]
     # Only the name differs, so patching its embedding gives the clean run.
+    gaps = (expected.reference_logit_diff - expected.baseline_logit_diff).values
     np.testing.assert_allclose(
-        first.normalised_logit_diff.astype(float), first.token == " Mary", atol=1e-5
+        first.normalised_logit_diff.astype(float),
+        (first.token == " Mary") * gaps[0] / gaps.mean(),
+        atol=1e-4,
     )
 
     summary = rows("summary").query("metric == 'logit_diff' and edit == 'patch'")
@@ -105,6 +109,8 @@ def test_flags_mean_what_the_arguments_do(patch, gemma, flags, function, argumen
         ("--layer 3-1", "runs backwards"),
         ("--position 99", "is not in example 0"),
         ("--head 1", "head"),
+        ("--fields corrupted", "a form like corrupt=corrupted"),
+        ("--fields foil=bad", "3 of 3 rows"),
         ("--last 1 --position 0", "Give one of"),
         ("--holding drink", "is not in example 1"),
         ("--receiver q:1.1", "need --method path"),
@@ -117,9 +123,35 @@ def test_a_mistake_is_named_before_anything_is_written(patch, flags, message, ca
     assert not (tmp_path / "o").exists()
 
 
+def test_a_published_file_with_every_reading_flag(patch, gemma, tmp_path, capsys):
+    odd = PAIRS[0] | {"corrupt": "When <i> John and Mary gave a drink to"}
+    given = [PAIRS[0], odd, PAIRS[1]]
+    published = [{"x": p["clean"], "y": p["corrupt"], "answer": 7 + n} for n, p in enumerate(given)]
+    flags = ["--fields", "clean=x,corrupt=y", "--ids", "--bos", "--site", "z"]
+    assert patch(*flags, pairs=[{"prompts": published}]) == 2
+    assert "1 of 3 pairs" in capsys.readouterr().err
+    assert patch(*flags, "--skip-unaligned", pairs=[{"prompts": published}]) == 0
+    kept = [llm_jax.Pair(p["x"], p["y"], [p["answer"]]) for p in published[::2]]
+    expected, stored = llm_jax.patch(gemma, kept, "z"), xr.load_dataset("o/results.nc")
+    np.testing.assert_array_equal(stored.normalised_log_prob, expected.normalised_log_prob)
+    assert set(zip(rows().example, rows().row, strict=True)) == {(0, 0), (1, 2)}
+    shown = capsys.readouterr().out
+    assert f"log-probability averages {float(expected.baseline_log_prob.mean()):+.4f}" in shown
+    assert "1 of 3 pairs were left out" in shown
+    assert "When &lt;i&gt; John" in (tmp_path / "o" / "report.html").read_text()
+
+
+def test_flags_that_are_not_set_stay_out_of_the_job(patch, tmp_path):
+    assert patch("--site", "z") == 0
+    job = json.loads((tmp_path / "o" / "manifest.json").read_text())["job"]
+    assert not job.keys() & {"fields", "ids", "bos", "skip_unaligned"}
+    listed = json.dumps([list(pair.values()) for pair in PAIRS])
+    assert job["data_sha256"] == hashlib.sha256(listed.encode()).hexdigest()
+
+
 def test_each_kind_of_model_is_sent_to_its_own_command(patch, gemma_folder, capsys):
     assert patch(model=DATA / "hrm-rope") == 2
-    assert "patch needs a Llama" in capsys.readouterr().err
+    assert "patch needs a decoder" in capsys.readouterr().err
     assert main(["solve", "bundled", "--model", str(gemma_folder)]) == 2
     assert "is a decoder" in capsys.readouterr().err
 

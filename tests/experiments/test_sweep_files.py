@@ -104,6 +104,51 @@ def test_a_decoders_file_gives_its_patching_grid(llama, llama_folder, capsys):
     assert "5 (1 examples, 4 conditions)" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("direction", "run"), [("denoise", "corrupt"), ("noise", "clean")])
+def test_a_merged_report_says_which_prompts_ran(llama, llama_folder, capsys, direction, run):
+    pairs = [("When John", "When John and"), ("When John", "When Mary"), ("to John", "to Mary")]
+    donors = ["one", "When a", "to the"]
+    pd.DataFrame(pairs, columns=["a", "b"]).assign(answer=7).to_csv("files/pairs.csv")
+    pd.DataFrame({"text": donors}).to_csv("files/donors.csv")
+    spec = f"""
+    model = '{llama_folder}'
+    data = "pairs.csv"
+    direction = "{direction}"
+    fields = {{ clean = "a", corrupt = "b", prompt = "text" }}
+    ids = true
+    conditions = [
+      {{ edit = "patch", site = "z", layer = 1 }},
+      {{ edit = "patch", site = "z", layer = 1, donor = "donors.csv", position = -1 }},
+    ]
+    """
+    assert sweep(spec) == 2
+    assert "1 of 3 pairs" in capsys.readouterr().err
+    for shard in ("0/2", "1/2"):
+        assert sweep(spec, "--skip-unaligned", "--shard", shard) == 0
+    assert main(["merge", "runs/spec"]) == 0
+    shown = capsys.readouterr().out
+    assert f"over 2 {run} prompts" in shown
+    assert f"Every edit acted on the {run} prompt." in shown
+    assert "When John and" in Path("runs/spec/report.html").read_text()
+    assert set(pd.read_csv("runs/spec/results.csv").row) == {1, 2}
+    prompts = llm_jax.encode(llama, [p[run == "corrupt"] for p in pairs[1:]], answer=[[7]] * 2)
+    edit = iv.patch("z", layer=1, donor=llm_jax.encode(llama, donors[1:]), position=-1)
+    stored = xr.load_dataset("runs/spec/results.nc")
+    expected = iv.sweep(llama, prompts, edit).log_prob
+    np.testing.assert_allclose(stored.log_prob[:, 1], expected, atol=1e-5)
+    assert "normalised_log_prob" in stored
+
+
+def test_no_text_in_a_csv_file_is_a_formula():
+    steps = '{ each = { "-first" = 0, "-1" = 1 }, name = "@step" }'
+    edit = f'edit = "zero", site = "z_H", name = "=1+1", step = {steps}'
+    assert sweep(condition(edit), "--out", "out") == 0
+    for name in ("results", "summary"):
+        table = pd.read_csv(f"out/{name}.csv", dtype=str).query("edit != 'none'")
+        assert set(table.edit) == {"'=1+1"}
+        assert set(table["'@step"]) == {"'-first", "-1"}
+
+
 def test_a_dry_run_counts_what_the_run_then_does(capsys):
     spec = HEAD + 'records = "z_H"\n' + ZERO
     assert sweep(spec, "--dry-run", "--data", "bundled", "--limit", 4) == 0

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import interventions as iv
 import llm_jax
@@ -195,9 +196,65 @@ def test_a_grid_over_unequal_lengths_shows_both_tokenisations(llama, site, compi
         ({"position": iv.each([0, 7])}, "position=7 is not in example 0"),
         ({"site": "k", "head": 0}, "has no axis 'head'.*kv_head"),
         ({"direction": "noised"}, "Did you mean 'noise'"),
+        ({"postion": 0}, "Did you mean 'position'"),
+        ({"objective": abs}, "belongs to attribution_patch"),
+        ({"donor": 0}, "use iv.sweep"),
     ],
 )
 def test_mistakes_are_named(gemma, arguments, message, compilations):
     with pytest.raises(iv.InputError, match=message):
         llm_jax.patch(gemma, PAIRS, **arguments)
     assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (llm_jax.attribution_patch, {"metrics": abs}, "objective="),
+        (llm_jax.path_patch, {"site": "q"}, "always a head's output"),
+        (llm_jax.path_patch, {"receiver_layer": [2, 3]}, r"receiver_layer=each\(\[2, 3\]\)"),
+        (llm_jax.path_patch, {"receiver_layer": "2"}, "from 1 to 3"),
+    ],
+)
+def test_the_other_methods_name_mistakes_too(gemma, function, arguments, message):
+    into = {"receiver": "q", "receiver_head": 0} if "receiver_layer" in arguments else {}
+    with pytest.raises(iv.InputError, match=message):
+        function(gemma, PAIRS, **arguments, **into)
+
+
+def test_swept_receivers_are_dimensions_of_their_own(gemma):
+    def paths(layer, head):
+        return llm_jax.path_patch(gemma, [ONE], "q", receiver_layer=layer, receiver_head=head)
+
+    grid = paths(iv.each([2, -1]), iv.each)
+    sizes = {"example": 1, "layer": 3, "head": 6, "receiver_layer": 2, "receiver_head": 6}
+    assert grid.logit_diff.sizes == sizes
+    for layer, head in [(2, 4), (2, 1), (3, 4)]:
+        cells = grid.logit_diff.sel(receiver_layer=layer, receiver_head=head)
+        close(cells[:, :layer], paths(layer, head).logit_diff)
+    # A sender in the receiver's own layer has no path to it.
+    assert (grid.logit_diff.sel(layer=2, receiver_layer=2) == grid.baseline_logit_diff).all()
+
+
+@pytest.mark.parametrize("metric", ["logit_diff", "log_prob"])
+def test_normalised_effects_average_to_a_ratio_of_means(metric):
+    gap, baseline = np.array([4.0] * 19 + [0.002]), np.arange(20.0)
+    moved = np.array([[2.0, np.nan]] * 10 + [[2.0, 1.0]] * 9 + [[-0.05, 1.0]])
+    values = {metric: (("example", "position"), baseline[:, None] + moved)}
+    values |= {f"baseline_{metric}": ("example", baseline)}
+    values |= {f"reference_{metric}": ("example", baseline + gap)}
+    means = llm_jax.normalised(xr.Dataset(values)).mean("example")
+    close(means[f"normalised_{metric}"], [37.95 / 76.002, 10 / 36.002])
+    close([means[f"{run}_normalised_{metric}"] for run in ("baseline", "reference")], [0, 1])
+
+
+def test_unaligned_pairs_are_counted_or_skipped(gemma):
+    odd = ONE._replace(corrupt=ONE.corrupt[1:])
+    given = [odd, PAIRS[0], odd, PAIRS[1]]
+    with pytest.raises(iv.InputError, match=r"(?s)2 of 4 pairs \(0, 2,.*--skip-unaligned"):
+        llm_jax.patch(gemma, given, "z")
+    result = llm_jax.patch(gemma, given, "z", skip_unaligned=True)
+    assert result.row.values.tolist() == [1, 3]
+    xr.testing.assert_equal(result.drop_vars("row"), llm_jax.patch(gemma, PAIRS, "z"))
+    with pytest.raises(iv.InputError, match="7 and 6 tokens"):
+        llm_jax.patch(gemma, [odd], skip_unaligned=True)

@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 
 import numpy as np
@@ -50,6 +51,17 @@ def test_positions_by_text_are_resolved_for_each_prompt(llama):
         ([[3, 300]], {}, "has token 300"),
         ("z" * 200, {}, "201 tokens; this model takes 128"),
         ("gave to", {"answer": "Mary"}, "'toMary'. Write it with its space"),
+        ("2 and 3 is", {"answer": "5"}, "'is5'. Write it with its space.*--ids"),
+        ("the year 17", {"answer": "32"}, "'1732'.*mid_word"),
+        ("Answer:", {"answer": "Mary"}, "'Answer:Mary'"),
+        ("gave to", {"answer": {" Mary", "John"}}, "'toJohn'"),
+        ("gave to", {"answer": "ĠMary"}, "as ' Mary'"),
+        ("gave to", {"answer": " Mary "}, "ends in a space"),
+        ("gave to ", {"answer": " Mary"}, "which makes two"),
+        ("<s>U:When\nA:", {"chat": True}, "in the chat template already"),
+        ("U:When\nA:", {"chat": True}, "in the chat template already"),
+        (["a", "", "b", ""], {}, "(?s)2 of 4 prompts.*Example 1.*Example 3"),
+        ([[3, [4]]], {}, "must be text or a list of token ids"),
         ("gave to ", {"answer": "Mary"}, "Move the space"),
         ("gave to", {"answer": ""}, "answer is empty"),
         ("gave to", {"answer": " a", "foil": " a"}, "are the same"),
@@ -67,6 +79,51 @@ def test_an_answer_may_go_on_with_a_word_if_allowed(llama):
     prompts = llm_jax.encode(llama, "a drink", answer="zz", mid_word=True)
     assert len(prompts.texts[0].answer) == 2
     assert llm_jax.encode(llama, "你好", answer="吗").texts[0].answer
+    for prompt, answer, mid_word in [("is", " 5", False), ("2+3=", "5", False), ("17", "32", True)]:
+        prompts = llm_jax.encode(llama, prompt, answer=answer, mid_word=mid_word)
+        assert llama.vocabulary.decode(prompts.texts[0].answer) == answer
+
+
+def with_tokenizer(folder, *, bos=True, **settings):
+    decoders.write_tokenizer(decoders.write_checkpoint(folder), bos=bos)
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return convert.load(folder)
+
+
+def test_bos_is_added_once_and_moves_positions_with_it(llama, tmp_path):
+    bare = with_tokenizer(tmp_path / "bare", bos=False)
+    expected = llm_jax.encode(llama, "When John", answer=" went").texts
+    for model, text in itertools.product([llama, bare], ["When John", "<s>When John"]):
+        prompts = llm_jax.encode(model, text, answer=" went", bos=True)
+        assert prompts.texts == expected
+        assert holding("When")(prompts) == [[1]]
+    assert llm_jax.encode(bare, [[5], [0, 5]], bos=True).ids == [(0, 5)] * 2
+    with pytest.raises(iv.InputError, match="has no BOS"):
+        llm_jax.encode(with_tokenizer(tmp_path / "none", bos=False, bos_token=None), "a", bos=True)
+
+
+@pytest.mark.parametrize(
+    ("opening", "gap", "right", "wrong"),
+    [("A:\n", "", "Mary", " Mary"), ("[A]", " ", " Mary", "Mary")],
+)
+def test_an_answer_starts_as_the_template_starts_a_reply(tmp_path, opening, gap, right, wrong):
+    template = f"[U]{{{{ messages[0].content }}}}{{{{ {opening!r} }}}}"
+    template += f"{{% if messages[1] %}}{gap}{{{{ messages[1].content }}}}{{% endif %}}"
+    model = with_tokenizer(tmp_path, chat_template=template)
+    written_out = llm_jax.encode(model, "When", answer=right, chat=True).strings
+    for prompt, chat in [("When", True), (written_out, False)]:
+        with pytest.raises(iv.InputError, match=f"a reply starts.*as {right!r}"):
+            llm_jax.encode(model, prompt, answer=wrong, chat=chat)
+
+
+def test_a_template_does_not_see_the_clock(tmp_path):
+    dated = '{% if strftime_now is defined %}{{ strftime_now("%d %b %Y") }}{% endif %}'
+    model = with_tokenizer(tmp_path / "a", chat_template=dated + " {{ messages[0].content }}")
+    assert llm_jax.encode(model, "When", chat=True).strings == ("26 Jul 2024 When",)
+    model = with_tokenizer(tmp_path / "b", chat_template='{% set f = "%d" %}{{ strftime_now(f) }}')
+    with pytest.raises(iv.InputError, match="reads the clock"):
+        llm_jax.encode(model, "When", chat=True)
 
 
 PAIRS = [Pair('Roses, "red";\nand', " é\u2028 x", " Mary", "007"), Pair("NA", "null", "=1", " ")]
@@ -105,7 +162,7 @@ def test_every_way_of_saving_gives_the_same_pairs(name, tmp_path):
     [
         (b"", "no header"),
         (b"clean,corrupt,answer,foil\n", "no pairs"),
-        (b"clean,corrupt,answer\na,b,c", "line 1 has no 'foil'"),
+        (b"clean,corrupt,foil\na,b,c", "line 1 has no 'answer'"),
         (b"clean, corrupt, answer, foil\na, b, c, d", "spaces after the separators"),
         (b"clean,corrupt,answer,foil\na,b,c,d\nHi, you,b,c,d", "line 3 has 5 fields"),
         (b"clean,corrupt,answer,foil\na,b,,d", "line 2 has an empty answer"),

@@ -1,0 +1,172 @@
+"""Turns one prompt, with its answer and foil, into tokens by the model's own rules."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from interventions import InputError
+from llm_jax import joins
+from llm_jax.batch import Ids, Text
+from llm_jax.chat import Chat
+from llm_jax.model import Decoder
+
+Prompt = str | Sequence[int]
+# One continuation, or a set of them.
+Answer = Prompt | Set[str | int | Ids] | Sequence[Prompt]
+Spans = Sequence[tuple[int, int]]
+
+
+class Encoded(NamedTuple):
+    """One example's tokens, the string that they came from, and each one's characters in it."""
+
+    text: Text
+    string: str
+    spans: Spans
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """Tokenises examples. `encode` describes the options."""
+
+    model: Decoder
+    chat: bool = False
+    mid_word: bool = False
+    bos: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Decoder):
+            raise InputError(
+                "Prompts need a decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma; "
+                f"got {type(self.model).__name__}. Open one with convert.load."
+            )
+        if self.bos and self._tokenizer.bos_token_id is None:
+            raise InputError(
+                "This tokenizer has no BOS. Leave bos (--bos) off, and if the prompts should "
+                "start with a special token, write it there."
+            )
+
+    def __call__(self, prompt: Prompt, answer: Any, foil: Any) -> Encoded:
+        string, spans = "", list[tuple[int, int]]()
+        if isinstance(prompt, str) and prompt:
+            string = self._chat.turn(prompt) if self.chat else prompt
+            found = self._tokenised([string], return_offsets_mapping=True)
+            own, spans = found["input_ids"][0], found.get("offset_mapping", [spans])[0]
+        else:
+            own = prompt
+        own = self._ids(own, "prompt")
+        if self.chat and not string:
+            raise InputError("a chat template needs the prompt as text, not as token ids.")
+        ids = own
+        if self.bos and own[0] != (bos := self._tokenizer.bos_token_id):
+            ids, spans = (bos, *own), [(0, 0), *spans] if spans else []
+        if len(ids) > (context := self.model.config.context):
+            raise InputError(f"the prompt has {len(ids):,} tokens; this model takes {context:,}.")
+        answers = self._members(string, own, answer, "answer")
+        foils = self._members(string, own, foil, "foil")
+        if foils and answers == foils:
+            raise InputError("the answer and the foil are the same, so nothing tells them apart.")
+        return Encoded(Text.of(ids, answers, foils), string, spans)
+
+    @property
+    def _tokenizer(self) -> Any:
+        return self.model.vocabulary.tokenizer
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._tokenizer)
+
+    def _tokenised(self, strings: list[str], **options: Any) -> Any:
+        """Tokenises strings that start alike."""
+        bos = self._tokenizer.bos_token
+        # A template, or the user, may have written the BOS already.
+        begun = self.chat or (bos and strings[0].startswith(bos))
+        return self._tokenizer(
+            strings,
+            add_special_tokens=not begun,
+            return_attention_mask=False,
+            verbose=False,
+            **options,
+        )
+
+    def _members(self, string: str, ids: Ids, given: Any, name: str) -> tuple[Ids, ...]:
+        """Returns the tokens of each continuation in an answer or foil."""
+        if given is None:
+            return ()
+        if not (members := list(given) if _is_set(given) else [given]):
+            raise InputError(f"the {name} is empty.")
+        texts = sorted({x for x in members if isinstance(x, str) and x})
+        found = [self._ids(x, name) for x in members if not isinstance(x, str) or not x]
+        return _disjoint(found + self._after(string, ids, texts, name))
+
+    def _after(self, string: str, ids: Ids, texts: list[str], name: str) -> list[Ids]:
+        """Returns the tokens that each text adds to a prompt."""
+        if not texts:
+            return []
+        if not string:
+            raise InputError(f"the prompt is token ids, so its {name} must be ids too.")
+        is_reply = self.chat or self._chat.awaits_reply(string)
+        space = self._chat.space_before_reply if is_reply else None
+        for text in texts:
+            if space is not None:
+                joins.check_reply(space, text, name)
+            elif not self.mid_word:
+                joins.check_text(string, text, name)
+        found, unknown = [], self._tokenizer.unk_token_id
+        wholes = self._tokenised([string + text for text in texts])["input_ids"]
+        for text, joined in zip(texts, map(tuple, wholes), strict=True):
+            if joined[: len(ids)] != ids or joined == ids:
+                last, both = (
+                    list(map(self.model.vocabulary.piece, each[len(ids) - 1 :]))
+                    for each in (ids, joined)
+                )
+                hint = "Move the space to the start of the answer and the foil."
+                raise InputError(
+                    f"the prompt ends in the token {last[0]!r}, but with its {name} {text!r} it "
+                    f"ends in {both}. "
+                    + (hint if string[-1] == " " else "End the prompt between two tokens.")
+                )
+            found.append(joined[len(ids) :])
+            if unknown in found[-1] and self._tokenizer.unk_token not in text:
+                raise InputError(f"the tokenizer cannot spell the {name} {text!r}. Reword it.")
+        self._ids([token for tokens in found for token in tokens], name)
+        return found
+
+    def _ids(self, given: Any, name: str) -> Ids:
+        wrong = f"the {name} must be text or a list of token ids, not "
+        try:
+            ids = np.atleast_1d(np.asarray(given if name != "prompt" or np.ndim(given) else None))
+        except ValueError:
+            raise InputError(f"{wrong}{given!r}.") from None
+        if (isinstance(given, str) and not given) or not ids.size:
+            raise InputError(f"the {name} is empty.")
+        if ids.dtype.kind not in "iu" or ids.ndim > 1:
+            raise InputError(f"{wrong}{given!r}.")
+        if len(bad := ids[(ids < 0) | (ids >= (vocab := self.model.config.vocab))]):
+            raise InputError(
+                f"the {name} has token {bad[0]}; this model's run from 0 to {vocab - 1}."
+            )
+        return tuple(ids.tolist())
+
+
+def _is_set(given: Any) -> bool:
+    """Tells one example's several continuations from one. A list of integers is one."""
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if isinstance(given, list | tuple):
+        return all(isinstance(member, str | list | tuple | np.ndarray) for member in given)
+    return isinstance(given, Set)
+
+
+def _disjoint(members: Iterable[Ids]) -> tuple[Ids, ...]:
+    """Returns members in order, without any that repeats another or only goes on from it.
+
+    Such a member's probability is already part of the other's.
+    """
+    kept: list[Ids] = []
+    for member in sorted(members):
+        if not kept or member[: len(kept[-1])] != kept[-1]:
+            kept.append(member)
+    return tuple(kept)
