@@ -1,10 +1,11 @@
 """Statistics, probes, autoencoders and plots. Arrays go in, and labelled results come out."""
 
 from analysis import features, geometry, pooled
-from analysis.activations import Activations, collect, held_out
+from analysis.activations import Activations, held_out
 from analysis.autoencoder import Autoencoder
 from analysis.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
 from analysis.claims import Claim, Groups, compare, judge
+from analysis.collecting import collect
 from analysis.heatmaps import heatmap
 from analysis.origin import Origin
 from analysis.plotting import plot

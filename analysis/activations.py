@@ -6,25 +6,18 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 
 import interventions as iv
 from analysis.origin import Origin
-from analysis.recorded import Recorded
-from interventions.records import Record
-from interventions.sites import step_axis
+from analysis.recorded import Recorded, token_indices
 
-_EXAMPLES_IN_A_SWEEP = 64
 _BYTES_IN_A_BLOCK, _BYTES_HELD = 8 << 20, 512 << 20
-# These read or number other examples, so a block at a time would not be the same edit.
-_ACROSS_EXAMPLES = {"mean", "resample", "patch", "noise"}
-_UNEVEN = "Among prompts of mixed lengths, select only positions that all of them have."
 
 
 class Moments(NamedTuple):
@@ -47,12 +40,16 @@ class Moments(NamedTuple):
 class Activations:
     """One site's activations: any array that NumPy can index, such as a memory map.
 
-    `steps` numbers the second axis, which holds a decoder's layers; by default from 0.
+    Attributes:
+        steps: Numbers the second axis, which holds a decoder's layers; by default from 0.
+        counted: The positions that fits, scores and means use; by default all. In a decoder's
+            activations it leaves out padding and the first token.
     """
 
     values: Float[Any, "example step position width"]
     origin: Origin = dataclasses.field(default_factory=Origin)
     steps: tuple[int, ...] = ()
+    counted: Bool[np.ndarray, "example position"] = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         shape = self.values.shape
@@ -62,12 +59,26 @@ class Activations:
                 f"got shape {shape} and steps {self.steps}."
             )
         object.__setattr__(self, "steps", tuple(map(int, self.steps or range(shape[1]))))
+        counted = np.broadcast_to(True, shape[::2]) if self.counted is None else self.counted
+        if (counted := np.asarray(counted)).dtype != bool or counted.shape != shape[::2]:
+            raise iv.InputError(
+                f"counted is a boolean for each example and position, {shape[::2]}."
+            )
+        object.__setattr__(self, "counted", counted)
 
     @classmethod
-    def of(cls, record: xr.DataArray, origin: Origin | None = None) -> "Activations":
-        """Wraps one condition's record from a sweep. One that was streamed stays on disk."""
+    def of(
+        cls, record: xr.DataArray, origin: Origin | None = None, *, first_token: bool = False
+    ) -> "Activations":
+        """Wraps one condition's record from a sweep. One that was streamed stays on disk.
+
+        A prompt's first token counts only with `first_token`, or if nothing else was recorded.
+        """
         values: Any = Recorded.of(record)
-        return cls(values, origin or Origin(), values.steps)
+        counted: Any = None
+        if (indices := token_indices(record)) is not None:
+            counted = indices >= (0 if first_token or indices.max() == 0 else 1)
+        return cls(values, origin or Origin(), values.steps, counted)
 
     def __repr__(self) -> str:
         sizes = "{} examples, {} steps, {} positions, width {}".format(*self.values.shape)
@@ -77,7 +88,9 @@ class Activations:
         return len(self.values)
 
     def __getitem__(self, examples: slice) -> "Activations":
-        return dataclasses.replace(self, values=self.values[examples])
+        return dataclasses.replace(
+            self, values=self.values[examples], counted=self.counted[examples]
+        )
 
     def at(self, steps: Sequence[int]) -> "Activations":
         """Returns some of the steps."""
@@ -86,17 +99,26 @@ class Activations:
         chosen = [self.steps.index(step) for step in steps]
         if isinstance(self.values, Recorded):
             return dataclasses.replace(self, values=self.values.at(chosen), steps=tuple(steps))
-        values = _on_disk((len(self), len(chosen), *self.values.shape[2:]))
+        values = on_disk((len(self), len(chosen), *self.values.shape[2:]))
         for examples in self.blocks():
             values[examples] = self.values[examples[:, None], chosen]
-        return Activations(values, self.origin, tuple(steps))
+        return dataclasses.replace(self, values=values, steps=tuple(steps))
 
-    def read(self, index: Any) -> Float[np.ndarray, "..."]:
-        """Returns `values[index]` in memory, in float32, and refuses NaN."""
-        values = np.asarray(self.values[index], np.float32)
-        if not np.isfinite(values).all():
-            raise iv.InputError(f"The activations hold NaN or infinity. {_UNEVEN}")
-        return values
+    def read(
+        self, examples: Int[np.ndarray, "chosen"]
+    ) -> Float[np.ndarray, "chosen step position width"]:
+        """Returns some examples in memory, in float32, with 0 at positions that do not count."""
+        values, counted = np.asarray(self.values[examples], np.float32), self.counted[examples]
+        return _finite(values if counted.all() else np.where(counted[:, None, :, None], values, 0))
+
+    def count(self, chosen: Bool[np.ndarray, "example"] | None = None) -> int:
+        """Returns how many positions count in all or the chosen examples, and refuses none."""
+        if not (count := int(self.counted[... if chosen is None else chosen].sum())):
+            raise iv.InputError(
+                "These examples have no position but a first token, which counts only if it is "
+                "selected by its number, 0."
+            )
+        return count
 
     def blocks(self, chosen: Bool[np.ndarray, "example"] | None = None) -> Iterator[np.ndarray]:
         """Yields the indices of all or the chosen examples, as many at a time as are light."""
@@ -107,125 +129,60 @@ class Activations:
     def draws(
         self, examples: Int[np.ndarray, "example"], size: int, count: int, rng: np.random.Generator
     ) -> Iterator[Float[np.ndarray, "vector width"]]:
-        """Yields batches of vectors, drawn with replacement from all steps and positions.
+        """Yields batches of vectors, drawn with replacement from all steps and counted positions.
 
         A record on disk is read by whole examples, so one that is large is drawn from a random
         part at a time. `count`, the batches that will be taken, is spread over the parts.
         """
         _, steps, positions, width = self.values.shape
-        size, parts = min(size, len(examples) * steps * positions), 1
+        size, parts = min(size, steps * self.count(np.isin(np.arange(len(self)), examples))), 1
+        examples = examples[self.counted[examples].any(1)]
         if isinstance(self.values, Recorded):
-            parts = min(
-                -(-4 * len(examples) * steps * positions * width // _BYTES_HELD), len(examples)
-            )
+            needed = math.ceil(4 * len(examples) * steps * positions * width / _BYTES_HELD)
+            parts = min(needed, len(examples))
         while True:
             for part in np.array_split(rng.permutation(examples) if parts > 1 else examples, parts):
-                source, vectors = self, len(part) * steps * positions
-                if isinstance(self.values, Recorded):
-                    source, part = Activations(self.values[part]), np.arange(len(part))
-                turns = max(min(vectors // size, count // parts), 1)
+                source, counted = self.values, self.counted[part]
+                if isinstance(source, Recorded):
+                    source, part = source[part], np.arange(len(part))
+                # Vectors are numbered by example, then step, then counted position.
+                lengths, places = counted.sum(1), np.nonzero(counted)[1]
+                before = np.cumsum(lengths) - lengths
+                turns = max(min(steps * len(places) // size, count // parts), 1)
                 for _ in range(turns) if parts > 1 else itertools.count():
-                    drawn = np.sort(rng.integers(vectors, size=size))
-                    example, *rest = np.unravel_index(drawn, (len(part), steps, positions))
-                    yield source.read((part[example], *rest))
+                    drawn = np.sort(rng.integers(steps * len(places), size=size))
+                    example = np.searchsorted(steps * before, drawn, "right") - 1
+                    step, place = np.divmod(drawn - steps * before[example], lengths[example])
+                    index = part[example], step, places[before[example] + place]
+                    yield _finite(np.asarray(source[index], np.float32))
 
     def spread(self, chosen: Bool[np.ndarray, "example"]) -> Float[np.ndarray, "2 step width"]:
         """Returns each channel's mean and variance at each step, over the chosen examples."""
         blocks = (self.read(examples).astype(float) for examples in self.blocks(chosen))
-        sums = sum(np.stack([x.mean(2).sum(0), (x**2).mean(2).sum(0)]) for x in blocks)
-        mean, square = sums / chosen.sum()
+        sums = sum(np.stack([x.sum((0, 2)), (x**2).sum((0, 2))]) for x in blocks)
+        mean, square = np.divide(sums, self.count(chosen))
         return np.stack([mean, np.maximum(square - mean**2, 0)])
 
     def moments(self, chosen: Bool[np.ndarray, "example"] | None = None) -> Moments:
-        """Returns each step's moments over the positions of all or the chosen examples."""
+        """Returns each step's moments over the counted positions of all or the chosen examples."""
         _, steps, _, width = self.values.shape
-        total, second, count = np.zeros((steps, width)), np.zeros((steps, width, width)), 0
+        total, second = np.zeros((steps, width)), np.zeros((steps, width, width))
         for examples in self.blocks(chosen):
             x = self.read(examples).swapaxes(0, 1).astype(float).reshape(steps, -1, width)
-            total, second, count = total + x.sum(1), second + x.mT @ x, count + x.shape[1]
-        return Moments(total / count, second / count)
+            total, second = total + x.sum(1), second + x.mT @ x
+        return Moments(total / self.count(chosen), second / self.count(chosen))
 
 
-class Collected(NamedTuple):
-    """Each site's activations, and the scores of the very run that they came from."""
-
-    activations: Mapping[str, Activations]
-    result: xr.Dataset
-
-
-def collect(
-    model: iv.Model,
-    data: Any,
-    sites: str | Sequence[str],
-    edit: iv.Edit | None = None,
-    *,
-    where: Mapping[str, Any] | None = None,
-    record: Sequence[Record] = (),
-    progress: Callable[[int, int], None] | None = None,
-    out: str | os.PathLike[str] | None = None,
-    **options: Any,
-) -> Collected:
-    """Runs a model and keeps some sites on disk: in temporary files, or as Zarr in `out`.
-
-    Args:
-        model: Anything that `sweep` takes.
-        data: Its examples.
-        sites: What to keep. Axes between the step and the last all count as positions.
-        edit: One condition to run under.
-        where: Selectors, as for `record`.
-        record: Other records, which go in the result.
-        progress: Called with the work done and the total.
-        out: A sweep's output folder. The same call resumes from it, or just opens it.
-        **options: For `sweep`.
-    """
-    sites, where = [sites] if isinstance(sites, str) else sites, where or {}
-    if kinds := {term.kind for term in edit.terms} & _ACROSS_EXAMPLES if edit and not out else None:
-        raise iv.InputError(f"collect cannot run {kinds.pop()} without out=, a folder.")
-    origins = {site: Origin.of(model, site, where) for site in sites}
-    names = {site: site if out else f"kept_{number}" for number, site in enumerate(sites)}
-    # The step axis must stay an axis, even if one step is chosen.
-    axis = step_axis(model.sites)
-    if isinstance(where.get(axis), int | np.integer):
-        where = {**where, axis: [where[axis]]}
-    kept = [iv.record(site, name=name, **where) for site, name in names.items()]
-
-    def run(examples: Any, **more: Any) -> tuple[dict[str, Activations], xr.Dataset]:
-        result = iv.sweep(model, examples, edit, record=[*kept, *record], **more, **options)
-        if result.attrs["grid"] != "[]":
-            raise iv.InputError("collect runs one condition, so its edit cannot hold each.")
-        own = [prefix + name for name in names.values() for prefix in ("", "baseline_")]
-        return {
-            s: Activations.of(result[n], origins[s]) for s, n in names.items()
-        }, result.drop_vars(own)
-
-    if out:
-        return Collected(*run(data, out=out, progress=progress))
-    count, found, parts = _count(data), dict[str, Activations](), []
-    for first in range(0, max(count, 1), _EXAMPLES_IN_A_SWEEP):
-        block = slice(first, first + _EXAMPLES_IN_A_SWEEP)
-        activations, scores = run(_take(data, block))
-        for site, part in activations.items():
-            shape = part.values.shape[1:]
-            if site not in found:
-                found[site] = dataclasses.replace(part, values=_on_disk((count, *shape)))
-            if shape != found[site].values.shape[1:]:
-                raise iv.InputError(_UNEVEN)
-            found[site].values[block] = part.values[np.arange(len(part))]
-        parts.append(scores.assign_coords(example=first + scores.example))
-        if progress:
-            progress(min(block.stop, count), count)
-    return Collected(found, xr.concat(parts, "example", data_vars="minimal", coords="minimal"))
+def _finite(values: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+    if not np.isfinite(values).all():
+        raise iv.InputError(
+            "The activations hold NaN or infinity. If that is padding, mark the other positions "
+            "with Activations(values, counted=mask)."
+        )
+    return values
 
 
-def _count(data: Any) -> int:
-    return len(data.ids if hasattr(data, "ids") else jax.tree.leaves(data)[0])
-
-
-def _take(data: Any, block: slice) -> Any:
-    return data[block] if hasattr(data, "ids") else jax.tree.map(lambda x: x[block], data)
-
-
-def _on_disk(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
+def on_disk(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
     """Returns an array in a temporary file, which goes when the array does."""
     folder, needed = tempfile.gettempdir(), 4 * math.prod(shape)
     if needed > (free := shutil.disk_usage(folder).free):

@@ -13,6 +13,7 @@ import interventions as iv
 from analysis import storage
 from analysis.origin import Origin
 from interventions.each import Each, for_each
+from interventions.sites import Causal
 
 _ARRAYS = ("encoder", "encoder_bias", "decoder", "centre")
 
@@ -64,9 +65,12 @@ class Autoencoder:
 
         It gives x minus those features' part, so removing none changes nothing. Without
         `keep_error` it starts from the reconstruction in place of x, and so also removes all
-        that the autoencoder misses.
+        that the autoencoder misses. A prompt's first token, which a fit leaves out, stays as it is
+        unless `position` selects it.
         """
         self.origin.require(Origin.of(model, site, where), "This autoencoder")
+        if isinstance(model, Causal) and "position" in model.sites[site].axes:
+            where = {"position": "after_first", **where}
         if isinstance(features, Each) and features.labels is None:
             chosen = features.values or range(self.features)
             named = all(isinstance(each, int | np.integer) for each in chosen)

@@ -57,7 +57,7 @@ def fit_autoencoder(
     *,
     seed: int = 0,
 ) -> Autoencoder:
-    """Fits a dictionary to every step and position of all or the `train` examples.
+    """Fits a dictionary to every step and counted position of all or the `train` examples.
 
     The device holds the weights and two batches, however many activations there are.
     """

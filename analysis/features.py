@@ -25,27 +25,34 @@ def _encode(autoencoder: Autoencoder, x: jax.Array) -> tuple[jax.Array, jax.Arra
 def _encoded(
     autoencoder: Autoencoder, activations: Activations, chosen: Chosen
 ) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "example step position feature"], np.ndarray]]:
-    """Yields blocks of examples, their features, and each position's squared error."""
+    """Yields blocks of examples, their features, and each position's squared error.
+
+    Both are 0 at positions that do not count.
+    """
     autoencoder.origin.require(activations.origin, "This autoencoder")
     for examples in activations.blocks(chosen):
         h, errors = _encode(autoencoder, activations.read(examples))
-        yield examples, np.asarray(h), np.asarray(errors)
+        counted = activations.counted[examples][:, None]
+        yield examples, np.asarray(h) * counted[..., None], np.asarray(errors) * counted
 
 
 def reconstruction(autoencoder: Autoencoder, activations: Activations, test: Chosen) -> xr.Dataset:
     """Returns `l0`, the features active at a position, and `variance_explained`, by example.
 
-    The variance is about the mean of the tested activations, over all steps and positions.
+    The mean of each over `example` is its value over all steps and counted positions. The variance
+    is about the mean of those activations.
     """
-    mean, active, errors, spreads = activations.moments(test).pooled().mean, [], [], []
+    mean, active, errors, spreads = activations.spread(test)[0].mean(0), [], [], []
     for examples, h, error in _encoded(autoencoder, activations, test):
-        active.extend((h > 0).sum(-1).mean((1, 2)))
+        distances = ((activations.read(examples) - mean) ** 2).sum(-1)
+        active.extend((h > 0).sum((2, 3)).mean(1))
         errors.extend(error.mean((1, 2), dtype=float))
-        spreads.extend(((activations.read(examples) - mean) ** 2).sum(-1).mean((1, 2)))
+        spreads.extend((distances * activations.counted[examples][:, None]).mean((1, 2)))
+    l0 = pooled.ratio(np.array(active), activations.counted[test].sum(1))
     explained = np.full(len(errors), np.nan)
     if any(spreads):
         explained = 1 - pooled.ratio(np.array(errors), np.array(spreads))
-    scores = {"l0": ("example", active), "variance_explained": ("example", explained)}
+    scores = {"l0": ("example", l0), "variance_explained": ("example", explained)}
     return xr.Dataset(scores, {"example": np.flatnonzero(test)})
 
 
@@ -61,7 +68,7 @@ def survey(
     is within each. It is 0 where the feature or the target does not vary.
     """
     labels = chosen_labels(activations, targets or {}, chosen)
-    _, steps, positions, _ = activations.values.shape
+    steps = len(activations.steps)
     fires, total = np.zeros((2, autoencoder.features))
     # Over each target's labelled positions: the sums of 1, y, h, h² and h y.
     sums = np.zeros((5, steps, len(labels), autoencoder.features))
@@ -73,7 +80,7 @@ def survey(
             known, y, h = (truth >= 0).astype(float), (truth > 0).astype(float), h.astype(float)
             sums[:2] += np.stack([known, y]).sum(-1, keepdims=True)
             sums[2:] += np.stack([known @ h, known @ h**2, y @ h])
-    count = chosen.sum() * steps * positions
+    count = steps * activations.count(chosen)
     return xr.Dataset(
         {
             "rate": ("feature", fires / count),
@@ -99,9 +106,10 @@ def _pearson(sums: Float[np.ndarray, "5 *rest"]) -> Float[np.ndarray, "*rest"]:
 def activity(
     autoencoder: Autoencoder, activations: Activations, chosen: Chosen, features: Sequence[int]
 ) -> Float[np.ndarray, "example step position feature"]:
-    """Returns a few features' activations in the chosen examples."""
+    """Returns a few features' activations in the chosen examples; NaN where they do not count."""
     blocks = _encoded(autoencoder, activations, chosen)
-    return np.concatenate([h[..., list(features)] for _, h, _ in blocks])
+    found = np.concatenate([h[..., list(features)] for _, h, _ in blocks])
+    return np.where(activations.counted[chosen][:, None, :, None], found, np.nan)
 
 
 def matched_features(

@@ -2,12 +2,14 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import pydantic_core
 
 import interventions as iv
+from interventions.each import Each
 from interventions.identity import Identity
 from interventions.settings import Settings
 from interventions.sites import require_model
@@ -48,6 +50,7 @@ class Origin:
             raise iv.InputError(f"There is no site {site!r}. {iv.suggest(site, model.sites)}")
         found, identity = model.sites[site], Identity.of(model)
         chosen = {axis: x for axis, x in (where or {}).items() if axis not in ("step", "position")}
+        chosen |= {a: list(x.values) for a, x in chosen.items() if isinstance(x, Each) and x.values}
         config = getattr(model, "config", None)
         wiring = (
             pydantic_core.to_json(_former_fields(config)) if isinstance(config, Settings) else b""
@@ -66,12 +69,33 @@ class Origin:
                 f"{what} was made for another model ({self.model[:12]}, not {other.model[:12]}). "
                 "Fit one to this model."
             )
-        if self.site != other.site or not set(self.where) <= set(other.where):
-            raise iv.InputError(f"{what} was made for {self._place}, not for {other._place}.")
+        theirs = dict(other.where)
+        if self.site != other.site or not all(
+            _is_among(theirs.get(axis, "all"), ours) for axis, ours in self.where
+        ):
+            raise iv.InputError(
+                f"{what} was made for {self._place}, not for {other._place}. Select what it was "
+                "fitted to, or a part of that."
+            )
 
     @property
     def _place(self) -> str:
         return ", ".join([self.site, *(f"{axis} {value}" for axis, value in self.where)])
+
+
+def _is_among(part: str, whole: str) -> bool:
+    """Says whether one selection lies within another. Both are as `str` writes them."""
+
+    def members(text: str) -> set[int] | None:
+        numbers = list(map(int, re.findall(r"(?<!\w)-?\d+", text)))
+        if text.startswith("range("):
+            return set(range(*numbers))
+        if bounded := re.fullmatch(r"slice\((\d+|None), (\d+), None\)", text):
+            return set(range(int(bounded[1].replace("None", "0")), int(bounded[2])))
+        return set(numbers) if re.fullmatch(r"([\[\](){}\s,\d-]|np\.int\d+)+", text) else None
+
+    ours, theirs = members(whole), members(part)
+    return whole in (part, "all") or bool(ours and theirs and theirs <= ours)
 
 
 def _former_fields(config: Settings) -> dict[str, Any]:

@@ -60,12 +60,14 @@ def examples_in(split: Split) -> Bool[np.ndarray, "example"]:
 def chosen_labels(
     activations: Activations, targets: Mapping[str, Labels], split: Split
 ) -> dict[str, Int[np.ndarray, "example step position"]]:
-    """Checks labels against activations, and returns them whole, with -1 outside the split."""
+    """Checks labels against activations, and returns them whole, with -1 where none counts."""
     shape, split, found = activations.values.shape[:3], np.asarray(split), {}
     if split.dtype != bool or split.shape not in (shape[:1], shape[::2]) or not split.any():
         raise iv.InputError(
             f"A split is a boolean mask of shape {shape[:1]} or {shape[::2]}, not all False."
         )
+    chosen = split.reshape(len(split), 1, -1)
+    inside = chosen & activations.counted[:, None]
     for name, given in targets.items():
         labels = np.asarray(given)
         fits = labels.ndim == 3 and all(
@@ -77,7 +79,12 @@ def chosen_labels(
                 f"step and position; they are {labels.dtype}{list(labels.shape)}."
             )
         whole = np.broadcast_to(labels.astype(np.int32), shape)
-        found[name] = np.where(split.reshape(len(split), 1, -1), whole, -1)
+        found[name] = np.where(inside, whole, -1)
+        if (found[name] < 0).all() and ((whole >= 0) & chosen).any():
+            raise iv.InputError(
+                f"{name!r} has labels only at padding or at the first token, which counts only if "
+                "it is selected by its number, 0."
+            )
     return found
 
 
@@ -131,6 +138,9 @@ class Probes:
     def erase(self, model: iv.Model, site: str, at: Mapping[str, int], **where: Any) -> iv.Edit:
         """Returns the edit that projects out some targets' subspaces, each from its step."""
         self.origin.require(Origin.of(model, site, where), "This probe")
+        if not isinstance(at, Mapping) or not at:
+            example = {next(iter(self.networks)): self.steps[0]}
+            raise iv.InputError(f"erase takes each target with its step or layer, as in {example}.")
         basis = np.concatenate([self.subspace(*pair) for pair in at.items()])
         return iv.project_out(site, basis, **where)
 
@@ -168,11 +178,15 @@ class Probes:
     def top(
         self, activations: Activations, target: str, count: int, chosen: Bool[np.ndarray, "example"]
     ) -> Int[np.ndarray, "chosen step position rank"]:
-        """Returns up to `count` classes at each position of some examples, the likeliest first."""
+        """Returns up to `count` classes at each position of some examples, the likeliest first.
+
+        A position that does not count has -1.
+        """
         self._check(activations, [target])
         blocks = self._outputs(activations, [target], chosen)
         ranked = [np.argsort(-outputs, kind="stable")[..., :count] for (outputs,) in blocks]
-        return np.concatenate(ranked, axis=1).swapaxes(0, 1)
+        counted = activations.counted[chosen][:, None, :, None]
+        return np.where(counted, np.concatenate(ranked, axis=1).swapaxes(0, 1), -1)
 
     def _check(self, activations: Activations, targets: Iterable[str]) -> None:
         self.origin.require(activations.origin, "This probe")

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Int
 
 from interventions import InputError
+from interventions.frame import BASELINE, TOKEN_INDEX
 
 _STEP_AXES = ("_step", "_layer")
 
@@ -61,3 +63,13 @@ class Recorded:
         if not self.steps:
             return self
         return Recorded(self.variable[:, list(chosen)], tuple(self.steps[i] for i in chosen))
+
+
+def token_indices(record: xr.DataArray) -> Int[np.ndarray, "example position"] | None:
+    """Returns the token of its prompt that each position holds, or -1; None if it does not say."""
+    name = f"{record.name}{TOKEN_INDEX}".removeprefix(BASELINE)
+    axes = record.dims[1 + bool(Recorded.of(record).steps) : -1]
+    sizes = {axis: record.sizes[axis] for axis in ("example", *axes)}
+    if name not in record.coords or not set(record[name].dims) <= sizes.keys():
+        return None
+    return record[name].variable.set_dims(sizes).values.reshape(len(record), -1)

@@ -35,6 +35,8 @@ def fingerprint(model: PuzzleModel | Decoder) -> dict[str, Any]:
     found = {"architecture": identity.settings, "weights_sha256": identity.weights}
     if isinstance(model, Decoder):
         found["tokenizer_sha256"] = model.vocabulary.digest()
+        # A study keeps its finished parts by this alone, without their sweeps' fingerprints.
+        found |= {} if model.config.dtype == "float32" else {"attention_scores": "float32"}
     return found
 
 

@@ -16,6 +16,9 @@ from hrm_jax.sites import site_table
 from interventions import InputError, Site, Tap
 from interventions.sites import Sites, overview
 
+# By the number of tokens: those of Sudoku and of mazes. Token 0 is padding.
+_MARKS = {11: "?.123456789", 6: "?# SGo"}
+
 
 class Example(Protocol):
     """What a reasoner reads: one puzzle, or a batch of them on a leading axis."""
@@ -162,6 +165,11 @@ class PuzzleModel(nnx.Module):
         logits = linear(x.astype(self.config.dtype), self.unembedding)
         return log_stablemax(logits.astype(jnp.float32))
 
+    def spell(self, token: int) -> str:
+        """Returns a token as a board shows it: a digit, or a maze's character."""
+        marks = _MARKS.get(self.config.vocab)
+        return marks[token] if marks else f"<{token}>"
+
     def halts(self, output: Output) -> Bool[Array, "*example"]:
         """Says whether the halting head would stop here."""
         halt, go_on = output.q_logits[..., 0], output.q_logits[..., 1]
@@ -170,6 +178,11 @@ class PuzzleModel(nnx.Module):
     def check(self, examples: Example) -> None:
         """Refuses examples that this model cannot read; JAX would clamp them silently."""
         config = self.config
+        if not all(hasattr(examples, name) for name in ("tokens", "identifier")):
+            raise InputError(
+                f"This model runs on puzzles, not on {type(examples).__name__}. Get them from "
+                "hrm_jax.sudoku.read or generate, or from hrm_jax.maze."
+            )
         cells = examples.tokens.shape[-1]
         if config.cells not in (None, cells):
             raise InputError(f"This model takes {config.cells} cells; the examples have {cells}.")

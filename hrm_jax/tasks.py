@@ -1,5 +1,6 @@
 """Chooses between Sudoku and mazes, by a model's tokens or by the puzzles at hand."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 from hrm_jax import maze, sudoku
 from hrm_jax.config import Config
 from hrm_jax.grids import Grids
+from interventions import InputError
 
 
 def read(
@@ -20,9 +22,24 @@ def read(
     split: Literal["train", "test"] = "test",
 ) -> Grids:
     """Reads mazes for a model with their six tokens, and otherwise Sudoku."""
+    tasks: list[tuple[str, Callable[..., Grids]]] = [
+        ("Sudoku", functools.partial(sudoku.read, check_unique=split == "test")),
+        ("mazes", maze.read),
+    ]
     if config.vocab == maze.Mazes.vocab and path != "bundled":
-        return maze.read(path, limit, split=split)
-    return sudoku.read(path, limit, split=split, check_unique=split == "test")
+        tasks.reverse()
+    (task, read_task), (other, read_other) = tasks
+    try:
+        return read_task(path, limit, split=split)
+    except InputError as error:
+        try:
+            read_other(path, 1, split=split)
+        except InputError:
+            raise error from None
+        raise InputError(
+            f"{path} holds {other}, and this model is for {task}. Choose a model that was trained "
+            f"on {other}, or a file of {task}."
+        ) from None
 
 
 def generate(

@@ -22,7 +22,7 @@ from interventions.job import Job, check_number, prepare
 from interventions.program import BY_LANE, UNEDITED, Rows, Scores, Shared
 from interventions.records import Labelled
 from interventions.runner import lanes_of, shared_of
-from interventions.sites import Model
+from interventions.sites import Model, require_model
 from interventions.store import Out
 
 # One backward pass: the example, the variant, the step that moves, and how far.
@@ -61,8 +61,11 @@ def attribute(
     Returns:
         `attribution`, the estimated change, and `estimate`, the objective that it would lead to.
     """
+    require_model(model)
     if (objective := objective or getattr(data, "objective", None)) is None:
         raise InputError("There is nothing to explain. Pass objective=, or prompts with answers.")
+    if not callable(objective):
+        raise InputError(f"objective is a function of (output, example), not {objective!r}.")
     check_number("integrate", integrate, 0, 10_000)
     options: dict[str, Any] = {"seed": seed, "precision": precision, "lanes": lanes, "steps": steps}
     job = prepare(model, data, edits, devices=devices, gradients=True, **options)

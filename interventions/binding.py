@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from interventions import ops
+from interventions import means, ops
 from interventions.edits import Term
 from interventions.errors import InputError
 from interventions.examples import Examples
 from interventions.layout import Layout
+from interventions.positions import SCORED
 from interventions.records import Keep
 
 SAME_STEP = -1
@@ -61,7 +62,7 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     op: Any
     match term.kind:
         case "mean":
-            return replace(Source("mean", _mean(term, layout, masks)))
+            return replace(Source("mean", means.kept_for(term, layout, masks)))
         case "resample":
             donors = examples.others(seed, given["sample"])
             return replace(Source("donor", Keep(name)), donors=donors)
@@ -111,6 +112,8 @@ def _reads(
     if not (positions := layout.positions) or "position" not in axes:
         if source is not None:
             raise InputError("source_position is for prompts, at a site that has positions.")
+        if SCORED in axes and layout.pads(SCORED):
+            _require_scored_alike(term, layout, donors)
         return None
     selection = positions.select(term.where.get("position"), swept="position" in term.swept)
     if "key" in axes:
@@ -120,19 +123,15 @@ def _reads(
     return positions.align(selection, source, donors)
 
 
-def _mean(term: Term, layout: Layout, masks: dict[str, np.ndarray]) -> Keep:
-    if "position" not in (axes := layout.site(term.site).axes):
-        return Keep(term.site)
-    axis, per_position = axes.index("position"), term.arguments["per_position"]
-    if not (positions := layout.positions):
-        return Keep(term.site, mean=() if per_position else (axis,))
-    if not per_position:
-        prompt = positions.keep(positions.select("prompt"))
-        return Keep(term.site, mean=(axis,), ragged=((axis, prompt),))
-    lengths = positions.lengths[: positions.count]
-    if np.ptp(lengths) or masks["position"][: positions.count, lengths[0] :].any():
-        raise InputError("A mean per position needs prompts of one length, and positions in them.")
-    return Keep(term.site)
+def _require_scored_alike(term: Term, layout: Layout, donors: Int[np.ndarray, "example"]) -> None:
+    """Refuses to read a donor's padding, or its foil in place of an answer."""
+    assert layout.scored is not None
+    later = layout.indices(term.site, SCORED, term.where.get(SCORED)).any()
+    if later and (unequal := layout.scored[donors] != layout.scored[: len(donors)]).any():
+        raise InputError(
+            f"Example {unequal.argmax()} and its donor have answers or foils of other lengths, so "
+            f"{term.site!r} does not line up. Select scored=0, the place that follows the prompt."
+        )
 
 
 def check_fit(term: Term, op: ops.Op, layout: Layout) -> None:

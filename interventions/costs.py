@@ -64,3 +64,9 @@ def device_memory(lowered: jax.stages.Lowered) -> int:
     used: Any = lowered.compile().memory_analysis()
     held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     return held + used.temp_size_in_bytes
+
+
+def memory_beside(lowered: jax.stages.Lowered, *, given: int) -> int:
+    """Does the same without the weights. `given` is the size of its other arguments."""
+    used: Any = lowered.compile().memory_analysis()
+    return given + used.output_size_in_bytes + used.temp_size_in_bytes

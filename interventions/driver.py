@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -78,6 +79,10 @@ def drive(
         fingerprint.of(job, frame) | (options or {}) if out is not None or job.hosts.several else {}
     )
     job.hosts.require_same({**identity, "lanes": worker.sizes})
+    if fingerprint.is_opaque(job, *(options or {}).values()):
+        if job.shard[1] > 1:
+            raise InputError(f"{fingerprint.OPAQUE_CODE} So its shards could not be merged.")
+        identity[fingerprint.ONE_RUN] = uuid.uuid4().hex
     with journal.opened(out, identity, results, wanted, job.hosts) as stored:
         if stored.halvings:
             worker = start(job := job.halved(stored.halvings))

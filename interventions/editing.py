@@ -55,6 +55,7 @@ class Editor(NamedTuple):
         inner = tuple(at[loop] for loop in loops[1:])
         if source.run == "mean":
             value = jnp.expand_dims(self.shared.means[self.number][step, *inner], source.keep.mean)
+            # Clipping sends every position after the first to the mean that they share.
             reads = self.positions
         else:
             assert bank is not None

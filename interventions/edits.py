@@ -66,6 +66,7 @@ def mean(site: Sites, *, per_position: bool | Each = False, **where: Any) -> Edi
     """Sets it to its unedited mean over the sweep's examples and all positions.
 
     Each step, cycle and layer has its own mean. `per_position` averages over examples alone.
+    In prompts, the first token has a mean of its own, and answers and foils do not count.
     """
     return _edit("mean", site, where, per_position=per_position)
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree
 
+from interventions.each import brief
 from interventions.errors import InputError
 from interventions.positions import Positions, Sequences
 from interventions.sites import Causal, Model
@@ -21,7 +22,8 @@ class Examples:
         self.positions: Positions | None = None
         if isinstance(model, Causal) != isinstance(data, Sequences):
             wanted = "prompts" if isinstance(model, Causal) else "arrays, such as puzzles"
-            raise InputError(f"This model runs on {wanted}, not on {type(data).__name__}.")
+            advice = " Make them with llm_jax.encode." * isinstance(model, Causal)
+            raise InputError(f"This model runs on {wanted}, not on {type(data).__name__}.{advice}")
         if not isinstance(data, Sequences):
             self._pool = self._checked(data)
             self.count = _length(self._pool)
@@ -35,7 +37,7 @@ class Examples:
             self._donors["object", id(other)] = other, self._places(first, len(other.ids))
             first += len(other.ids)
 
-    def take(self, indices: int | Int[np.ndarray, "lane"]) -> PyTree:
+    def take(self, indices: int | slice | Int[np.ndarray, "lane"]) -> PyTree:
         """Returns the examples at these places in the pool."""
         return jax.tree.map(lambda leaf: leaf[indices], self._pool)
 
@@ -64,9 +66,9 @@ class Examples:
         if donor is None:
             return np.arange(self.count)
         like_ours = len({jax.tree.structure(tree) for tree in (donor, self._pool)}) == 1
-        if like_ours and not self.positions and not _is_index(donor) and not np.isscalar(donor):
+        if like_ours and not self.positions and not is_index(donor) and not np.isscalar(donor):
             return self._append(self._checked(donor))
-        if not _is_index(donor):
+        if not is_index(donor):
             raise InputError(f"A donor is an index, or examples like the sweep's; got {donor!r}.")
         indices = np.asarray(donor).astype(int)
         if indices.shape not in ((), (self.count,)):
@@ -91,6 +93,11 @@ class Examples:
     def _checked(self, data: PyTree) -> PyTree:
         data = jax.tree.map(np.asarray, data)
         leaves = jax.tree.leaves(data)
+        if strange := [leaf for leaf in leaves if leaf.dtype.kind in "OSU"]:
+            raise InputError(
+                f"Examples are arrays of numbers, not {brief(strange[0].ravel().tolist())}. "
+                "Read a file of puzzles with hrm_jax.sudoku.read or hrm_jax.maze.read."
+            )
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
             raise InputError(
                 "Examples must be arrays that share a leading example axis; "
@@ -107,7 +114,8 @@ def _length(data: PyTree) -> int:
     return len(jax.tree.leaves(data)[0])
 
 
-def _is_index(value: Any) -> bool:
+def is_index(value: Any) -> bool:
+    """Says whether a donor is given as one example's number, or as a number for each."""
     if not isinstance(value, int | list | range | np.generic | np.ndarray | jax.Array):
         return False
     return (array := np.asarray(value)).dtype.kind in "iu" and array.ndim <= 1

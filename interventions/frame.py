@@ -17,7 +17,7 @@ from interventions.job import Job
 from interventions.layout import Layout
 from interventions.program import REFERENCE, UNEDITED, Scores
 
-BASELINE = "baseline_"
+BASELINE, TOKEN_INDEX = "baseline_", "_token_index"
 # A streamed row is a file, and a smaller one than this would waste its block of the disk.
 _FEWEST_BYTES_STREAMED = 2048
 
@@ -61,6 +61,7 @@ class Frame:
         count, conditions = job.examples.count, range(len(job.grid.conditions))
         coords = _labels(job.grid, job.layout)
         fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
+        coords |= _token_indices(job, fields)
         present = None
         if job.examples.positions:
             rows = (job.plan.present(condition, count) for condition in conditions)
@@ -83,21 +84,26 @@ class Frame:
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Returns it as JSON values and arrays."""
-        coords = {
-            name: (x.dims, x.shape, x.values.ravel().tolist()) for name, x in self.coords.items()
-        }
         arrays = {} if self.present is None else {"present": self.present}
+        # Those that run over the examples would outgrow a file's header.
+        arrays |= {f"coords.{n}": x.values for n, x in self.coords.items() if "example" in x.dims}
+        coords = {
+            name: (x.dims, x.shape, [] if "example" in x.dims else x.values.ravel().tolist())
+            for name, x in self.coords.items()
+        }
         return vars(self) | {"coords": coords, "present": None}, arrays
 
     @classmethod
     def restored(cls, values: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Frame":
         """Undoes `stored`."""
         coords = {
-            name: xr.Variable(dims, _array(labels).reshape(shape))
+            name: xr.Variable(dims, arrays.get(f"coords.{name}", _array(labels)).reshape(shape))
             for name, (dims, shape, labels) in values["coords"].items()
         }
         fields = {name: Field(*field) for name, field in values["fields"].items()}
-        return cls(**{**values, "coords": coords, "fields": fields, **arrays})
+        return cls(
+            **{**values, "coords": coords, "fields": fields, "present": arrays.get("present")}
+        )
 
 
 def fields_of(
@@ -132,6 +138,25 @@ def fields_of(
     if clash := fields.keys() & {"example", *coords, *axes}:
         raise InputError(f"{clash.pop()!r} names both a result and a coordinate. Rename one.")
     return fields
+
+
+def _token_indices(job: Job, fields: Mapping[str, Field]) -> dict[str, xr.Variable]:
+    """Returns `<record>_token_index`: the token of its prompt that each place holds, or -1.
+
+    A record of one token of each prompt has it only if that is the first token in just some.
+    """
+    coords, rows = {}, {"": np.arange(job.examples.count), "reference_": job.references}
+    for recording, prefix in itertools.product(job.program.recordings, rows):
+        if recording.tokens is None or rows[prefix] is None or not job.examples.positions:
+            continue
+        name, axes = prefix + recording.name + TOKEN_INDEX, dict(recording.coords)
+        indices = job.examples.positions.recorded[recording.tokens].indices[rows[prefix]]
+        if "position" in axes:
+            axis = fields[recording.name].axes[list(axes).index("position")]
+            coords[name] = xr.Variable(("example", axis), indices[:, : len(axes["position"])])
+        elif indices[:, 0].any() and not indices[:, 0].all():
+            coords[name] = xr.Variable("example", indices[:, 0])
+    return coords
 
 
 def _labels(grid: Grid, layout: Layout) -> dict[str, xr.Variable]:

@@ -59,8 +59,8 @@ def traced(call: Callable[..., Any], *arguments: Any, gradients: bool = False) -
     """Returns a digest of what a call computes from such arguments, and of the values it holds.
 
     With `gradients`, it also covers any `custom_jvp` and `custom_vjp` rules, which a program names
-    but does not show. The digest starts with `OPAQUE` if the call has a callback to the host or a
-    `custom_vmap` rule.
+    but does not show. A call with a callback to the host, or a `custom_vmap` rule, cannot be seen
+    whole. Its digest starts with `OPAQUE`, and equals no other.
     """
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), arguments
@@ -75,11 +75,7 @@ def traced(call: Callable[..., Any], *arguments: Any, gradients: bool = False) -
     if gradients and any(name.startswith(_GRADIENT_RULES) for name in primitives):
         text += (backward := traced(functools.partial(_backward, call), *shapes))
         opaque |= backward.startswith(OPAQUE)
-    if not opaque:
-        return hashlib.sha256(text.encode()).hexdigest()
-    # A callback is looked up when the program runs, but a batching rule is compiled into it.
-    unique = uuid.uuid4().hex if "custom_vmap_call" in primitives else ""
-    return OPAQUE + hashlib.sha256((text + unique).encode()).hexdigest()
+    return OPAQUE + uuid.uuid4().hex if opaque else hashlib.sha256(text.encode()).hexdigest()
 
 
 def _backward(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -90,7 +86,7 @@ def _backward(call: Callable[..., Any], *arguments: Any) -> Any:
         floats = (x for x in outputs if jnp.issubdtype(x.dtype, jnp.floating))
         return sum((x.sum(dtype=jnp.float32) for x in floats), jnp.float32(0))
 
-    return jax.grad(total, allow_int=True)(arguments)
+    return jax.tree.leaves(jax.grad(total, allow_int=True)(arguments))
 
 
 def _programs(program: Any) -> Iterator[Any]:

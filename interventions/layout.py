@@ -13,14 +13,17 @@ from jaxtyping import Array, Bool, Int, PyTree
 from interventions.each import Label
 from interventions.errors import InputError, suggest
 from interventions.examples import Examples
-from interventions.positions import RAGGED, Positions
+from interventions.positions import RAGGED, SCORED, Positions
 from interventions.sites import Model, Site, step_axis
 from interventions.tap import Coordinates, Tap
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A model's sites, with one example's activation and the length of each axis."""
+    """A model's sites, with one example's activation and the length of each axis.
+
+    For sequences, `scored` counts the places of each one's readout that are not padding.
+    """
 
     steps: int
     sites: Mapping[str, Site]
@@ -28,6 +31,7 @@ class Layout:
     sizes: Mapping[str, Mapping[str, int]]
     step_axis: str
     positions: Positions | None
+    scored: Int[np.ndarray, "sequence"] | None
 
     @property
     def dtype(self) -> str:
@@ -43,6 +47,26 @@ class Layout:
     def ragged(self, axis: str) -> Positions | None:
         """Returns what resolves an axis, if its length differs from example to example."""
         return self.positions if axis in RAGGED else None
+
+    def pads(self, axis: str) -> bool:
+        """Says whether this is the axis of scored positions, and some example has it padded."""
+        return axis == SCORED and self.scored is not None and np.ptp(self.scored) > 0
+
+    def scored_rows(self, site: str, selector: Any) -> list[Int[np.ndarray, "selected"]]:
+        """Returns the scored positions that a selector picks in each sequence, without padding."""
+        assert self.scored is not None
+        assert self.positions
+        picked = self.indices(site, SCORED, selector)
+        rows = [picked[picked < count] for count in self.scored]
+        is_open = isinstance(selector, slice) and (selector.start or 0) >= 0 and not selector.stop
+        needed = 1 if is_open or selector is None or isinstance(selector, str) else len(picked)
+        for example, row in enumerate(rows[: self.positions.count]):
+            if len(row) < needed:
+                raise InputError(
+                    f"scored={selector!r} is not in example {example}, whose answer and foil are "
+                    f"scored at {self.scored[example]} places. Place 0 follows the prompt."
+                )
+        return rows
 
     def site(self, name: Any) -> Site:
         """Returns the site of this name."""
@@ -112,6 +136,8 @@ class Layout:
                 masks[axis] = selection.mask
             else:
                 masks[axis] = np.full(size, axis not in where)
+                if axis in where and self.pads(axis):
+                    self.scored_rows(site, where[axis])
                 if axis in where:
                     masks[axis][self.indices(site, axis, where[axis])] = True
         return masks
@@ -137,7 +163,12 @@ def survey(model: Model, architecture: str, examples: Examples, steps: int) -> L
         shape = (steps, *tapped[name].shape) if site.loops else tapped[name].shape
         activations[name] = jax.ShapeDtypeStruct(shape[len(site.loops) :], tapped[name].dtype)
         sizes[name] = dict(zip(site.loops + site.axes, shape, strict=True))
-    return Layout(steps, sites, activations, sizes, step_axis(sites), examples.positions)
+    positions, scored = examples.positions, None
+    if positions:
+        # Padding repeats the first place.
+        places = np.asarray(model.scored(examples.take(slice(None))))  # type: ignore[attr-defined]
+        scored = 1 + (places != places[:, :1]).sum(1)
+    return Layout(steps, sites, activations, sizes, step_axis(sites), positions, scored)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -14,7 +14,7 @@ from interventions.edits import Edit
 from interventions.errors import InputError
 from interventions.job import check_number
 from interventions.records import Record
-from interventions.sites import Model
+from interventions.sites import Model, require_model
 from interventions.sweep import sweep
 
 _OPTIONS = ("steps", "seed", "precision", "lanes", "devices", "progress", "out")
@@ -43,10 +43,11 @@ def lens(
             options of `sweep`.
 
     Returns:
-        `top_token`, `top_log_prob` and a decoder's `top_text` over `rank`, and `token_log_prob`
+        `top_token`, `top_log_prob` and `top_text` over `rank`, and `token_log_prob`
         over `token_id`; each also as `baseline_<name>`.
         A position that a prompt lacks has token -1 and NaN.
     """
+    require_model(model)
     hidden = {name: each for name, each in model.sites.items() if each.axes[-1:] == ("width",)}
     if not hasattr(model, "lens"):
         raise InputError("This model has no `lens` method to decode its states with.")

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
-from interventions.each import Label
+from interventions.corrections import FIRST_TOKEN
+from interventions.each import Label, brief
 from interventions.errors import InputError
 
 # The axes that run along a sequence.
 RAGGED = ("position", "key")
+# The axis of a readout: the prompt's last position, and then those of any continuation.
+SCORED = "scored"
 # Lengths are rounded up, so that similar data shares a compiled program.
 _ROUND_TO = 8
+_COLLECTIONS = (list, tuple, range, set)
 
 
 @runtime_checkable
@@ -46,8 +50,31 @@ class Selection(NamedTuple):
     anchored: bool
 
 
+def selection_of(rows: Sequence[Any], size: int, label: Label, anchored: bool) -> Selection:
+    """Returns the selection of these indices in each sequence, along an axis of `size` places."""
+    indices = np.full((len(rows), max(1, *map(len, rows))), -1, np.int32)
+    mask = np.zeros((len(rows), size), bool)
+    for number, row in enumerate(rows):
+        indices[number, : len(row)], mask[number, row] = row, True
+    return Selection(indices, indices[:, 0] >= 0, mask, label, anchored)
+
+
+def names_first_token(selector: Any) -> bool:
+    """Says whether a selector asks for position 0 by its number."""
+    if isinstance(selector, np.ndarray | np.generic):
+        selector = selector.tolist()
+    if isinstance(selector, _COLLECTIONS):
+        return any(map(names_first_token, selector))
+    return (selector.start if isinstance(selector, slice) else selector) == 0
+
+
 class Positions:
-    """Resolves selectors in a pool: the sweep's examples, then each set of donors."""
+    """Resolves selectors in a pool: the sweep's examples, then each set of donors.
+
+    Attributes:
+        recorded: The selections that a run reads on the device, by number.
+        corrections: Those of `interventions.corrections` that these selections have called on.
+    """
 
     def __init__(self, sets: Sequence[Sequences]) -> None:
         self._sets = sets
@@ -57,6 +84,7 @@ class Positions:
         self.extents = np.concatenate([each.extents for each in sets])
         self.size = -(-int(self.extents.max()) // _ROUND_TO) * _ROUND_TO
         self.recorded: list[Selection] = []
+        self.corrections: set[str] = set()
         self._cache: dict[Any, tuple[Any, Any]] = {}
 
     def select(
@@ -68,6 +96,21 @@ class Positions:
         if not (found.any() if swept and isinstance(selection.label, int) else found.all()):
             self._refuse(selection, int(found.argmin()), argument)
         return selection
+
+    def for_mean(self, selector: Any) -> Selection:
+        """Resolves a selector whose tokens are averaged. The first token counts only if named.
+
+        Its activations are often a hundred times as large as any other's. A selection that holds
+        nothing else keeps it.
+        """
+        whole = self.select(selector)
+        if names_first_token(selector) or not (whole.mask[:, 0] & (whole.mask.sum(1) > 1)).any():
+            return whole
+        self.corrections.add(FIRST_TOKEN)
+        if (key := ("mean", id(whole))) not in self._cache:
+            rows = [row[row > 0] if (row > 0).any() else row[row == 0] for row in whole.indices]
+            self._cache[key] = None, selection_of(rows, self.size, whole.label, whole.anchored)
+        return self._cache[key][1]
 
     def label(self, selector: Any, argument: str) -> Label:
         """Returns a selection as results show it."""
@@ -128,15 +171,8 @@ class Positions:
         plain = selector is None or type(selector) in (int, str, range, slice)
         if (key := repr(selector) if plain else id(selector)) not in self._cache:
             rows, label, anchored = self._resolve(selector, argument)
-            indices = np.full((len(rows), max(1, *map(len, rows))), -1, np.int32)
-            mask = np.zeros((len(rows), self.size), bool)
-            for number, row in enumerate(rows):
-                indices[number, : len(row)], mask[number, row] = row, True
             # Holding on to the selector keeps its id from being reused.
-            self._cache[key] = (
-                selector,
-                Selection(indices, indices[:, 0] >= 0, mask, label, anchored),
-            )
+            self._cache[key] = selector, selection_of(rows, self.size, label, anchored)
         return self._cache[key][1]
 
     def _resolve(self, selector: Any, argument: str) -> tuple[list[list[int]], Label, bool]:
@@ -151,6 +187,8 @@ class Positions:
                 return [list(range(length)) for length in lengths], selector, False
             case "continuation":
                 return [list(range(*e)) for e in zip(lengths, extents, strict=True)], selector, True
+            case "after_first":
+                return [list(range(1, extent)) for extent in extents], selector, False
             case int() if not isinstance(selector, bool):
                 return [_within([selector], n) for n in lengths], selector, selector < 0
             case slice(start=start, stop=stop, step=step):
@@ -160,6 +198,13 @@ class Positions:
                 label = ":".join("" if end is None else str(end) for end in ends)
                 return rows, label, (start or 0) < 0 and (stop or -1) < 0
             case list() | tuple() | range() | set() if 0 < len(selector) <= 2 * self.size:
+                if any(isinstance(x, _COLLECTIONS) or np.ndim(x) for x in selector):
+                    raise InputError(
+                        f"{argument}={brief(selector)} is a list of lists. A flat list selects "
+                        "its members in every prompt. For other positions in each prompt, give a "
+                        f"function, such as {argument}=lambda prompts: [[3], [6]]; for a "
+                        "condition of each list, give each([...])."
+                    )
                 members = sorted(selector) if isinstance(selector, set) else selector
                 parts, labels, anchors = zip(
                     *(self._resolve(member, argument) for member in members), strict=True
@@ -178,7 +223,8 @@ class Positions:
                 return rows, getattr(selector, "__name__", str(selector)), True
         raise InputError(
             f"{argument}={selector!r} is not a selection in these prompts. Give an index from "
-            "either end, a slice, holding(text), a list of those, 'prompt', 'continuation' or each."
+            "either end, a slice, holding(text), a list of those, 'prompt', 'continuation', "
+            "'after_first' or each."
         )
 
     def _refuse(self, selection: Selection, sequence: int, argument: str) -> None:

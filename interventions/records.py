@@ -1,6 +1,7 @@
 """What a sweep keeps of a run: records of sites, and metrics with named axes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
+from interventions.corrections import PROMPT_ONLY
 from interventions.each import Each, brief
 from interventions.errors import InputError
 from interventions.layout import Layout
+from interventions.positions import RAGGED, SCORED, Positions, Selection, selection_of
 
 # For each axis: an index, which drops the axis; some indices; or None for all of it.
 Picks = tuple[int | tuple[int, ...] | None, ...]
@@ -57,7 +60,9 @@ def record(
 ) -> Record:
     """Keeps a site's activations, after any edits there, in float32.
 
-    Among prompts of mixed lengths, a position that one lacks is NaN, and `mean` skips it.
+    Of prompts it keeps the prompt alone, unless `position`, `key` or `scored` asks for more. A
+    position that a prompt lacks is NaN, and neither `mean` nor `fn` sees it. A mean over positions
+    leaves out the first token, unless `position` names 0.
 
     Args:
         site: What to keep.
@@ -73,7 +78,15 @@ def record(
 class Keep:
     """What the program keeps at each visit to a site. `Keep(site)` is the whole activation.
 
-    `ragged` pairs each axis that is picked by example with the number of a lane's selection.
+    Attributes:
+        picks: The same selection in every example, after that of `ragged`.
+        mean: The axes to average over, among those that `picks` leaves.
+        ragged: For each axis whose selection differs by example, its place among the site's axes
+            and the number of its selection in `Positions.recorded`.
+        decoded: Whether the model's lens comes before `fn`.
+        trimmed: Like `ragged`, for the axes of `fn`'s argument whose lengths differ by example.
+        lengths: The combinations of their lengths that occur.
+        first_and_rest: Keep just two values along the ragged axis: the first, and the others' sum.
     """
 
     site: str
@@ -82,6 +95,9 @@ class Keep:
     fn: Callable[[Array], Array] | None = None
     ragged: tuple[tuple[int, int], ...] = ()
     decoded: bool = False
+    trimmed: tuple[tuple[int, int], ...] = ()
+    lengths: tuple[tuple[int, ...], ...] = ()
+    first_and_rest: bool = False
 
     def __call__(
         self,
@@ -89,24 +105,72 @@ class Keep:
         selections: Sequence[Int[Array, "selected"]] = (),
         model: Any = None,
     ) -> Shaped[Array, "..."]:
+        x = self.argument(x, selections, model)
+        if not self.trimmed:
+            return jnp.asarray(self.fn(x.astype(jnp.float32))) if self.fn else x
+        own = jnp.stack([(selections[number] >= 0).sum() for _, number in self.trimmed])
+        branches = self.branches(x)
+
+        # Lanes take turns, since under vmap each would run the branches of all lengths.
+        @jax.custom_batching.sequential_vmap
+        def for_its_length(which: Int[Array, ""], x: Array) -> Array:
+            return jax.lax.switch(which, branches, x)
+
+        return for_its_length((np.array(self.lengths) == own).all(1).argmax(), x)
+
+    def argument(
+        self, x: Shaped[Array, "*axes"], selections: Sequence[Int[Array, "selected"]], model: Any
+    ) -> Shaped[Array, "..."]:
+        """Returns the selected and averaged activation, with NaN for padding."""
         for axis, number in self.ragged:
             indices = jnp.where(selections[number] < 0, x.shape[axis], selections[number])
             x = jnp.take(x.astype(jnp.float32), indices, axis, mode="fill", fill_value=np.nan)
+            if self.first_and_rest:
+                first, rest = jnp.split(x, [1], axis)
+                x = jnp.concatenate([first, jnp.nansum(rest, axis, keepdims=True)], axis)
         x = take(x, self.picks)
         if self.mean:
             x = (jnp.nanmean if self.ragged else jnp.mean)(x.astype(jnp.float32), self.mean)
-        x = model.lens(x) if self.decoded else x
-        return jnp.asarray(self.fn(x.astype(jnp.float32))) if self.fn else x
+        return model.lens(x) if self.decoded else x
+
+    def branches(self, like: Shaped[Array, "..."]) -> list[Callable[[Array], Array]]:
+        """Returns `fn` for each of `lengths`. Results of unequal shapes are padded with NaN."""
+
+        def on_real_tokens(lengths: tuple[int, ...], x: Array) -> Array:
+            for (axis, _), length in zip(self.trimmed, lengths, strict=True):
+                x = jax.lax.slice_in_dim(x, 0, length, axis=axis)
+            return jnp.asarray(self.fn(x) if self.fn else x)
+
+        def padded(branch: Callable[[Array], Array], x: Array) -> Array:
+            y = branch(x).astype(jnp.float32)
+            ends = [(0, most - size) for most, size in zip(largest, y.shape, strict=True)]
+            return jnp.pad(y, ends, constant_values=np.nan)
+
+        branches = [functools.partial(on_real_tokens, lengths) for lengths in self.lengths]
+        shapes = {jax.eval_shape(branch, like).shape for branch in branches}
+        if len(set(map(len, shapes))) > 1:
+            raise InputError(
+                f"The fn of a record of {self.site!r} must return the same number of axes for "
+                f"prompts of every length. It returns the shapes {sorted(shapes)[:4]}."
+            )
+        largest = np.max(list(shapes), 0)
+        return [functools.partial(padded, b) if len(shapes) > 1 else b for b in branches]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """A record checked against a model. `coords` are the indices along the axes that it keeps."""
+    """A record checked against a model.
+
+    Attributes:
+        coords: The indices along each axis that it keeps.
+        tokens: If it holds single tokens, the number of their selection in `Positions.recorded`.
+    """
 
     name: str
     keep: Keep
     loops: Picks
     coords: tuple[tuple[str, tuple[int, ...]], ...]
+    tokens: int | None
 
 
 def take(x: Shaped[Array, "..."], picks: Picks) -> Shaped[Array, "..."]:
@@ -117,31 +181,32 @@ def take(x: Shaped[Array, "..."], picks: Picks) -> Shaped[Array, "..."]:
     return x
 
 
-def resolve(request: Record | str, layout: Layout) -> Recording:
-    """Checks a record, or the name of a site to keep whole."""
+def resolve(
+    request: Record | str, layout: Layout, references: Int[np.ndarray, "example"] | None = None
+) -> Recording:
+    """Checks a record, or the name of a site to keep whole. `references` are recorded too."""
     request = request if isinstance(request, Record) else record(request)
-    site = layout.site(request.site)
+    site, positions = layout.site(request.site), layout.positions
     picks: dict[str, int | tuple[int, ...]] = {}
-    coords, ragged = {}, []
+    coords, ragged, counts = {}, {}, {}
     for axis in dict.fromkeys([*layout.sizes[request.site], *request.where]):
-        layout.size(request.site, axis)
+        size = layout.size(request.site, axis)
         selector = request.where.get(axis)
         selector = selector.values if isinstance(selector, Each) else selector
         single = isinstance(selector, int | np.integer)
-        if positions := layout.ragged(axis):
-            selection = positions.select(selector, argument=axis)
-            ragged.append((site.axes.index(axis), positions.keep(selection)))
-            count = int((selection.indices[: positions.count] >= 0).sum(1).max())
-            indices = labels = tuple(range(count))
-            single |= callable(selector) and count == 1
-            if (
-                isinstance(selector, list | tuple | range)
-                and np.asarray(selector).dtype.kind == "i"
-            ):
-                labels = tuple(map(int, selector))
+        if positions and selector is None and axis in (*RAGGED, SCORED):
+            selector = [0] if axis == SCORED else "prompt"
+            if (positions.extents > positions.lengths).any():
+                positions.corrections.add(PROMPT_ONLY)
+        if positions and (selection := _by_example(request, axis, selector, layout)):
+            ragged[axis] = positions.keep(selection)
+            counts[axis] = _counts(selection, positions, references)
+            indices = tuple(range(counts[axis].max()))
+            single |= callable(selector) and len(indices) == 1
+            labels = _labels(selector, len(indices))
         else:
             indices = labels = tuple(layout.indices(request.site, axis, selector).tolist())
-        if axis in request.where or positions:
+        if axis in request.where or axis in ragged or len(indices) < size:
             picks[axis] = indices[0] if single else indices
         if not single:
             coords[axis] = labels
@@ -150,13 +215,69 @@ def resolve(request: Record | str, layout: Layout) -> Recording:
         raise InputError(
             f"Cannot average {request.site!r} over {wrong[0]!r}. Choose from: {', '.join(left)}."
         )
-    mean = tuple(sorted({left.index(axis) for axis in request.mean}))
+    keep = Keep(
+        request.site,
+        tuple(map(picks.get, site.axes)),
+        tuple(sorted({left.index(axis) for axis in request.mean})),
+        request.fn,
+        tuple((site.axes.index(axis), number) for axis, number in ragged.items()),
+        request.decoded,
+    )
+    # The lens reads one token at a time, so padding cannot reach its other results.
+    seen = [axis for axis in left if axis not in request.mean]
+    uneven = [axis for axis in seen if axis in counts and np.ptp(counts[axis])]
+    if positions and uneven and request.fn and not request.decoded:
+        positions.corrections.add(PROMPT_ONLY)
+        lengths = np.unique(np.column_stack([counts[axis] for axis in uneven]), axis=0)
+        trimmed = tuple((seen.index(axis), ragged[axis]) for axis in uneven)
+        keep = dataclasses.replace(
+            keep, trimmed=trimmed, lengths=tuple(map(tuple, lengths.tolist()))
+        )
     # What `fn` returns has axes that we cannot name.
     gone = site.axes[-1:] if request.decoded else site.axes if request.fn else request.mean
-    on_axes = tuple(map(picks.get, site.axes))
+    by_token = not request.fn and "position" not in request.mean
     return Recording(
         request.name,
-        Keep(request.site, on_axes, mean, request.fn, tuple(ragged), request.decoded),
+        keep,
         tuple(map(picks.get, site.loops)),
         tuple((axis, indices) for axis, indices in coords.items() if axis not in gone),
+        ragged.get("position") if by_token else None,
     )
+
+
+def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Selection | None:
+    """Returns a record's selection in each sequence, or None on an axis that they all share."""
+    positions = layout.positions
+    assert positions
+    if axis == "position" and axis in request.mean:
+        return positions.for_mean(selector)
+    if axis in RAGGED:
+        return positions.select(selector, argument=axis)
+    rows = layout.scored_rows(request.site, selector) if layout.pads(axis) else []
+    if len(set(map(len, rows))) < 2:
+        return None
+    positions.corrections.add(PROMPT_ONLY)
+    return selection_of(rows, layout.size(request.site, axis), axis, False)
+
+
+def _counts(
+    selection: Selection, positions: Positions, references: Int[np.ndarray, "example"] | None
+) -> Int[np.ndarray, "sequence"]:
+    """Returns how many places are selected in each example, and then in each reference."""
+    counts = (selection.indices >= 0).sum(1)
+    own = counts[: positions.count]
+    if references is None:
+        return own
+    if not counts[references].all():
+        raise InputError(f"A record selects {selection.label!r}, which a reference does not have.")
+    return np.concatenate([own, counts[references]])
+
+
+def _labels(selector: Any, count: int) -> tuple[int, ...]:
+    """Numbers the places that are kept as the selector does or, if it has no numbers, from 0."""
+    if isinstance(selector, list | tuple | range | np.ndarray) and np.ndim(selector):
+        return tuple(map(int, selector) if np.asarray(selector).dtype.kind == "i" else range(count))
+    if isinstance(selector, slice) and (step := selector.step or 1) > 0:
+        return tuple((selector.start or 0) + step * place for place in range(count))
+    first = int(selector == "after_first")
+    return tuple(range(first, first + count))

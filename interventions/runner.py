@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
-from interventions import hosts
+from interventions import hosts, means
 from interventions.chunk import run_chunk
+from interventions.costs import device_memory
 from interventions.devices import size_in_bytes
 from interventions.job import Job
 from interventions.meshes import mesh_of
@@ -59,7 +60,7 @@ class Runner:
         lanes = job.room.lanes(widest=widest, per_lane=per_lane // job.copies, given=job.lanes)
         self.sizes, self._all_lanes = (lanes,), lanes * job.copies
         # The program's own count covers the baseline, one trace to write, and the donors' banks.
-        self.held_apart = (traces - 2) * size_in_bytes(self.trace_shapes) // job.copies * lanes
+        self._held_apart = (traces - 2) * size_in_bytes(self.trace_shapes) // job.copies * lanes
         self._blocks = blocks(job.own, self._all_lanes, job.plan, job.program.steps)
         self.work = sum(block.cost(job.plan, job.program.steps) for block in self._blocks)
 
@@ -100,8 +101,11 @@ class Runner:
     def rows(self, outputs: Rows) -> Iterator[Rows]:
         yield outputs
 
-    def lowered(self) -> jax.stages.Lowered:
-        """Returns its program, for weights that need only be described."""
+    def device_memory(self) -> int:
+        """Compiles its program, and returns what a device needs. Weights may be mere outlines."""
+        return device_memory(self._lowered()) + self._held_apart
+
+    def _lowered(self) -> jax.stages.Lowered:
         program, lanes = self._program, np.zeros(self._all_lanes, int)
         trace = self._in_all_lanes()
         shared = described(self._job, trace)
@@ -118,24 +122,25 @@ class Runner:
             for number, run in enumerate(self._runs)
             if run == "mean"
         }
-        # In a mean over positions, a longer prompt counts for more.
-        count, positions = job.examples.count, job.examples.positions
-        lengths = positions.lengths[:count] if positions else np.ones(count)
+        count, numbers = job.examples.count, range(len(self._runs))
+        keeps = {number: self._program.keeps[self._program.kept_for(number)] for number in totals}
 
         def share_means() -> None:
-            means = [totals[n].astype(np.float32) if n in totals else None for n in numbers]
-            self._shared = self._program.place(self._shared._replace(means=means), WHOLE)
+            found = [
+                means.finished(keeps[n], job.layout, totals[n]) if n in totals else None
+                for n in numbers
+            ]
+            self._shared = self._program.place(self._shared._replace(means=found), WHOLE)
 
-        numbers = range(len(self._runs))
+        weights = {n: means.weights_of(keep, job.layout, count) for n, keep in keeps.items()}
         share_means()
         for first in range(0, count if totals else 0, lanes):
             block = Block(first, min(lanes, count - first), lanes)
             trace, _ = self._unedited(block.examples)
             for number, total in totals.items():
-                keep = self._program.kept_for(number)
-                weights = lengths if self._program.keeps[keep].ragged else np.ones(count)
-                kept = np.array(hosts.fetch(trace.of(keep))[:, : block.size], np.float64)
-                total += np.tensordot(kept, weights[first:][: block.size] / weights.sum(), (1, 0))
+                kept = hosts.fetch(trace.of(self._program.kept_for(number)))[:, : block.size]
+                shares = weights[number][first:][: block.size]
+                total += np.tensordot(np.array(kept, np.float64), shares, (1, 0))
             self._release()
         share_means()
         return self._shared
@@ -235,11 +240,11 @@ def shared_of(job: Job) -> Shared:
 
 def described(job: Job, trace: Trace | None = None) -> Shared:
     """Returns the shapes and layouts of what `shared_of` returns, given those of a trace."""
-    means: list[Any] = [None] * len(job.program.slots)
+    found: list[Any] = [None] * len(job.program.slots)
     for number in (n for n, slot in enumerate(job.program.slots) if slot.run == "mean"):
         trace = trace or Runner(job).trace_shapes
         steps, _, *shape = trace.of(job.program.kept_for(number)).shape
-        means[number] = jax.ShapeDtypeStruct((steps, *shape), np.float32)
+        found[number] = jax.ShapeDtypeStruct((steps, *shape), np.float32)
 
     def describe(x: Any) -> jax.ShapeDtypeStruct:
         layout = x.sharding if mesh_of(x) else None
@@ -247,4 +252,4 @@ def described(job: Job, trace: Trace | None = None) -> Shared:
             x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=layout
         )
 
-    return job.program.place(jax.tree.map(describe, job.shared._replace(means=means)), WHOLE)
+    return job.program.place(jax.tree.map(describe, job.shared._replace(means=found)), WHOLE)

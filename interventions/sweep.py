@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from interventions import attention, budget, records
-from interventions.costs import Estimate, device_memory, step_flops
+from interventions.costs import Estimate, step_flops
 from interventions.driver import Progress, drive
 from interventions.edits import Edit
 from interventions.errors import InputError
@@ -120,7 +120,7 @@ def estimate(
         mesh=(job.copies, job.program.mesh.size // job.copies),
         lanes=worker.sizes[0],
         weights=bytes_on_a_device(model, job.program.mesh),
-        device_memory=device_memory(worker.lowered()) + worker.held_apart if compile else None,
+        device_memory=worker.device_memory() if compile else None,
         available=job.room.memory,
         host_memory=budget.in_memory(frame.fields, wanted.size),
         disk=0 if out is None else disk_needed(frame, wanted),
@@ -156,9 +156,16 @@ def _job(
                 rows //= options.get("shard", (0, 1))[1]
                 budget.require_disk(budget.on_disk(frame.fields, rows, rows), folder)
 
+    if not (metrics is None or callable(metrics)):
+        raise InputError(
+            f"metrics is a function of (output, example, unedited), not {metrics!r}. Leave it out "
+            "for the standard ones."
+        )
+    if isinstance(record, dict) or not (isinstance(record, Record) or np.iterable(record)):
+        raise InputError(f"record takes a site, a record(...), or a list of those; not {record!r}.")
     job = prepare(model, data, edits, admit=admit if edits else None, **options)
     requests = [record] if isinstance(record, str | Record) else record
-    recordings = tuple(records.resolve(request, job.layout) for request in requests)
+    recordings = tuple(records.resolve(request, job.layout, job.references) for request in requests)
     own, reference = getattr(data, "metrics", None), options.get("reference")
     if not (metrics or own or recordings):
         raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
@@ -188,5 +195,11 @@ def _keyed_record(recording: Recording, job: Job) -> Recording:
         return recording
     positions, x = job.examples.positions, job.layout.activations[keep.site]
     selections = [each.indices[0] for each in positions.recorded] if positions else []
-    fn = keyed(keep.fn, lambda: traced(keep, x, selections, job.shared.model))
+
+    def for_every_length(*given: Any) -> list[Any]:
+        argument = keep.argument(*given)
+        return [branch(argument) for branch in keep.branches(argument)]
+
+    call = for_every_length if keep.trimmed else keep
+    fn = keyed(keep.fn, lambda: traced(call, x, selections, job.shared.model))
     return dataclasses.replace(recording, keep=dataclasses.replace(keep, fn=fn))

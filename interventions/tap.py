@@ -28,6 +28,10 @@ class Window(NamedTuple):
     recall: Callable[[str, Array], Array]
 
 
+class CannotRecallError(InputError):
+    """A model recalls in a way that a window of its positions cannot serve."""
+
+
 class Fusing(NamedTuple):
     """A kernel for attention, and the sites that are edited or recorded."""
 
@@ -49,6 +53,7 @@ class Tap:
     kept: dict[Any, PyTree] = dataclasses.field(default_factory=dict)
     window: Window | None = None
     fusing: Fusing | None = None
+    recalled: set[str] = dataclasses.field(default_factory=set)
 
     def __call__(self, site: str, x: Array) -> Array:
         """Returns `x` after any edits at `site`."""
@@ -64,9 +69,18 @@ class Tap:
         """Given a value at this step's positions, returns it for the whole sequence.
 
         This is the one way for a causal model to look at other positions. Rows after the
-        last of this step's positions are arbitrary. Call it outside any `tap.scan`.
+        last of this step's positions are arbitrary. Names are scoped by `within`, as sites are.
+        A model that recalls a name twice in a step, or inside a `tap.scan`, runs on whole rows.
         """
-        return x if self.window is None else self.window.recall(name, x)
+        if self.window is None:
+            return x
+        if (name := self.prefix + name) in self.recalled or len(self.at) > 1:
+            raise CannotRecallError(
+                f"The model recalls {name!r} more than once in a step, so its earlier tokens "
+                "cannot be cached. Give each use its own name, outside any tap.scan."
+            )
+        self.recalled.add(name)
+        return self.window.recall(name, x)
 
     def attention(
         self, site: str, q: Array, k: Array, v: Array, scale: float, visible: Array | None = None

@@ -14,6 +14,7 @@ from jaxtyping import Bool
 from interventions import Edit, InputError
 from interventions.driver import Progress, drive
 from interventions.job import Job, check_number, prepare
+from interventions.sites import require_model
 from interventions.store import Out
 from interventions.trees import digest
 from llm_jax.batch import Text
@@ -68,6 +69,11 @@ def generate(
         with it, padded with -1; their `log_probs`; `length`; and `stopped`. Each is also
         given for the unedited run, as `baseline_<name>`.
     """
+    require_model(model)
+    if not isinstance(model, Decoder):
+        raise InputError(f"generate needs a decoder, not a {type(model).__name__}.")
+    if type(model).readout is not Decoder.readout:
+        raise InputError("generate calls `read`, and would skip this model's own `readout`.")
     check_number("max_tokens", max_tokens, 1, model.config.context)
     check_number("samples", samples, 1, 1_000_000)
     sampler = _sampler(temperature, top_k, top_p, samples)

@@ -22,6 +22,23 @@ def reference(name):
     return Batch(expected["tokens"], expected["labels"], expected["puzzle_identifiers"]), expected
 
 
+def assert_each_condition_matches(rows, ours):
+    """Compares cells right with upstream's, a condition at a time. `rows` is of `expected.csv`.
+
+    Rounding may move one unsolved puzzle. Some conditions differ from each other in no more than
+    that, so none may be nearer to another's expected values than to its own.
+    """
+    keys = [key for key in ("edit", "site", "step", "source_step") if key in rows]
+    table = rows.assign(ours=np.round(ours), theirs=rows.cells_right.astype(int))
+    ours, theirs = (
+        table.pivot(index="example", columns=keys, values=n) for n in ("ours", "theirs")
+    )
+    for condition in ours:
+        moved = ours[condition] != theirs[condition]
+        assert moved.sum() <= 1, condition
+        assert moved.sum() == theirs.ne(ours[condition], axis=0).sum().min(), condition
+
+
 STATE = iv.State("h", "h_exit")
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 
 import analysis
 import interventions as iv
-from analysis.activations import Collected
+from analysis.collecting import Collected
 from analysis.probes import Labels
 from experiments import terminal
 from experiments.hrm import targets

@@ -22,6 +22,8 @@ from interventions.sites import step_axis
 from interventions.tap import Coordinates, Tap, Window
 
 Banks = dict[str, Array]
+# The positions whose outputs a reading holds, unless its rows have long answers.
+SCORED_AT_ONCE = 64
 
 
 class Geometry(NamedTuple):
@@ -92,10 +94,17 @@ def read_pack(program: Program, model: Any, carry: PyTree, reading: Reading) -> 
 
     def read(model: Any, carry: PyTree, reading: Reading) -> Scores:
         outputs = jax.vmap(lambda x: model.read(x, Tap()))(_take(carry, reading.addresses))
-        others = [_take(outputs, places) for places in reading.others]
-        score = functools.partial(measure, program.metrics)
-        metrics = jax.vmap(score)(outputs, reading.example, *others)
-        return Scores(metrics, {}, jax.vmap(is_sound)(outputs))
+
+        def score(row: tuple[PyTree, Sequence[Any]]) -> Scores:
+            example, places = row
+            own, *others = (_take(outputs, place) for place in places)
+            return Scores(measure(program.metrics, own, example, *others), {}, is_sound(own))
+
+        rows = reading.example, [jnp.arange(len(reading.addresses)), *reading.others]  # type: ignore[arg-type]
+        if jnp.size(reading.addresses) <= SCORED_AT_ONCE:
+            return jax.vmap(score)(rows)
+        # A row at a time, so that long answers' logits are held once, and not once for each use.
+        return jax.lax.map(score, rows)
 
     return program.on_devices(read, (WHOLE, BY_LANE, BY_LANE), BY_LANE, model, carry, reading)
 

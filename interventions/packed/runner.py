@@ -4,20 +4,26 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
 from interventions.binding import SAME_STEP
+from interventions.costs import memory_beside
 from interventions.devices import size_in_bytes
+from interventions.identity import descends_from_built_in, is_built_in
 from interventions.job import Job
 from interventions.packed.packing import Batch, Packer
-from interventions.packed.program import Geometry, Reading, read_pack, run_pack
+from interventions.packed.program import SCORED_AT_ONCE, Geometry, Reading, read_pack, run_pack
 from interventions.program import BY_LANE, UNEDITED, Rows, Scores
 from interventions.runner import described, lanes_of, shared_of
+from interventions.tap import CannotRecallError, Tap, Window
 
 # Each tile gathers the keys of a whole sequence, so tiles grow with the sequences.
 _TILES_IN_A_SEQUENCE = 16
-_ROW_BYTES, _SCORED_AT_ONCE = 64 << 20, 64
+_ROW_BYTES, _OUTPUT_BYTES = 64 << 20, 128 << 20
+# A reading holds each row's unedited run and its reference too, so a few more rows repay those.
+_FEWEST_READ, _ENOUGH_READ = 4, 8
 
 
 def can_pack(job: Job) -> bool:
@@ -33,13 +39,31 @@ def can_pack(job: Job) -> bool:
         )
         and all(slot.run in (None, "donor", "mean") for slot in program.slots)
         and all(bound.source_step == SAME_STEP for terms in job.plan.terms for bound in terms)
+        and _works_on_windows(job)
     )
+
+
+def _works_on_windows(job: Job) -> bool:
+    """Says whether a causal model can run some of its positions apart from the others."""
+    model = job.shared.model
+    if descends_from_built_in(model):
+        # Changed code inherits the methods that a pack calls, but not the promise that they make.
+        return is_built_in(model)
+
+    def step(model: Any, example: Any) -> Any:
+        window = Window(jnp.arange(job.program.positions or 1), lambda name, x: x)
+        tap = Tap(at={job.layout.step_axis: jnp.int32(0)}, window=window)
+        return model.step(model.init(example), example, jnp.int32(0), tap)
+
+    try:
+        jax.eval_shape(step, model, job.examples.take(0))
+    except CannotRecallError:
+        return False
+    return True
 
 
 class PackedRunner:
     """A worker for a job that `can_pack`."""
-
-    held_apart = 0
 
     def __init__(self, job: Job) -> None:
         model: Any = job.shared.model
@@ -51,7 +75,9 @@ class PackedRunner:
 
         examples = job.examples.take(np.zeros(job.copies, int))
         scored = np.asarray(model.scored(examples))
-        self._batch = max(job.room.halved(_SCORED_AT_ONCE) // scored.shape[1], 8)
+        fitting = job.room.halved(_OUTPUT_BYTES) // size_in_bytes(job.output())
+        fewest = min(max(fitting, _FEWEST_READ), _ENOUGH_READ)
+        self._batch = max(job.room.halved(SCORED_AT_ONCE) // scored.shape[1], fewest)
         others = [scored[:, 0]] * (1 + (job.references is not None))
         carry = jax.eval_shape(lambda model, x: jax.vmap(model.init)(x), model, examples)
         carry = jax.tree.map(lambda x: x.update(shape=(len(x), *x.shape[2:])), carry)
@@ -103,10 +129,21 @@ class PackedRunner:
                 picked = jax.tree.map(lambda x, at=(copy, places): x[at], by_copy)
                 yield Rows(examples, conditions, picked)
 
-    def lowered(self) -> jax.stages.Lowered:
-        """Returns the program that runs a pack, for weights that need only be described."""
-        job, (pack, _) = self._job, self._packer.lay_out(self._parts[0], self._batch)
-        return run_pack.lower(job.program, self._geometry, described(job), self._spread({}, pack))
+    def device_memory(self) -> int:
+        """Compiles its programs, and returns what a device needs. Weights may be mere outlines."""
+        job, (pack, batches) = self._job, self._packer.lay_out(self._parts[0], self._batch)
+        program, shared = job.program, described(job)
+        running = run_pack.lower(program, self._geometry, shared, self._spread({}, pack))
+        carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), running.out_info)
+        carry = program.place(carry, BY_LANE)
+        reading = read_pack.lower(
+            program, shared.model, carry, self._spread({}, batches[0].reading)
+        )
+        # A program is not given the weights that it leaves unread, but the device holds them.
+        return job.room.shared + max(
+            memory_beside(running, given=size_in_bytes(pack)),
+            memory_beside(reading, given=size_in_bytes(carry) // job.copies),
+        )
 
     def _spread(self, by_device: dict[int, Any], spare: Any) -> Any:
         trees: Sequence[Any] = [by_device.get(d, spare) for d in range(self._job.copies)]

@@ -16,7 +16,7 @@ from interventions.errors import InputError
 from interventions.frame import Frame
 from interventions.results import Piece
 from interventions.store import sealed
-from interventions.store.fingerprint import hashed
+from interventions.store.fingerprint import explained, hashed
 from interventions.store.folders import CHUNKS, write_whole
 
 FORMAT_VERSION = 1
@@ -63,10 +63,10 @@ class Chunks:
         """Starts the sweep in a locked folder, or checks that it holds this one."""
         folder = self._path.parent
         if any(not path.match(".partial-*") for path in self._path.glob("*")):
-            if differing := self.differences(Chunks.found_in(folder)):
+            if differing := self.differences(theirs := Chunks.found_in(folder)):
                 raise InputError(
-                    f"{folder} holds another sweep: it differs in {', '.join(differing)}. "
-                    "Choose another folder."
+                    f"{folder} holds another sweep: it differs in {', '.join(differing)}."
+                    f"{explained(differing, self.identity, theirs.identity)} Choose another folder."
                 )
         else:
             self._path.mkdir(exist_ok=True)

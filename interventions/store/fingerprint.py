@@ -2,16 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from interventions.corrections import WIDE_SCORES
 from interventions.frame import Frame
+from interventions.functions import OPAQUE
 from interventions.job import Job
 from interventions.trees import digest
 
+# Fields that only some fingerprints have. The second is random, so that nothing ever matches it.
+CORRECTIONS, ONE_RUN = "corrections", "callbacks"
+OPAQUE_CODE = "There is no telling whether a callback, or a custom_vmap rule, has changed."
 _FEWEST_BYTES_REMEMBERED = 256
 
 
@@ -19,7 +24,11 @@ def of(job: Job, frame: Frame) -> dict[str, Any]:
     """Returns the fields of a job's fingerprint, as JSON values."""
     program, layout = job.program, job.layout
     references = None if job.references is None else job.examples.take(job.references)
+    corrections = set(layout.positions.corrections) if layout.positions else set()
+    if layout.positions and layout.dtype != "float32":
+        corrections.add(WIDE_SCORES)
     return {
+        **({CORRECTIONS: "; ".join(sorted(corrections))} if corrections else {}),
         "weights": digest(job.shared.model),
         "architecture": program.architecture,
         "data": digest([job.examples.take(np.arange(job.examples.count)), references]),
@@ -34,6 +43,27 @@ def of(job: Job, frame: Frame) -> dict[str, Any]:
         "halt": bool(program.halt),
         "shard": "/".join(map(str, job.shard)),
     }
+
+
+def is_opaque(job: Job, *others: Any) -> bool:
+    """Says whether a job runs code that no fingerprint can cover. `others` are more of those."""
+    program = job.program
+    ops = [slot.structure.unflatten([None] * len(slot.leaves)) for slot in program.slots]
+    names = [_name(holder, "fn") for holder in (*ops, *program.keeps)]
+    names += [program.architecture, _name(program, "metrics")]
+    return any(str(name).startswith(OPAQUE) for name in (*names, *others))
+
+
+def explained(differing: Sequence[str], ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    """Returns a sentence on why two fingerprints differ, where a field's name does not say."""
+    if ONE_RUN in differing:
+        return f" {OPAQUE_CODE} So a run that has one is never resumed."
+    if CORRECTIONS in ours and CORRECTIONS not in theirs:
+        return (
+            f" If scanlens 0.1.0 began it, its rows cannot be mixed with new ones, since now "
+            f"{ours[CORRECTIONS]}. open_results still reads them."
+        )
+    return ""
 
 
 def hashed(parts: Any) -> str:

@@ -105,7 +105,7 @@ def assert_agree(folder):
     ours, whole = iv.open_results(folder), iv.open_results("whole")
     for name in ("z_H_exit", "z_L"):
         np.testing.assert_allclose(ours[name], whole[name], atol=1e-4)
-    assert (ours.hamming == whole.hamming).mean() > 0.98
+    np.testing.assert_array_equal(ours.hamming, whole.hamming)
 
 
 def test_sigterm_and_ctrl_c_keep_what_is_finished(start):

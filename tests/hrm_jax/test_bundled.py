@@ -18,3 +18,10 @@ def test_it_solves_unseen_puzzles(bundled, givens, least):
 
 def test_it_solves_some_of_its_puzzles_and_fails_some(bundled):
     assert 0.2 < iv.sweep(bundled, sudoku.read("bundled")).baseline_solved.mean() < 0.9
+
+
+def test_the_lens_spells_a_cell_as_the_board_does():
+    model, puzzle = convert.load("bundled"), sudoku.read("bundled", limit=1)
+    seen = iv.lens(model, puzzle, top=1, steps=1, position=slice(1, None)).top_text.values.ravel()
+    given = puzzle.question[0] > 0
+    assert seen[given].tolist() == list(map(str, puzzle.question[0][given]))

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from hrm_jax import Output, maze
+from hrm_jax import Config, Output, maze, tasks
 from interventions import InputError
+from tests.support import DATA
 
 QUESTION = "S   " " ## " " #  " "   G"  # fmt: skip
 ANSWER = "Sooo" " ##o" " # o" "   G"  # fmt: skip
@@ -111,3 +112,11 @@ def test_a_bad_maze_is_named_by_its_line(line, message, tmp_path):
     (path := tmp_path / "mazes.csv").write_text(f"{QUESTION}\n{line}\n")
     with pytest.raises(InputError, match=message):
         maze.read(path)
+
+
+def test_a_file_of_the_other_task_is_called_that(tmp_path):
+    (mazes := tmp_path / "mazes.csv").write_text(maze.to_csv(maze.generate(1, 9, 4, seed=0)))
+    with pytest.raises(InputError, match="holds mazes, and this model is for Sudoku"):
+        tasks.read(Config(), mazes)
+    with pytest.raises(InputError, match="holds Sudoku, and this model is for mazes"):
+        tasks.read(Config(vocab=6), DATA / "hrm-trained" / "puzzles.csv")

@@ -11,7 +11,7 @@ from convert import upstream
 from convert.sources import locate
 from hrm_jax import Output
 from tests.hrm_jax import by_hand
-from tests.support import DATA, RANDOM_MODELS, reference
+from tests.support import DATA, RANDOM_MODELS, assert_each_condition_matches, reference
 
 
 def outputs(output, example, unedited):
@@ -141,7 +141,20 @@ def test_edits_of_a_trained_model_match_upstream(trained, puzzles):
     expected = pd.read_csv(DATA / "hrm-trained" / "expected.csv", dtype=str, keep_default_na=False)
     both = expected.merge(rows.astype(dict.fromkeys(keys, str)), on=keys, validate="1:1")
     assert len(both) == len(expected) == len(rows)
-    assert (both.cells_right.astype(int) == 81 - both.hamming).mean() >= 0.98
+    assert_each_condition_matches(both, 81 - both.hamming)
+
+
+def test_that_comparison_notices_any_condition_that_has_anothers_results():
+    rows = pd.read_csv(DATA / "hrm-trained" / "expected.csv", dtype=str, keep_default_na=False)
+    rows = rows[rows.edit.isin(["none", "zero"]) & (rows.site != "z_H")]
+    right, unedited = rows.cells_right.astype(int), rows[rows.edit == "none"]
+    for step in ("0", "7", "15"):
+        ignored = right.mask(
+            rows.step == step,
+            rows.example.map(unedited.set_index("example").cells_right.astype(int)),
+        )
+        with pytest.raises(AssertionError, match=f"'z_L', '{step}'"):
+            assert_each_condition_matches(rows, ignored)
 
 
 @pytest.mark.parametrize(

@@ -88,3 +88,30 @@ def test_a_model_must_match_its_table_of_sites(change, message):
     model, data = toy()
     with pytest.raises(iv.InputError, match=message):
         iv.sweep(wrong(model.weights), data, metrics=toy_metrics)
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    {
+        "runs on puzzles, not on ndarray": lambda hrm, llm, p: iv.sweep(hrm, p.question),
+        "runs on puzzles, not on dict": lambda hrm, llm, p: iv.sweep(hrm, {"tokens": p.tokens}),
+        "arrays of numbers, not ['12.']": lambda hrm, llm, p: iv.sweep(hrm, ["12.", "34."]),
+        "not on list. Make them with llm_jax.encode": lambda hrm, llm, p: iv.sweep(llm, ["Hi"]),
+        "not on ndarray. Make them with": lambda hrm, llm, p: iv.attribute(
+            llm, p.tokens, iv.zero("z"), objective=sum
+        ),
+        "one model at a time": lambda hrm, llm, p: iv.sweep([hrm, hrm], p),
+        "convert.load('bundled')": lambda hrm, llm, p: iv.lens("bundled", p),
+        "The model comes first": lambda hrm, llm, p: iv.estimate(p, hrm),
+        "Expected an edit": lambda hrm, llm, p: iv.sweep(hrm, p, ["z_H", "z_L"]),
+        "A site is a name": lambda hrm, llm, p: iv.sweep(hrm, p, record=[3]),
+        "record takes a site": lambda hrm, llm, p: iv.sweep(hrm, p, record=True),
+        "metrics is a function": lambda hrm, llm, p: iv.sweep(hrm, p, metrics=["solved"]),
+        "objective is a function": lambda hrm, llm, p: iv.attribute(
+            hrm, p, iv.zero("z_H"), objective="solved"
+        ),
+    }.items(),
+)
+def test_an_argument_of_the_wrong_kind_is_named(message, call, trained, llama, puzzles):
+    with pytest.raises(iv.InputError, match=re.escape(message)):
+        call(trained, llama, puzzles)

@@ -54,7 +54,9 @@ def test_packed_rows_equal_whole_rows(gemma, lengths, devices, lanes):
     whole = iv.sweep(gemma, data, edits, record=WHOLE)
     assert (packed.packed, whole.packed) == (1, 0)
     assert_same(packed, whole)
-    assert (packed.kl.fillna(1) > 0).mean() > 0.8
+    assert (packed.kl.notnull() == packed.present).all()
+    assert (packed.kl > 0).sum() > 0.6 * packed.present.sum()
+    assert (packed.kl > 0).any("example").groupby("edit").any().all()
 
 
 def test_a_batch_equals_each_prompt_alone(gemma):
@@ -78,17 +80,6 @@ def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, record)
     result = iv.sweep(model, data, edits, record=record, lanes=7)
     for name in ("logit_diff", "kl"):
         assert ((result[name] == result[f"baseline_{name}"]) == result.present).all()
-
-
-@pytest.mark.slow
-def test_a_mean_counts_each_real_token_once(gemma):
-    data = prompts(gemma, 2, 9, 5)
-    kept = iv.sweep(gemma, data, record=iv.record("mlp_out", layer=1, position="prompt")).mlp_out
-    mean = kept.mean(["example", "at_position"]).values
-    where = {"layer": 1, "position": -1}
-    edits = [iv.mean("mlp_out", **where), iv.apply("mlp_out", lambda x, p: p, mean, **where)]
-    result = iv.sweep(gemma, data, edits).logit_diff
-    np.testing.assert_allclose(result[:, 0], result[:, 1], atol=1e-5)
 
 
 def test_no_edit_of_a_pattern_lets_a_token_see_padding_or_the_future(gemma):
