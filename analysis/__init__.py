@@ -4,14 +4,15 @@ from analysis import features, geometry, pooled
 from analysis.activations import Activations, held_out
 from analysis.autoencoder import Autoencoder
 from analysis.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
-from analysis.claims import Claim, Groups, compare, judge
+from analysis.claims import Claim, Groups, Ratio, compare, judge
 from analysis.collecting import collect
 from analysis.heatmaps import heatmap
 from analysis.origin import Origin
 from analysis.plotting import plot
 from analysis.probe_fitting import ProbeRecipe, fit_probes
 from analysis.probes import Probes, shuffled
-from analysis.statistics import Estimate, corrected_interval, mean_interval, summarise
+from analysis.statistics import Estimate, corrected_interval, mean_interval
+from analysis.summary import summarise
 
 __all__ = [
     "Activations",
@@ -23,6 +24,7 @@ __all__ = [
     "Origin",
     "ProbeRecipe",
     "Probes",
+    "Ratio",
     "collect",
     "compare",
     "corrected_interval",

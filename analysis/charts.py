@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from analysis.display import Plot
 from analysis.heatmaps import signed
 from analysis.plots import STYLES, panels_for
-from analysis.statistics import Estimate, mean_interval
+from analysis.statistics import Estimate, Range, mean_interval
 
 
 class Curve(NamedTuple):
@@ -25,10 +25,10 @@ class Curve(NamedTuple):
     high: ArrayLike | None = None
 
     @classmethod
-    def of(cls, values: xr.DataArray, *, seed: int = 0) -> "Curve":
+    def of(cls, values: xr.DataArray, within: Range) -> "Curve":
         """Returns the mean over `example`, with its interval, along the other dimension."""
         values = values.transpose(..., "example")
-        return cls(values[values.dims[0]].values, *mean_interval(values.values, seed=seed))
+        return cls(values[values.dims[0]].values, *mean_interval(values.values, within=within))
 
 
 def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str = "") -> Plot:

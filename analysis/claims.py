@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.stats
+import scipy.optimize
 from numpy.typing import ArrayLike
+
+from analysis import statistics
+from analysis.statistics import ERROR_RATE, UNBOUNDED, Estimate, Explained, Range
+from interventions import InputError
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "inconclusive"
 FEWEST_EXAMPLES = 8
-# If hardly any examples differ, a rare large change may just not have been drawn. With 60
-# examples, a change in one of twenty would have shown with 95% probability.
-FEWEST_DIFFERING, FEWEST_IF_ALIKE = 5, 60
+_SMALLEST_P = 1e-12
 _COLUMNS = ["examples", "mean", "low", "high", "p", "cohens_d", "usable", "reason"]
 
 
@@ -25,65 +27,105 @@ class Groups(NamedTuple):
     second: ArrayLike
 
 
-# A value for each example, such as a paired difference; two groups; or why there is nothing.
-Sample = ArrayLike | Groups | str
+class Ratio(NamedTuple):
+    """Two values for each example. The first's mean over the second's is tested."""
+
+    numerator: ArrayLike
+    denominator: ArrayLike
+
+
+# A value for each example, such as a paired difference; two of them; or why there is nothing.
+Sample = ArrayLike | Groups | Ratio | str
 
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """States that the mean of every sample lies strictly between `above` and `below`."""
+    """States that the mean of every sample lies strictly between `above` and `below`.
+
+    `within` is the range that the values can take, such as (-100, 100) for a change in points.
+    With it, a sample in which hardly any example changes can still get a verdict.
+    """
 
     text: str
     samples: Mapping[str, Sample]
     above: float = -math.inf
     below: float = math.inf
+    within: Range = UNBOUNDED
 
 
-def compare(samples: Mapping[str, Sample], *, tests: int | None = None) -> pd.DataFrame:
-    """Returns a row for each sample: its mean, a t interval, the p-value against 0, and Cohen's d.
+def compare(
+    samples: Mapping[str, Sample], *, tests: int | None = None, within: Range = UNBOUNDED
+) -> pd.DataFrame:
+    """Returns a row for each sample: its mean, an interval, the p-value against 0, and Cohen's d.
 
     Intervals and p-values have Bonferroni's correction for `tests`, by default the number of
-    samples, so all intervals hold at once with 95% confidence. Groups get Welch's test. Wherever
-    a figure is NaN, or the row is not `usable` for a verdict, `reason` says why.
+    samples, so all intervals hold at once with 95% confidence. `p` is the error rate at which
+    the interval just reaches 0. Where a row is not `usable` for a verdict, `reason` says why.
+    `within` is as for `Claim`.
     """
-    rows = [_test(sample, tests or len(samples)) for sample in samples.values()]
+    rows = [_test(sample, tests or len(samples), within) for sample in samples.values()]
     return pd.DataFrame(rows, pd.Index(list(samples), name="sample"), _COLUMNS)
 
 
-def _test(sample: Sample, tests: int) -> dict[str, Any]:
+def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
     if isinstance(sample, str):
         return {"examples": 0, "usable": False, "reason": sample}
-    groups = [np.asarray(g, float) for g in (sample if isinstance(sample, Groups) else [sample])]
-    if any(group.ndim != 1 for group in groups):
-        raise ValueError("A sample has one value for each example. Average over its other axes.")
-    fewest = min(map(len, groups))
-    row: dict[str, Any] = {"examples": sum(map(len, groups)), "usable": False, "reason": ""}
-    if not all(np.isfinite(group).all() for group in groups):
+    parts = [np.asarray(x) for x in (sample if isinstance(sample, Groups | Ratio) else [sample])]
+    if any(part.ndim != 1 for part in parts):
+        raise InputError("A sample has one value for each example. Average over its other axes.")
+    if isinstance(sample, Ratio) and len(parts[0]) != len(parts[1]):
+        raise InputError("A ratio needs a numerator and a denominator for each example.")
+    groups = parts if isinstance(sample, Groups) else parts[:1]
+    row: dict[str, Any] = {"examples": sum(map(len, groups)), "usable": False}
+    if not all(np.isfinite(part.astype(float)).all() for part in parts):
         return row | {"reason": "some examples have no value"}
-    if fewest:
-        row["mean"] = groups[0].mean() - sum(group.mean() for group in groups[1:])
-    if fewest < FEWEST_EXAMPLES:
+
+    def interval(error_rate: float) -> Explained:
+        if isinstance(sample, Ratio):
+            return statistics.estimate_ratio(parts[0], parts[1], within, error_rate)
+        each = [statistics.estimate_mean(group, within, error_rate) for group in groups]
+        return _difference(*each) if isinstance(sample, Groups) else each[0]
+
+    (mean, low, high), reason = interval(ERROR_RATE / tests)
+    means = [group.mean() for group in groups if len(group)]
+    for value in [mean] if isinstance(sample, Ratio) else means:
+        if not np.isclose(value, np.clip(value, *within), atol=1e-4, equal_nan=True):
+            raise InputError(f"A sample's mean, {value:g}, is not within {within}.")
+    row["mean"] = float(mean)
+    if (fewest := min(map(len, groups))) < FEWEST_EXAMPLES:
         where = " in a group" * (len(groups) > 1)
         return row | {"reason": f"too few examples{where}: {fewest}, of {FEWEST_EXAMPLES} needed"}
-    # Values that differ by rounding alone count as the same.
-    differing = sum(
-        int((~np.isclose(group, np.median(group), rtol=1e-6, atol=1e-9)).sum()) for group in groups
-    )
-    row["usable"] = differing >= FEWEST_DIFFERING or fewest >= FEWEST_IF_ALIKE
-    if not differing:
-        same = "every difference is zero" if not row["mean"] else "all examples have one value"
-        return row | {"low": row["mean"], "high": row["mean"], "reason": same}
-    if not row["usable"]:
-        row["reason"] = f"only {differing} of {row['examples']} examples differ from the rest"
-    moments = [(group.mean(), group.std(ddof=1), len(group)) for group in groups]
-    errors = np.array([deviation**2 / count for _, deviation, count in moments])
-    # Welch and Satterthwaite's degrees of freedom, which for one group are n - 1.
-    freedom = errors.sum() ** 2 / (errors**2 / [len(group) - 1 for group in groups]).sum()
-    spread = scipy.stats.t(freedom, row["mean"], math.sqrt(errors.sum()))
-    row["low"], row["high"] = spread.interval(1 - 0.05 / tests)
-    row["p"] = min(2 * min(spread.cdf(0), spread.sf(0)) * tests, 1.0)
-    row["cohens_d"] = row["mean"] / math.sqrt(np.mean([m[1] ** 2 for m in moments]))
-    return row
+    if reason:
+        return row | {"reason": str(reason)}
+    deviation = math.sqrt(np.mean([group.var(ddof=1, dtype=float) for group in groups]))
+    if deviation and not isinstance(sample, Ratio):
+        row["cohens_d"] = row["mean"] / deviation
+    row |= {"low": float(low), "high": float(high), "p": _p_value(interval, tests)}
+    return row | {"usable": True, "reason": ""}
+
+
+def _difference(first: Explained, second: Explained) -> Explained:
+    """Combines two groups' intervals as Newcombe does: their arms add in quadrature."""
+    one, other = first.estimate, second.estimate
+    mean = one.mean - other.mean
+    low = mean - np.hypot(one.mean - one.low, other.high - other.mean)
+    high = mean + np.hypot(one.high - one.mean, other.mean - other.low)
+    return Explained(Estimate(mean, low, high), first.reason or second.reason)
+
+
+def _p_value(interval: Callable[[float], Explained], tests: int) -> float:
+    """Returns the least corrected error rate at which an interval leaves out 0."""
+
+    def leaves_out_zero(log_p: float) -> int:
+        _, low, high = interval(math.exp(log_p) / tests).estimate
+        return 1 if low > 0 or high < 0 else -1
+
+    least = math.log(_SMALLEST_P)
+    if leaves_out_zero(0) < 0:
+        return 1.0
+    if leaves_out_zero(least) > 0:
+        return _SMALLEST_P
+    return math.exp(scipy.optimize.bisect(leaves_out_zero, least, 0, xtol=1e-4))
 
 
 def judge(claims: Sequence[Claim]) -> pd.DataFrame:
@@ -95,7 +137,8 @@ def judge(claims: Sequence[Claim]) -> pd.DataFrame:
     """
     tests, parts = sum(len(claim.samples) for claim in claims), []
     for claim in claims:
-        rows = compare(claim.samples or {"": "there is nothing to compare"}, tests=tests)
+        samples = claim.samples or {"": "there is nothing to compare"}
+        rows = compare(samples, tests=tests, within=claim.within)
         inside = (rows.low > claim.above) & (rows.high < claim.below)
         outside = (rows.high <= claim.above) | (rows.low >= claim.below)
         rank = np.select([rows.usable & outside, rows.usable & inside], [0, 2], 1)

@@ -1,6 +1,6 @@
 """Heatmaps of a grid of edits, with token labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from matplotlib.collections import PolyCollection
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
+from analysis import measures
 from analysis.display import Plot
-from analysis.statistics import corrected_interval
+from analysis.statistics import without_intervals
 from interventions import InputError, suggest
 from interventions.results import describe, swept
 
@@ -30,10 +31,11 @@ def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Plot:
     if metric not in result.data_vars or f"baseline_{metric}" not in result:
         names = [str(name) for name in result.data_vars if f"baseline_{name}" in result]
         raise InputError(f"The result has no {metric!r}. {suggest(metric, names)}")
-    change = result[metric].astype(float) - result[f"baseline_{metric}"]
-    if len(grid := swept(result)) not in (1, 2) or change.ndim != len(grid) + 1:
-        raise InputError(f"A heatmap takes one or two dimensions. Select from {change.dims[1:]}.")
-    return heatmaps({"": change.transpose(*grid, "example")}, change_in(metric))
+    change, grid = measures.change(result, metric), swept(result)
+    axes = [str(axis) for axis in change.values.dims if axis != "example"]
+    if len(axes) not in (1, 2) or set(axes) != set(grid):
+        raise InputError(f"A heatmap takes one or two dimensions. Select from {tuple(axes)}.")
+    return heatmaps(change, grid, change_in(metric))
 
 
 def change_in(metric: str) -> str:
@@ -41,14 +43,21 @@ def change_in(metric: str) -> str:
     return "estimated change" if metric == "attribution" else f"change in {metric}"
 
 
-def heatmaps(panels: Mapping[str, xr.DataArray], label: str, *, changes: bool = True) -> Plot:
-    """Plots means over the last axis, `example`, by title and on one scale."""
-    first = next(iter(panels.values()))
-    *axes, _ = map(str, first.dims)
-    stacked = np.stack([x.values for x in panels.values()])
-    columns, across = first.shape[-2], min(len(panels), 2)
-    estimate = corrected_interval(stacked.reshape(-1, stacked.shape[-1]))
-    means, lows, highs = (x.reshape(len(panels), -1, columns) for x in estimate)
+def heatmaps(
+    measure: measures.Measure,
+    axes: Sequence[str],
+    label: str,
+    *,
+    changes: bool = True,
+    by: str | None = None,
+) -> Plot:
+    """Plots means over examples along one or two axes, on one scale, with a panel for each `by`."""
+    found = measure.estimates(corrected=True).transpose(..., *axes)
+    panels = titles(measure.values, by) if by else [""]
+    columns, across = found.sizes[axes[-1]], min(len(panels), 2)
+    means, lows, highs = (
+        found[name].values.reshape(len(panels), -1, columns) for name in ("mean", "low", "high")
+    )
     rows, down = means.shape[1], -(-len(panels) // across)
     width = np.clip(2.5 + 0.4 * columns * across, 7, 14 if columns <= _MOST_LABELS else 9.6)
     figure = Plot((width, down * np.clip(1.8 + 0.13 * rows, 2.4, 9 / across)))
@@ -56,6 +65,7 @@ def heatmaps(panels: Mapping[str, xr.DataArray], label: str, *, changes: bool = 
     while len(grid) > len(panels):
         grid.pop().remove()
     reach = np.abs(np.nan_to_num(means)).max() or 1
+    first = measure.values.isel({by: 0} if by else {})
     names = [labels(first, axis) for axis in axes]
     for panel, title, mean, low, high in zip(grid, panels, means, lows, highs, strict=True):
         image = signed(panel, mean, reach)
@@ -66,6 +76,13 @@ def heatmaps(panels: Mapping[str, xr.DataArray], label: str, *, changes: bool = 
         label_axes(panel, axes, names, _MOST_LABELS // across)
         panel.set_title(title, fontsize=11, parse_math=False)
     figure.colorbar(image, ax=grid, label=label, shrink=1 / down)
+    return explain(figure, found)
+
+
+def explain(figure: Plot, estimates: xr.Dataset) -> Plot:
+    """Says under a figure why any of its means lack an interval."""
+    if note := without_intervals(estimates.reason.values[estimates.examples.values > 0]):
+        figure.supxlabel(note, fontsize=9, color="#555555")
     return figure
 
 
@@ -114,9 +131,10 @@ def labels(values: xr.DataArray, axis: str) -> list[str]:
     found = list(map(str, values[axis].values))
     if not {"token", "donor_token"} <= set(values.coords) or axis not in values.token.dims:
         return found
+    # Joining results of different lengths pads their tokens with NaN.
     columns = (
-        np.atleast_2d(values[name].transpose(..., axis).values).T
-        for name in ("token", "donor_token")
+        x.fillna("").transpose(..., axis).values.reshape(-1, len(found)).T
+        for x in xr.broadcast(values.token, values.donor_token)
     )
     for number, (tokens, donors) in enumerate(zip(*columns, strict=True)):
         if pairs := [
@@ -125,6 +143,14 @@ def labels(values: xr.DataArray, axis: str) -> list[str]:
             shown = " ← ".join(repr(token[:_LONGEST_TOKEN]) for token in dict.fromkeys(pairs[0]))
             found[number] = f"{shown}{' …' * (len(set(pairs)) > 1)}  {found[number]}"
     return found
+
+
+def titles(values: xr.DataArray, axis: str) -> list[str]:
+    """Returns a distinct name for each place along an axis, to head a panel or name a line."""
+    plain = axis == "condition" or all(isinstance(x, str) for x in values[axis].values)
+    names = [x if plain else f"{axis} {x}" for x in labels(values, axis)]
+    # Two conditions of a list can differ in an array alone.
+    return names if len(set(names)) == len(names) else [f"{n}: {x}" for n, x in enumerate(names)]
 
 
 def _conditions(values: xr.DataArray) -> list[str]:

@@ -7,10 +7,11 @@ import pandas as pd
 import xarray as xr
 from matplotlib.ticker import AutoLocator
 
-from analysis import charts, heatmaps
+from analysis import charts, heatmaps, measures
 from analysis.display import Plot
+from analysis.measures import Measure
 from analysis.plots import STYLES, panels_for
-from analysis.statistics import Estimate, where_known
+from analysis.statistics import Estimate
 from interventions import InputError, suggest
 
 _FAVOURITES = (
@@ -33,6 +34,7 @@ _UNORDERED = (
     "feature",
     "width",
     "cell",
+    "model",
 )
 _MOST_DOTS, _MOST_PANELS, _MOST_WRITTEN, _MOST_VALUES = 40, 12, 700, 50_000_000
 
@@ -61,20 +63,19 @@ def plot(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None = No
         raise InputError(
             f"{name} is too large to plot. Select from {', '.join(map(str, result[name].dims))}."
         )
-    values, label = result[name].astype(float), name
     changes = f"baseline_{name}" in result and _is_edited(result)
-    if changes:
-        values, label = values - result[f"baseline_{name}"], heatmaps.change_in(name)
-    values = values.mean("draw") if "draw" in values.dims else values
-    values = values.squeeze([a for a, n in values.sizes.items() if n == 1 and a != "example"])
-    if values.ndim == 1 and values.dims[0] in ("example", "feature"):
-        return _histogram(values, label)
-    values = values if "example" in values.dims else values.expand_dims("example")
-    return _by_axes(values.transpose(..., "example"), label, changes)
+    measure = (measures.change if changes else measures.level)(result, name).squeezed()
+    label, axes = heatmaps.change_in(name) if changes else name, set(measure.values.dims)
+    if axes == {"example"} and "example" in result[name].dims:
+        return _histogram(measure.by_example(), label)
+    if axes == {"example", "feature"} and "example" not in result[name].dims:
+        return _histogram(measure.values.squeeze("example"), label)
+    return _by_axes(measure, label, changes)
 
 
 def _is_edited(result: xr.Dataset) -> bool:
-    return "edit" in result.coords and bool((result.edit != "none").any())
+    # Averaging over a list of edits drops their names.
+    return "edit" not in result.coords or bool((result.edit != "none").any())
 
 
 def _chosen(result: xr.Dataset, name: str | None) -> str:
@@ -88,24 +89,28 @@ def _chosen(result: xr.Dataset, name: str | None) -> str:
     return name
 
 
-def _by_axes(values: xr.DataArray, label: str, changes: bool) -> Plot:
-    *axes, _ = map(str, values.dims)
+def _by_axes(measure: Measure, label: str, changes: bool) -> Plot:
+    values = measure.values
+    axes = [str(axis) for axis in values.dims if axis != "example"]
     ordered = [axis for axis in axes if _is_ordered(values[axis])]
     few = [a for a in axes if a not in ordered[-1:] and values.sizes[a] <= len(STYLES)]
-    few = [axis for axis in few if axis == "condition" or not axis.endswith(_UNORDERED)]
+    few = [a for a in few if a in ("condition", "model") or not a.endswith(_UNORDERED)]
     if len(axes) == 1 and ordered:
-        return _curves({"": values}, label, changes)
+        return _curves(measure, axes[0], None, label, changes)
+    if len(axes) == 1 and axes != ["condition"] and values.sizes[axes[0]] > _MOST_DOTS:
+        return heatmaps.heatmaps(measure, axes, label, changes=changes)
     if len(axes) <= 1:
-        return _dots(values if axes else values.expand_dims("value"), label)
+        return _dots(measure, axes, label)
     if len(axes) == 2 and ordered and few:
-        return _curves(_along(values, few[0]), label, changes)
+        return _curves(measure, ordered[-1], few[0], label, changes)
     if len(axes) == 2:
-        return heatmaps.heatmaps({"": values}, label, changes=changes)
+        return heatmaps.heatmaps(measure, axes, label, changes=changes)
     across = min(axes, key=values.sizes.__getitem__)
     if len(axes) > 3 or values.sizes[across] > _MOST_PANELS:
         sizes = ", ".join(f"{axis} ({values.sizes[axis]})" for axis in axes)
         raise InputError(f"That is too much for one plot. Select from, or average over: {sizes}.")
-    return heatmaps.heatmaps(_along(values, across), label, changes=changes)
+    axes.remove(across)
+    return heatmaps.heatmaps(measure, axes, label, changes=changes, by=across)
 
 
 def _is_ordered(labels: xr.DataArray) -> bool:
@@ -113,25 +118,18 @@ def _is_ordered(labels: xr.DataArray) -> bool:
     return numbers >= max(len(labels) - 1, 3) and not str(labels.name).endswith(_UNORDERED)
 
 
-def _along(values: xr.DataArray, axis: str) -> dict[str, xr.DataArray]:
-    plain = axis == "condition" or values[axis].dtype.kind == "U"
-    names = [x if plain else f"{axis} {x}" for x in heatmaps.labels(values, axis)]
-    # Two conditions of a list can differ in an array alone.
-    names = names if len(set(names)) == len(names) else [f"{n}: {x}" for n, x in enumerate(names)]
-    return {name: values.isel({axis: index}) for index, name in enumerate(names)}
-
-
-def _curves(lines: dict[str, xr.DataArray], label: str, changes: bool) -> Plot:
-    """Draws a label that is not a number, such as "all", apart and at the end."""
+def _curves(measure: Measure, axis: str, by: str | None, label: str, changes: bool) -> Plot:
+    """Draws a line for each `by`. A label that is not a number, such as "all", is set apart."""
     figure, (panel,) = panels_for(1)
-    axis = str(next(iter(lines.values())).dims[0])
-    labels = next(iter(lines.values()))[axis].values.tolist()
+    found, labels = measure.estimates(), measure.values[axis].values.tolist()
+    lines = heatmaps.titles(measure.values, by) if by else [""]
     apart = np.array([isinstance(each, str) for each in labels])
     x = np.array([np.nan if isinstance(each, str) else each for each in labels], float)
     x[apart] = np.nanmax(x) + (np.nanmax(x) - np.nanmin(x)) / 7
     line = np.argsort(x)[: len(x) - apart.sum()]
-    for (name, values), (colour, marker) in zip(lines.items(), STYLES, strict=False):
-        mean, low, high = where_known(values.values, 0)
+    for number, (name, (colour, marker)) in enumerate(zip(lines, STYLES, strict=False)):
+        own = found.isel({by: number} if by else {})
+        mean, low, high = (own[field].values for field in Estimate._fields)
         style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 4}
         panel.plot(x[line], mean[line], label=name.replace("$", r"\$"), **style)
         panel.fill_between(x[line], low[line], high[line], color=colour, alpha=0.18, lw=0)
@@ -145,18 +143,18 @@ def _curves(lines: dict[str, xr.DataArray], label: str, changes: bool) -> Plot:
     if len(lines) > 1:
         panel.legend(frameon=False)
     panel.set(xlabel=axis, ylabel=label)
-    return figure
+    return heatmaps.explain(figure, found)
 
 
-def _dots(values: xr.DataArray, label: str) -> Plot:
-    axis = str(values.dims[0])
-    if axis != "condition" and len(values) > _MOST_DOTS:
-        return heatmaps.heatmaps({"": values}, label)
-    size = np.nan_to_num(np.abs(values.mean("example").values))
-    rows = _along(values[np.sort(np.argsort(-size, kind="stable")[:_MOST_DOTS])], axis)
-    found = zip(rows, *where_known(np.stack([x.values for x in rows.values()]), 0), strict=True)
-    title = f"The largest {len(rows)} of {len(values):,}" * (len(rows) < len(values))
-    return charts.dots({title: {name: Estimate(*rest) for name, *rest in found}}, label)
+def _dots(measure: Measure, axes: list[str], label: str) -> Plot:
+    """Draws the largest means along an axis, or the one mean if there is no axis."""
+    found = measure.estimates()
+    names = heatmaps.titles(measure.values, axes[0]) if axes else [label]
+    ends = np.array([found[field].values.ravel() for field in Estimate._fields])
+    largest = np.sort(np.argsort(-np.nan_to_num(np.abs(ends[0])), kind="stable")[:_MOST_DOTS])
+    rows = {names[index]: Estimate(*ends[:, index]) for index in largest}
+    title = f"The largest {len(rows)} of {len(names):,}" * (len(rows) < len(names))
+    return heatmaps.explain(charts.dots({title: rows}, label), found)
 
 
 def _histogram(values: xr.DataArray, label: str) -> Plot:
@@ -175,7 +173,8 @@ def _claims(judged: pd.DataFrame) -> Plot:
         f"{row['claim']} {row['sample']}: {row['verdict']}": Estimate(*row[["mean", "low", "high"]])
         for _, row in judged.iterrows()
     }
-    return charts.dots({"": rows}, "mean, with a corrected 95% interval")
+    figure = charts.dots({"": rows}, "mean, with a corrected 95% interval")
+    return heatmaps.explain(figure, xr.Dataset(judged[["examples", "reason"]]))
 
 
 def _lens(result: xr.Dataset) -> Plot:

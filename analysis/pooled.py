@@ -3,7 +3,10 @@
 Positions of one example are not independent. So each function returns a value for each example:
 the statistic plus that example's influence on it. Their mean is the statistic, and their spread
 gives its standard error, so they can be tested and paired like any other per-example value.
+The influences of a rare class understate its error, so the scores by class widen theirs.
 """
+
+import math
 
 import numpy as np
 import scipy.stats
@@ -11,6 +14,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 PerExample = Float[np.ndarray, "example"]
 Mask = Bool[np.ndarray, "example position"]
+# In fewer examples than this, a class does not show how much examples differ from each other.
+_FEWEST_HOLDING = 8
 
 
 def ratio(numerator: PerExample, denominator: PerExample) -> PerExample:
@@ -29,12 +34,31 @@ def mean(values: Shaped[np.ndarray, "example position"], where: Mask) -> PerExam
     return ratio(np.where(where, values, 0).sum(1, dtype=float), where.sum(1))
 
 
+def _class_mean(shares: Shaped[np.ndarray, "example position"], members: Mask) -> PerExample:
+    """Is `mean`, of shares from 0 to 1, with a spread that allows for a class having few members.
+
+    Those few may all score alike by chance. So the variance is what it would be with two more at
+    0 and two at 1: positions, or whole examples if few examples hold the class.
+    """
+    values, sizes = mean(shares, members), members.sum(1)
+    value, count, holding = values.mean(), len(values), np.count_nonzero(sizes)
+    if count < 2:
+        return values
+    units = holding if holding < _FEWEST_HOLDING else sizes.sum()
+    unseen = 2 * (value**2 + (1 - value) ** 2) / (units * (units + 4))
+    variance = values.var(ddof=1) + count * unseen
+    # If no example has any influence, the spread goes on the one with most of the class.
+    pattern = values if values.std() > 1e-9 else np.arange(count) == sizes.argmax()
+    return value + (pattern - pattern.mean()) * math.sqrt(variance) / pattern.std(ddof=1)
+
+
 def balanced_accuracy(
     guesses: Int[np.ndarray, "example position"], labels: Int[np.ndarray, "example position"]
 ) -> PerExample:
     """The mean recall of the classes that occur. Negative labels are left out."""
     classes = np.unique(labels[labels >= 0])
-    return np.mean([mean(guesses == label, labels == label) for label in classes], axis=0)
+    recalls = [_class_mean(guesses == label, labels == label) for label in classes]
+    return np.mean(recalls, axis=0)
 
 
 def auc(
@@ -47,7 +71,8 @@ def auc(
     beaten[ones | zeros] = scipy.stats.rankdata(scores[ones | zeros])
     for members in (ones, zeros):
         beaten[members] -= scipy.stats.rankdata(scores[members])
-    from_ones, from_zeros = mean(beaten / zeros.sum(), ones), mean(1 - beaten / ones.sum(), zeros)
+    from_ones = _class_mean(beaten / zeros.sum(), ones)
+    from_zeros = _class_mean(1 - beaten / ones.sum(), zeros)
     return from_ones + from_zeros - from_ones.mean()
 
 

@@ -1,110 +1,255 @@
-"""Means and paired changes with 95% intervals. The example is the unit throughout."""
+"""Means and ratios of means, with 95% intervals. The example is the unit throughout.
 
+Edits often change few examples, or a few by far more than the rest. A small sample then looks
+tighter than its population, and both the bootstrap and Student's interval are too narrow. So
+each end of an interval is found as if a few more extreme examples had been drawn on its side.
+`docs/statistics.md` gives the rule and its measured coverage.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-import scipy.stats
-import xarray as xr
-from jaxtyping import Float, Shaped
+import scipy.special
+from jaxtyping import Bool, Float, Int, Shaped
 
-import interventions as iv
-from interventions.results import swept
+# The least and the most that a quantity can be.
+Range = tuple[float, float]
+UNBOUNDED: Range = (-math.inf, math.inf)
+SHARE: Range = (0, 1)
+PERCENT: Range = (0, 100)
+POINTS: Range = (-100, 100)
+NOT_NEGATIVE: Range = (0, math.inf)
+COSINE: Range = (-1, 1)
 
-RESAMPLES = 4000
-_VALUES_AT_ONCE, _CELLS_AT_ONCE = 4_000_000, 2000
+ERROR_RATE = 0.05
+# Fewer values than this, among many ties, do not show how large a change can be.
+FEWEST_DIFFERING = 5
+# The chance that one draw misses a kind of example that makes up a sixth of all.
+_MISSED = 5 / 6
+# Values are tied if they differ by this share of their size, or by this share of a known range.
+_ROUNDING, _NEGLIGIBLE = 1e-6, 1e-3
 
 
 class Estimate(NamedTuple):
-    """A mean and the ends of its 95% interval."""
+    """A mean and the ends of its 95% interval. The ends are NaN where it has none."""
 
     mean: Float[np.ndarray, "*batch"]
     low: Float[np.ndarray, "*batch"]
     high: Float[np.ndarray, "*batch"]
 
 
-def mean_interval(values: Shaped[np.ndarray, "*batch example"], *, seed: int = 0) -> Estimate:
-    """Averages over the last axis, with Wilson's interval for booleans, else a bootstrap's.
+class Explained(NamedTuple):
+    """An estimate, and for each of its means why it has no interval, or ""."""
 
-    The bootstrap is by percentiles, and every row of a batch shares its resamples. Pass
-    per-example differences for a paired interval. One example gives no interval (NaN).
+    estimate: Estimate
+    reason: Shaped[np.ndarray, "*batch"]
+
+
+def mean_interval(
+    values: Shaped[np.ndarray, "*batch example"], *, within: Range = UNBOUNDED
+) -> Estimate:
+    """Averages over the last axis, leaving out NaN. Each interval stands alone.
+
+    Args:
+        values: For a paired interval, each example's difference. The rows of a batch must be in
+            one unit, since the largest change in any shows what the others may have missed.
+        within: The range of the values, if it is known. That of booleans is.
     """
-    count = values.shape[-1]
-    mean = values.mean(-1, dtype=np.float64)
-    if count < 2:
-        return Estimate(mean, *np.full((2, *mean.shape), np.nan))
-    if values.dtype == bool:
-        wilson = np.vectorize(
-            lambda hits: tuple(scipy.stats.binomtest(hits, count).proportion_ci(method="wilson"))
+    return estimate_mean(values, within, ERROR_RATE).estimate
+
+
+def corrected_interval(
+    values: Shaped[np.ndarray, "*batch example"], *, within: Range = UNBOUNDED
+) -> Estimate:
+    """Is `mean_interval`, with intervals that all hold at once, by Bonferroni's correction."""
+    return estimate_mean(values, within, corrected_rate(values)).estimate
+
+
+def corrected_rate(values: Shaped[np.ndarray, "*batch example"]) -> float:
+    """Returns the error rate that each row may have, if all are to hold at once."""
+    return ERROR_RATE / max(int(((~np.isnan(values)).sum(-1) > 1).sum()), 1)
+
+
+class _Rows(NamedTuple):
+    """What an interval needs of each row's known values.
+
+    Attributes:
+        squares: The sum of squared deviations from the mean.
+        differing: How many values are not tied with the median.
+        yes_or_no: Whether every value lies at an end of the known range.
+    """
+
+    count: Int[np.ndarray, "*batch"]  # type: ignore[assignment]
+    mean: Float[np.ndarray, "*batch"]
+    squares: Float[np.ndarray, "*batch"]
+    least: Float[np.ndarray, "*batch"]
+    median: Float[np.ndarray, "*batch"]
+    most: Float[np.ndarray, "*batch"]
+    differing: Int[np.ndarray, "*batch"]
+    yes_or_no: Bool[np.ndarray, "*batch"]
+
+    @classmethod
+    def of(cls, values: Float[np.ndarray, "*batch example"], within: Range) -> "_Rows":
+        known, span = ~np.isnan(values), within[1] - within[0]
+        count, ordered = known.sum(-1), np.sort(values, -1)
+        ranks = np.stack([0 * count, (count - 1) // 2, count // 2, count - 1], -1)
+        least, below, above, most = np.moveaxis(np.take_along_axis(ordered, ranks, -1), -1, 0)
+        mean, median = np.nansum(values, -1) / count, (below + above) / 2
+        tie = _NEGLIGIBLE * span if math.isfinite(span) else _ROUNDING * np.abs(median[..., None])
+        return cls(
+            count=count,
+            mean=mean,
+            squares=np.nansum((values - mean[..., None]) ** 2, -1),
+            least=least,
+            median=median,
+            most=most,
+            differing=(np.abs(values - median[..., None]) > tie).sum(-1),
+            yes_or_no=math.isfinite(span) & (np.isin(values, within) | ~known).all(-1),
         )
-        hits, places = np.unique(values.sum(-1), return_inverse=True)
-        return Estimate(mean, *np.array(wilson(hits))[:, places.reshape(mean.shape)])
-    if values.ndim == 2 and len(values) > _CELLS_AT_ONCE:
-        starts = range(0, len(values), _CELLS_AT_ONCE)
-        parts = [mean_interval(values[first:][:_CELLS_AT_ONCE], seed=seed) for first in starts]
-        return Estimate(*np.concatenate(parts, axis=1))
-    # A resample is a count for each example, so all rows' means are one matrix product.
-    rng, rows = np.random.default_rng(seed), values.astype(np.float64)
-    at_once = max(_VALUES_AT_ONCE // count, 1)
-    means = []
-    for first in range(0, RESAMPLES, at_once):
-        draws = rng.integers(count, size=(min(at_once, RESAMPLES - first), count))
-        places = draws + count * np.arange(len(draws))[:, None]
-        counts = np.bincount(places.ravel(), minlength=draws.size).reshape(draws.shape)
-        means.append(rows @ counts.T.astype(np.float64) / count)
-    return Estimate(mean, *np.quantile(np.concatenate(means, axis=-1), [0.025, 0.975], axis=-1))
 
 
-def corrected_interval(values: Float[np.ndarray, "cell example"]) -> Estimate:
-    """Averages each cell, with intervals that all hold at once with 95% confidence.
+@np.errstate(divide="ignore", invalid="ignore")
+def estimate_mean(
+    values: Shaped[np.ndarray, "*batch example"], within: Range, error_rate: float
+) -> Explained:
+    """Returns each row's mean, with an interval that misses at this rate or the reason for none."""
+    values = np.asarray(values)
+    within = SHARE if values.dtype == bool else within
+    if not values.shape[-1]:
+        values = np.full((*values.shape[:-1], 1), np.nan)
+    rows = _Rows.of(values.astype(np.float64), within)
+    lowest, highest = _extremes(rows, within)
+    low = _end(rows, lowest, -1, error_rate)
+    high = _end(rows, highest, +1, error_rate)
+    if rows.yes_or_no.any():
+        low, high = np.where(
+            rows.yes_or_no, _clopper_pearson(rows, within, error_rate), (low, high)
+        )
+    return _explained(Estimate(rows.mean, low, high), within, _reasons(rows, within))
 
-    They are Student's t intervals with Bonferroni's correction, since a bootstrap cannot reach
-    so far into the tails. NaN is left out, and a cell with fewer than two values has none.
+
+def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
+    """Returns where the pseudo-examples stand, below and above each row.
+
+    That is at its least and greatest values, or further out if few of its values differ: a row
+    of ties may have missed a change as large as the range allows or, if no range is known, as
+    large as any row shows. Each value that differs makes that less likely.
     """
-    cells = pd.DataFrame(values, dtype=float)
-    counts, mean = cells.count(axis=1).to_numpy(), cells.mean(axis=1).to_numpy()
-    quantile = scipy.stats.t.isf(0.025 / max((counts > 1).sum(), 1), counts - 1)
-    half = quantile * cells.sem(axis=1).to_numpy()
-    return Estimate(mean, mean - half, mean + half)
+    if math.isfinite(within[1] - within[0]):
+        down, up = _MISSED**rows.differing * np.abs([rows.median - end for end in within])
+    else:
+        down = up = _borrowed(rows)
+    lowest, highest = np.clip([rows.median - down, rows.median + up], *within)
+    return np.array([np.minimum(lowest, rows.least), np.maximum(highest, rows.most)])
 
 
-def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
-    """Returns a row for each scalar metric and condition of a sweep, the baseline first.
+def _borrowed(rows: _Rows) -> Float[np.ndarray, "*batch"]:
+    """Returns the largest deviation in any row, scaled down by each row's values that differ."""
+    seen = np.maximum(rows.most - rows.median, rows.median - rows.least)
+    return _MISSED**rows.differing * np.max(seen, where=np.isfinite(rows.mean), initial=0)
 
-    `mean`, `low` and `high` describe the metric. `change`, `change_low` and `change_high`
-    describe its paired difference from the baseline. Each of those intervals stands alone.
-    `corrected_low` and `corrected_high` bound the change in all of a metric's conditions at
-    once. `examples` counts those with a value: a prompt may lack a position.
+
+def _end(
+    rows: _Rows, extreme: Float[np.ndarray, "*batch"], side: int, error_rate: float
+) -> Float[np.ndarray, "*batch"]:
+    """Returns one end of Student's interval, with z pseudo-examples at `extreme`: two at 95%.
+
+    They move the mean and the deviation. The degrees of freedom are those of the real examples.
     """
-    own = [name for name, label in result.coords.items() if "example" in label.dims]
-    result = result.drop_vars([name for name in own if name != "example"])
-    rows, grid = iv.table(result.isel(example=[0])), swept(result)
-    metrics = [name for name in rows if name in result.data_vars]
-    conditions = rows.drop(columns=["example", *metrics]).reset_index(drop=True)
-    parts = []
-    for metric in metrics:
-        cells = result[metric].transpose(*grid, "example")
-        edited = (result.edit != "none").broadcast_like(cells.isel(example=0)).transpose(*grid)
-        kept = cells.values.reshape(edited.size, -1)[edited.values.ravel()]
-        values = np.concatenate([result[f"baseline_{metric}"].values[None], kept])
-        changes = values.astype(np.float64) - values[0]
-        columns = {"metric": metric, "examples": pd.notna(values).sum(1)}
-        columns |= where_known(values, seed)._asdict()
-        paired = ("change", "change_low", "change_high")
-        columns |= dict(zip(paired, where_known(changes, seed), strict=True))
-        _, low, high = np.pad(corrected_interval(changes[1:]), ((0, 0), (1, 0)))
-        parts.append(conditions.assign(**columns, corrected_low=low, corrected_high=high))
-    names = "edit site metric examples mean low high change corrected_low corrected_high"
-    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=names.split())
+    added = -scipy.special.ndtri(error_rate / 2)
+    total, distance = rows.count + added, extreme - rows.mean
+    variance = (rows.squares + distance**2 * added * rows.count / total) / (total - 1)
+    quantile = -scipy.special.stdtrit(rows.count - 1, error_rate / 2)
+    return rows.mean + distance * added / total + side * quantile * np.sqrt(variance / rows.count)
 
 
-def where_known(values: Shaped[np.ndarray, "cell example"], seed: int) -> Estimate:
-    """Returns `mean_interval` of each cell's values that are not NaN."""
-    found = np.full((3, len(values)), np.nan)
-    patterns: dict[bytes, list[int]] = {}
-    for cell, known in enumerate(pd.notna(values)):
-        patterns.setdefault(known.tobytes(), []).append(cell)
-    for pattern, cells in patterns.items():
-        if (known := np.frombuffer(pattern, bool)).any():
-            found[:, cells] = mean_interval(values[cells][:, known], seed=seed)
-    return Estimate(*found)
+def _clopper_pearson(
+    rows: _Rows, within: Range, error_rate: float
+) -> Float[np.ndarray, "2 *batch"]:
+    """Returns the exact binomial interval, on the scale of the range."""
+    span = within[1] - within[0]
+    yes = np.round(rows.count * (rows.mean - within[0]) / span)
+    no = rows.count - yes
+    low = np.where(yes > 0, scipy.special.betaincinv(yes, no + 1, error_rate / 2), 0)
+    high = np.where(no > 0, 1 - scipy.special.betaincinv(no, yes + 1, error_rate / 2), 1)
+    return within[0] + span * np.array([low, high])
+
+
+def _reasons(rows: _Rows, within: Range) -> dict[str, Bool[np.ndarray, "*batch"]]:
+    """Returns where each reason to give no interval applies."""
+    differing = rows.differing.sum()
+    # Nothing then says how far an example that was not drawn may lie from the others.
+    no_scale = (
+        not math.isfinite(within[1] - within[0])
+        and differing < FEWEST_DIFFERING
+        and differing <= rows.count.sum() / 2
+    )
+    return {
+        "no example has a value": rows.count == 0,
+        "there is only one example": rows.count == 1,
+        "some values are infinite": ~np.isfinite(rows.mean),
+        "every example has the same value": no_scale & (rows.differing == 0),
+        "too few examples differ from the rest": no_scale & (rows.differing > 0),
+    }
+
+
+def _explained(
+    found: Estimate, within: Range, reasons: dict[str, Bool[np.ndarray, "*batch"]]
+) -> Explained:
+    """Keeps intervals inside the range, and removes those to which a reason applies."""
+    reason = np.select(list(reasons.values()), [np.array(text, object) for text in reasons], "")
+    # Rounding can put a mean a hair outside its range.
+    low = np.minimum(np.maximum(found.low, within[0]), found.mean)
+    high = np.maximum(np.minimum(found.high, within[1]), found.mean)
+    return Explained(Estimate(found.mean, *np.where(reason == "", (low, high), np.nan)), reason)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def estimate_ratio(
+    numerator: Float[np.ndarray, "*batch example"],
+    denominator: Float[np.ndarray, "*#batch example"],
+    within: Range,
+    error_rate: float,
+) -> Explained:
+    """Returns each row's ratio of means, over the examples that have both values.
+
+    The interval is Fieller's, built from the intervals of the denominator and of the residual,
+    numerator - ratio * denominator. It exists only if the denominator's leaves out 0. `within`
+    is the range of the ratio.
+    """
+    known = ~np.isnan(numerator + denominator)
+    numerator, denominator = (
+        np.where(known, x, np.nan).astype(np.float64) for x in (numerator, denominator)
+    )
+    sign = np.where(np.nansum(denominator, -1, keepdims=True) < 0, -1, 1)
+    numerator, denominator = sign * numerator, sign * denominator
+    above, below = _Rows.of(numerator, UNBOUNDED), _Rows.of(denominator, UNBOUNDED)
+    ratio = np.where(below.mean > 0, above.mean / below.mean, np.nan)
+    residual = numerator - ratio[..., None] * denominator
+    errors = _Rows.of(residual, UNBOUNDED)
+    # A change that the numerator may have missed would be in the residual too.
+    (lowest, highest), missed = _extremes(errors, UNBOUNDED), _borrowed(above)
+    down = -_end(errors, np.minimum(lowest, -missed), -1, error_rate)
+    up = _end(errors, np.maximum(highest, missed), +1, error_rate)
+    margin = below.mean - _end(below, below.least, -1, error_rate)
+    products = np.nansum(residual * (denominator - below.mean[..., None]), -1)
+    correlation = np.nan_to_num(products / np.sqrt(errors.squares * below.squares)).clip(-1, 1)
+    # Fieller's quadratic in the distance d from the ratio, for a residual's half-width h:
+    # (d mean)² = h² - 2 d h correlation margin + (d margin)².
+    room, lean = below.mean**2 - margin**2, correlation * margin
+    root = np.sqrt(room + lean**2)
+    found = Estimate(ratio, ratio - down * (root + lean) / room, ratio + up * (root - lean) / room)
+    reasons = _reasons(above, UNBOUNDED)
+    reasons["the denominator is not clearly different from 0"] = ~(room > 0)
+    reasons["every example has the same ratio"] = ~(found.low < found.high)
+    return _explained(found, within, reasons)
+
+
+def without_intervals(reasons: Shaped[np.ndarray, "*batch"]) -> str:
+    """Says in a sentence how many means lack an interval and why, or returns "" if none does."""
+    lacking = [reason for reason in np.ravel(reasons) if reason]
+    why = "; ".join(dict.fromkeys(lacking))
+    if len(lacking) == np.size(reasons):
+        return why and f"There are no intervals: {why}."
+    return why and f"There is no interval for {len(lacking):,} of {np.size(reasons):,}: {why}."

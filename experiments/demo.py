@@ -9,7 +9,7 @@ import xarray as xr
 import interventions as iv
 from analysis import plots
 from experiments import solve
-from experiments.report import Report, Section, with_interval
+from experiments.report import METHOD, Report, Section, with_interval
 from hrm_jax import Reasoner, boards
 from hrm_jax.grids import Grids
 
@@ -49,8 +49,8 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
         one_puzzle(result, puzzles),
         Section(
             "Every condition",
-            "Paired changes in points, with 95% bootstrap intervals over puzzles. Each interval "
-            "stands alone: they are not widened for the number of conditions.",
+            "Paired changes in points, with 95% intervals over puzzles. Each interval "
+            f"stands alone: they are not widened for the number of conditions. {METHOD}",
             table=table,
         ),
     ]

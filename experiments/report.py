@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from analysis import statistics
 from analysis.display import Plot
 from hrm_jax.boards import Board
 from hrm_jax.viewer import View
@@ -23,6 +24,12 @@ PROSE = (
     "Second line",
     "Why",
 )
+METHOD = (
+    "Intervals are Student's t, with each end moved out by a few pseudo-examples at the extreme "
+    "on its side, to allow for rare and large changes. A yes-or-no share gets Clopper and "
+    "Pearson's exact interval, and a ratio of means Fieller's."
+)
+CORRECTED = f"With 95% intervals that all hold at once, by Bonferroni's correction. {METHOD}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +88,16 @@ def with_interval(
     columns = ["mean", "low", "high"] if of == "mean" else ["change", "change_low", "change_high"]
     form = f"{'+' if of == 'change' else ''}z.{digits}f"
     return [
-        f"{value:{form}}{unit}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
-        for value, low, high in scale * rows[columns].to_numpy()
+        f"{value:{form}}{unit} "
+        + (f"({why})" if pd.isna(low) else f"[{low:{form}}, {high:{form}}]")
+        for (value, low, high), why in zip(scale * rows[columns].values, rows.reason, strict=True)
     ]
+
+
+def without_intervals(rows: pd.DataFrame) -> str:
+    """Says how many rows of a summary have no interval and why, or returns "" if all have one.
+
+    That is the interval of the change, or for the unedited run that of the mean.
+    """
+    low = rows.corrected_low.where(rows.edit != "none", rows.low)
+    return statistics.without_intervals(rows.reason.where(low.isna(), "").to_numpy())

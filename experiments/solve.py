@@ -5,7 +5,8 @@ import xarray as xr
 
 import analysis
 from analysis import plots
-from experiments.report import Report, Section, with_interval
+from analysis.statistics import SHARE
+from experiments.report import METHOD, Report, Section, with_interval
 from hrm_jax import boards, sudoku, watch
 from hrm_jax.grids import Grids
 
@@ -40,9 +41,7 @@ def headline(result: xr.Dataset, summary: pd.DataFrame) -> str:
 def progress_section(result: xr.Dataset) -> Section:
     """Shows the unedited answer getting better, or not, from step to step."""
     by_step = {
-        title: analysis.mean_interval(
-            result[f"baseline_{metric}_by_step"].values.T, seed=result.attrs["seed"]
-        )
+        title: analysis.mean_interval(result[f"baseline_{metric}_by_step"].values.T, within=SHARE)
         for metric, title in SHARES.items()
     }
     return Section(
@@ -81,7 +80,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
     shown = range(min(len(puzzles), _BOARDS_IN_A_REPORT))
     pairs = [board for example in shown for board in answered(result, puzzles, example)]
     sections = [
-        Section("Scores", "Means over puzzles.", table=table),
+        Section("Scores", f"Means over puzzles. {METHOD}", table=table),
         *([progress_section(result)] if "solved_by_step" in result else []),
         *stepping(result, puzzles),
         Section(

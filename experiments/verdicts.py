@@ -12,8 +12,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 import analysis
-from analysis import claims
-from experiments.report import Report, Section
+from analysis import claims, statistics
+from analysis.statistics import PERCENT, POINTS, Range
+from experiments.report import METHOD, Report, Section
 from interventions import InputError
 
 NONE, UNTESTED = "\N{EN DASH}", "Not tested"
@@ -37,19 +38,22 @@ def stated_rule(unit: str, margin: str) -> str:
     return (
         f"A claim gives a range for one or more means over {unit}s. It holds if every interval "
         "lies inside the range, does not hold if any lies wholly outside, and is otherwise "
-        "inconclusive. The intervals are Student's t, widened by Bonferroni's rule so that all in "
-        f"one table hold at once with 95% confidence. Comparisons are paired by {unit}, unless "
-        f"they are between groups. A verdict needs {claims.FEWEST_EXAMPLES} {unit}s, or "
-        f"{claims.FEWEST_IF_ALIKE} if fewer than {claims.FEWEST_DIFFERING} of them differ from the "
-        f"rest. Of several means, the one worst for the claim is shown. {margin} Other intervals "
-        "and bands are plain 95% ones, mostly bootstraps, and each stands alone."
+        f"inconclusive. {METHOD} A claim's are widened by Bonferroni's rule, so that all in one "
+        f"table hold at once with 95% confidence. Comparisons are paired by {unit}, unless they "
+        f"are between groups. A verdict needs {claims.FEWEST_EXAMPLES} {unit}s. Of several means, "
+        f"the one worst for the claim is shown. {margin} Other intervals and bands are at 95% too, "
+        "but each stands alone."
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class Claim(analysis.Claim):
-    """A claim with the paper's figure for it. It may have none."""
+    """A claim with the paper's figure for it. It may have none.
 
+    Its samples are changes in points, unless `within` gives another range.
+    """
+
+    within: Range = POINTS
     paper: str = ""
     digits: int = 1
 
@@ -60,20 +64,21 @@ def along(values: xr.DataArray, axis: str, noun: str | None = None) -> dict[str,
     return {f"{noun}{label}": values.sel({axis: label}).values for label in values[axis].values}
 
 
-def shown(values: ArrayLike, digits: int = 1, *, signed: bool = True, seed: int = 0) -> str:
-    """Words a mean over examples with its interval, or says why it has none. Booleans give %."""
+def shown(values: ArrayLike, digits: int = 1, within: Range = POINTS) -> str:
+    """Words a mean over examples with its interval, or says why it has none. Booleans give %.
+
+    `within` is the range of the values. One that is symmetric about 0 shows their sign.
+    """
     array = np.asarray(values)
     if not array.size:
         return "no examples"
-    if array.dtype != bool and not np.isfinite(array).all():
+    if array.dtype == bool:
+        array, within = 100.0 * array, PERCENT
+    if not np.isfinite(array).all():
         return "not defined"
-    scale = 100 if array.dtype == bool else 1
-    mean, low, high = scale * np.array(analysis.mean_interval(array, seed=seed))
-    if array.size == 1:
-        return f"{number(mean, digits, signed)} (one example)"
-    if array.dtype != bool and np.ptp(array) < 1e-9:
-        return f"{number(mean, digits, signed)} (all alike)" if mean else "0 (all zero)"
-    return "{} [{}, {}]".format(*(number(x, digits, signed) for x in (mean, low, high)))
+    estimate, reason = statistics.estimate_mean(array, within, statistics.ERROR_RATE)
+    mean, low, high = (number(float(x), digits, within[0] == -within[1]) for x in estimate)
+    return f"{mean} ({reason})" if reason else f"{mean} [{low}, {high}]"
 
 
 def number(value: float | None, digits: int = 1, signed: bool = True) -> str:

@@ -8,6 +8,7 @@ import xarray as xr
 
 import interventions as iv
 from analysis.charts import Curve, curves
+from analysis.statistics import PERCENT, POINTS
 from experiments import demo, solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
@@ -101,9 +102,7 @@ def report(bench: Bench, results: Results) -> Report:
         ),
     ]
     by_step = {
-        f"Ours: {state}": {
-            name: Curve.of(x.sel(single), seed=bench.seed) for name, x in each.items()
-        }
+        f"Ours: {state}": {name: Curve.of(x.sel(single), POINTS) for name, x in each.items()}
         for state, each in zip(STATES, (high, low), strict=True)
     }
     by_step[f"{paper.LABEL}: z_H"] = {
@@ -112,7 +111,7 @@ def report(bench: Bench, results: Results) -> Report:
     }
     recovered = {
         f"z_H, scored {k} step{'s' * (k > 1)} on": {
-            name: Curve.of(_after_recovery(result, k).sel(site="z_H"), seed=bench.seed)
+            name: Curve.of(_after_recovery(result, k).sel(site="z_H"), POINTS)
             for name, result in parts.items()
         }
         for k in dict.fromkeys((1, steps))
@@ -127,7 +126,7 @@ def report(bench: Bench, results: Results) -> Report:
             f"are nearer. Noise has a deviation of {NOISE}, on states of size 1.{resampled}",
             curves(by_step, "Edited step", "Change (points)"),
         ),
-        *(_table(bench, state, each) for state, each in zip(STATES, (high, low), strict=True)),
+        *(_table(state, each) for state, each in zip(STATES, (high, low), strict=True)),
         Section(
             "With equal time to recover",
             "A late edit leaves fewer steps to recover in. Here every edit is scored the same "
@@ -143,10 +142,10 @@ def report(bench: Bench, results: Results) -> Report:
     )
 
 
-def _table(bench: Bench, state: str, changes: dict[str, xr.DataArray]) -> Section:
+def _table(state: str, changes: dict[str, xr.DataArray]) -> Section:
     rows = [
         {"Step": step, "Paper: zero": number(paper.ZERO[state].get(step))}
-        | {f"Ours: {name}": shown(x.sel(step=step), seed=bench.seed) for name, x in changes.items()}
+        | {f"Ours: {name}": shown(x.sel(step=step)) for name, x in changes.items()}
         for step in changes["zero"].step.values
     ]
     return Section(f"Every edit of {state} (A.4)", "Changes in points.", table=pd.DataFrame(rows))
@@ -163,9 +162,9 @@ def _noise_floor(bench: Bench, noisy: xr.Dataset, zeroed: xr.Dataset) -> Section
                     if step == "all"
                     else f"{name}, step {step}",
                     "Puzzles": f"{own.sizes['example']} {group}",
-                    "Change": shown(change(own), seed=bench.seed),
-                    "Size of change": shown(abs(change(own)), signed=False, seed=bench.seed),
-                    "Outcome flips (%)": shown(own.solved != solved, signed=False),
+                    "Change": shown(change(own)),
+                    "Size of change": shown(abs(change(own)), within=PERCENT),
+                    "Outcome flips (%)": shown(own.solved != solved),
                 }
             )
     text = (

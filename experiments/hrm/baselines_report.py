@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis import mean_interval, pooled
+from analysis import Ratio, mean_interval
 from analysis.charts import Curve, curves
 from analysis.claims import Sample
+from analysis.statistics import NOT_NEGATIVE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.baselines import NAMES, STUDIED
 from experiments.hrm.bench import Bench
@@ -16,13 +17,13 @@ from experiments.report import Report, Section
 from experiments.verdicts import NONE, Claim, conclude, number, shown
 
 _ONE_PASS = ["transformer", "gru"]
-# Each metric's title, and its scale.
+# Each metric's title, its scale, and its range on that scale.
 _METRICS = {
-    "cell_accuracy": ("Cells right (%)", 100),
-    "solved": ("Solved (%)", 100),
-    "hamming": ("Hamming distance", 1),
-    "violations": ("Violations", 1),
-    "optimal": ("Shortest path (%)", 100),
+    "cell_accuracy": ("Cells right (%)", 100, PERCENT),
+    "solved": ("Solved (%)", 100, PERCENT),
+    "hamming": ("Hamming distance", 1, NOT_NEGATIVE),
+    "violations": ("Violations", 1, NOT_NEGATIVE),
+    "optimal": ("Shortest path (%)", 100, PERCENT),
 }
 
 
@@ -43,7 +44,7 @@ def report(bench: Bench, results: Results) -> Report:
         _sizes(models),
         _final(bench, models, runs, metrics),
         _by_step(bench, runs, metrics),
-        *([_by_update(bench, results, saved, models)] if len(saved) > len(models) else []),
+        *([_by_update(results, saved, models)] if len(saved) > len(models) else []),
     ]
     return conclude("Baselines", [_fairness(compared)], _claims(bench, compared, runs), sections)
 
@@ -92,9 +93,9 @@ def _claims(bench: Bench, models: pd.DataFrame, runs: dict[str, xr.Dataset]) -> 
         course = next(iter(runs.values())).violations_by_step.values.astype(float)
         fall: Sample = "there are no violations after step 0"
         if course[:, 0].any():
-            fall = 100 - 100 * pooled.ratio(course[:, -1], course[:, 0])
+            fall = Ratio(100 * (course[:, 0] - course[:, -1]), course[:, 0])
         text = "The studied model's violations fall by over half from its first step (%)."
-        claims.append(Claim(text, {"": fall}, above=50, paper="60"))
+        claims.append(Claim(text, {"": fall}, above=50, within=(-np.inf, 100), paper="60"))
     return claims
 
 
@@ -140,16 +141,14 @@ def _final(
     bench: Bench,
     models: pd.DataFrame,
     runs: dict[str, xr.Dataset],
-    metrics: dict[str, tuple[str, int]],
+    metrics: dict[str, tuple[str, int, Range]],
 ) -> Section:
     rows = []
     for title, arch in zip(models.title, models.arch, strict=True):
         published = dict(zip(_METRICS, paper.FINAL.get(arch, [])[1:], strict=False))
         rows.append({"Model": title})
-        for name, (heading, scale) in metrics.items():
-            values = runs[title][name].values
-            values = values if values.dtype == bool else scale * values
-            rows[-1][heading] = shown(values, signed=False, seed=bench.seed)
+        for name, (heading, scale, within) in metrics.items():
+            rows[-1][heading] = shown(scale * runs[title][name], within=within)
             if bench.is_sudoku:
                 rows[-1][f"Paper: {heading.split()[0].lower()}"] = number(
                     published.get(name), signed=False
@@ -159,18 +158,16 @@ def _final(
 
 
 def _by_step(
-    bench: Bench, runs: dict[str, xr.Dataset], metrics: dict[str, tuple[str, int]]
+    bench: Bench, runs: dict[str, xr.Dataset], metrics: dict[str, tuple[str, int, Range]]
 ) -> Section:
     # The answer of one pass is the same after every step.
     steps = {"at_step": np.arange(bench.steps)}
     panels = {
         f"Ours: {heading}": {
-            title: Curve.of(
-                scale * run[f"{name}_by_step"].reindex(steps, method="ffill"), seed=bench.seed
-            )
+            title: Curve.of(scale * run[f"{name}_by_step"].reindex(steps, method="ffill"), within)
             for title, run in runs.items()
         }
-        for name, (heading, scale) in metrics.items()
+        for name, (heading, scale, within) in metrics.items()
     }
     for name in ("cell_accuracy", "violations") if bench.is_sudoku else ():
         published = {paper.LABEL: Curve(paper.CLEAN_STEPS, paper.CLEAN[name])}
@@ -179,22 +176,20 @@ def _by_step(
     return Section("Step by step (Figures 1, 6 and 7)", text, curves(panels, "After step"))
 
 
-def _by_update(
-    bench: Bench, results: Results, saved: pd.DataFrame, models: pd.DataFrame
-) -> Section:
+def _by_update(results: Results, saved: pd.DataFrame, models: pd.DataFrame) -> Section:
     lines, rows = {}, []
     for source, title in zip(models.model[1:], models.title[1:], strict=True):
         own = saved[saved.model == source]
         runs = [results.parts[part] for part in own.index]
         right = 100 * np.array([run.cell_accuracy for run in runs])
-        lines[title] = Curve(own["update"], *mean_interval(right, seed=bench.seed))
+        lines[title] = Curve(own["update"], *mean_interval(right, within=PERCENT))
         rows += [
             {
                 "Model": title,
                 "Update": f"{update:,}",
-                "Cells right (%)": shown(100 * run.cell_accuracy, signed=False, seed=bench.seed),
-                "Solved (%)": shown(run.solved, signed=False),
-                "Hamming distance": shown(run.hamming, signed=False, seed=bench.seed),
+                "Cells right (%)": shown(100 * run.cell_accuracy, within=PERCENT),
+                "Solved (%)": shown(run.solved),
+                "Hamming distance": shown(run.hamming, within=NOT_NEGATIVE),
             }
             for update, run in zip(own["update"], runs, strict=True)
         ]

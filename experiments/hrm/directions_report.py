@@ -5,6 +5,7 @@ import pandas as pd
 
 import analysis
 from analysis.charts import dots
+from analysis.statistics import PERCENT, POINTS
 from experiments import solve
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import Bench
@@ -64,19 +65,20 @@ def report(bench: Bench, results: Results) -> Report:
             "Erasing a direction removes its target: a new probe is then near chance (AUC, %).",
             {name: reprobed(name, "just erased") for name in best},
             below=60,
+            within=PERCENT,
         ),
     ]
-    tests = analysis.compare({name: over_random[name] for name in probed})
+    tests = analysis.compare({name: over_random[name] for name in probed}, within=POINTS)
     rows = [
         {
             "Erased": name + (f" (step {best[name]})" if name in best else f" (rank {rank[name]})"),
             "Paper": number(paper.DIRECTIONS.get(name, [None])[0], 2),
             "Paper: p": number(paper.DIRECTIONS.get(name, [None, None])[1], 3, False),
-            "Ours": shown(changes[name], 2, seed=bench.seed),
-            "Less random": shown(over_random[name], 2, seed=bench.seed),
+            "Ours": shown(changes[name], 2),
+            "Less random": shown(over_random[name], 2),
             "p": test.reason if pd.isna(test.p) else f"{test.p:.2g}",
             "Cohen's d": number(test.cohens_d, 2),
-            "Less matched": shown(over_matched[name], 2, seed=bench.seed),
+            "Less matched": shown(over_matched[name], 2),
             "Removes (%)": f"{100 * removed[name]:.2f}",
             "Matched removes": f"{100 * removed[f'matched to {name}']:.2f}",
         }
@@ -84,7 +86,7 @@ def report(bench: Bench, results: Results) -> Report:
     ]
     published = {name: values[0] for name, values in paper.DIRECTIONS.items() if name in best}
     published["random 1"] = sum(paper.RANDOM_DIRECTIONS) / 3
-    estimates = {name: analysis.mean_interval(x, seed=bench.seed) for name, x in changes.items()}
+    estimates = {name: analysis.mean_interval(x, within=POINTS) for name, x in changes.items()}
     controls = [name for name in changes if name.startswith(("top", "random", f"{SUBSPACE} at"))]
     near = ["random 1", *(n for name in probed for n in (name, f"matched to {name}"))]
     afresh = [
@@ -92,7 +94,7 @@ def report(bench: Bench, results: Results) -> Report:
         | {
             str(place).capitalize(): x
             if isinstance(x := reprobed(name, place), str)
-            else shown(x, signed=False, seed=bench.seed)
+            else shown(x, within=PERCENT)
             for place in again.place.values
         }
         for name in best

@@ -6,6 +6,7 @@ import xarray as xr
 
 import interventions as iv
 from analysis.charts import Curve, curves
+from analysis.statistics import POINTS
 from experiments import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
@@ -84,12 +85,12 @@ def report(bench: Bench, results: Results) -> Report:
         "z_L throughout": changes.sel(site="z_L_update"),
     }
     panels = {
-        "Ours": {name: Curve.of(values, seed=bench.seed) for name, values in lines.items()},
+        "Ours": {name: Curve.of(values, POINTS) for name, values in lines.items()},
         paper.LABEL: {"z_H on entry": Curve(range(16), paper.FREEZE_Z_H)},
     }
     rows = [
         {"After step": step, "Paper: z_H on entry": number(paper.FREEZE.get(step))}
-        | {name: shown(values.sel(step=step), seed=bench.seed) for name, values in lines.items()}
+        | {name: shown(values.sel(step=step)) for name, values in lines.items()}
         for step in range(bench.last)
     ]
     sections = [

@@ -8,6 +8,7 @@ import xarray as xr
 
 import interventions as iv
 from analysis.charts import Curve, curves
+from analysis.statistics import POINTS
 from experiments import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
@@ -103,6 +104,7 @@ def report(bench: Bench, results: Results) -> Report:
     soon = {name: change(x, "cell_accuracy_by_step").sel(stop) for name, x in spans.items()}
     late, single = spans["late"].sel(stop), grid(pairs, "patch", "site", "step")
     overwritten = late.givens_overwritten_by_step - late.baseline_givens_overwritten_by_step
+    givens = int((bench.puzzles("patching").question > 0).sum(1).max())
     after = f"after step {stop['at_step']}"
     # At step 0 every puzzle has the same states.
     moved = change(single).sel(step=slice(1, None))
@@ -119,6 +121,7 @@ def report(bench: Bench, results: Results) -> Report:
             "A late patch rewrites more than one given cell.",
             {"": overwritten},
             **HELPS,
+            within=(-givens, givens),
             paper="Seen in one pair",
         ),
         Claim(
@@ -143,16 +146,14 @@ def report(bench: Bench, results: Results) -> Report:
             "Patched": _NAMES[name],
             "Steps": f"{at[name][0]} to {at[name][-1]}",
             "Paper": number(paper.PATCH.get(name)),
-            f"Ours, {after}": shown(soon[name], seed=bench.seed),
-            "Gain in the donor's cells": shown(
-                change(x, "donor_agreement_by_step").sel(stop), seed=bench.seed
-            ),
-            "Ours, at the end": shown(change(x), seed=bench.seed),
+            f"Ours, {after}": shown(soon[name]),
+            "Gain in the donor's cells": shown(change(x, "donor_agreement_by_step").sel(stop)),
+            "Ours, at the end": shown(change(x)),
         }
         for name, x in spans.items()
     ]
     panels = {
-        title: {s: Curve.of(change(single, metric).sel(site=s), seed=bench.seed) for s in STATES}
+        title: {s: Curve.of(change(single, metric).sel(site=s), POINTS) for s in STATES}
         for title, metric in (
             ("Ours: own solution", "cell_accuracy"),
             ("Ours: donor's solution", "donor_agreement"),

@@ -9,6 +9,7 @@ import pandas as pd
 import analysis
 from analysis import geometry, pooled
 from analysis.claims import Sample
+from analysis.statistics import COSINE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
 from experiments.hrm.probes import COMPARED, paper_steps
@@ -33,13 +34,13 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
         )
 
     def cells(
-        statistic: Statistic, names: tuple[str, ...], step: int, digits: int
+        statistic: Statistic, names: tuple[str, ...], step: int, digits: int, within: Range
     ) -> dict[str, str]:
         theirs = _ONE_CLASS
         if all(as_paper.learned(name, step) for name in names):
             weights = np.array([as_paper.direction(name, step) for name in names])
             theirs = number(statistic(weights), digits, False)
-        test = analysis.compare({"": ours(statistic, names, step)}).iloc[0]
+        test = analysis.compare({"": ours(statistic, names, step)}, within=within).iloc[0]
         worded = "{} [{}, {}]".format(
             *(number(test[n], digits, False) for n in ("mean", "low", "high"))
         )
@@ -60,6 +61,7 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
             above=0.5,
             paper="0.67 to 0.73",
             digits=2,
+            within=COSINE,
         ),
         Claim(
             "The correctness probe points against them (cosine).",
@@ -67,22 +69,24 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
             below=0,
             paper="-0.55 to -0.59",
             digits=2,
+            within=COSINE,
         ),
         Claim(
             "One component holds most of these four probes' variance (%).",
             {"": ours(share(0), COMPARED, bench.last)},
             above=50,
+            within=PERCENT,
             paper="76.9",
         ),
     ]
     cosines = [
-        {"Probes": name, "Paper": paper.COSINES[pair]} | cells(cosine, pair, bench.last, 2)
+        {"Probes": name, "Paper": paper.COSINES[pair]} | cells(cosine, pair, bench.last, 2, COSINE)
         for name, pair in pairs.items()
     ]
     published = {bench.scaled(step): shares for step, shares in paper.PROBE_PCA.items()}
     spans = [
         {"Step": step, "Component": n + 1, "Paper": published[step][n]}
-        | cells(share(n), COMPARED, step, 1)
+        | cells(share(n), COMPARED, step, 1, PERCENT)
         for step in paper_steps(bench)
         for n in range(3)
     ]

@@ -43,7 +43,7 @@ def run(bench: Bench) -> Results:
     merged = merged.assign(reason=merged.reason.fillna("not fitted").astype(str))
     merged = merged.sel(target=list(bench.probe_targets()))
     weights = {"weights": _weights(bench)} if bench.is_sudoku else {}
-    return dataclasses.replace(Results.of_scores(merged, bench.seed, **weights), fitted=fitted)
+    return dataclasses.replace(Results.of_scores(merged, **weights), fitted=fitted)
 
 
 def _weights(bench: Bench) -> xr.Dataset:

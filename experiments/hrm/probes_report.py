@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis.charts import Curve, curves
+from analysis.statistics import PERCENT
 from experiments.hrm import paper, probe_geometry, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.probes import AS_PAPER, paper_steps
@@ -19,8 +20,8 @@ from experiments.verdicts import Claim, conclude, number, shown
 class _Scores:
     """Picks one probe's scores, in percent, or the reason that it has none."""
 
-    def __init__(self, bench: Bench, scores: xr.Dataset) -> None:
-        self.bench, self.all = bench, scores
+    def __init__(self, scores: xr.Dataset) -> None:
+        self.all = scores
         self.targets = [str(t) for t in scores.target.values if not t.startswith("shuffled")]
 
     def __call__(
@@ -31,14 +32,12 @@ class _Scores:
 
     def shown(self, *where: Any, **more: Any) -> str:
         values = self(*where, **more)
-        return (
-            values if isinstance(values, str) else shown(values, signed=False, seed=self.bench.seed)
-        )
+        return values if isinstance(values, str) else shown(values, within=PERCENT)
 
     def curve(self, score: str, target: str, site: str = "z_H") -> Curve:
         own = self.all[score].sel(site=site, probe="linear", target=target)
         own = own.dropna("example", how="all").dropna("step")
-        return Curve.of(100 * own, seed=self.bench.seed) if own.size else Curve([], [])
+        return Curve.of(100 * own, PERCENT) if own.size else Curve([], [])
 
 
 def _less(first: np.ndarray | str, second: np.ndarray | str) -> np.ndarray | str:
@@ -49,7 +48,7 @@ def _less(first: np.ndarray | str, second: np.ndarray | str) -> np.ndarray | str
 
 def report(bench: Bench, results: Results) -> Report:
     """Tests what z_H holds, against what a constant guess and shuffled labels score."""
-    scores = _Scores(bench, results.parts["scores"])
+    scores = _Scores(results.parts["scores"])
     panels = {
         target: {
             "z_H": scores.curve("accuracy", target),
@@ -103,12 +102,14 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
             f"The answer's {own} and '{names[1]}' are read from z_H after step 0 (accuracy, %).",
             {target: scores("accuracy", target, 0, linear) for target in names[:2]},
             above=95,
+            within=PERCENT,
             paper="98.5 and 99.6",
         ),
         Claim(
             f"At the last step, {what} are read with high accuracy (%).",
             {target: scores("accuracy", target, last, linear) for target in judged},
             above=80,
+            within=PERCENT,
             paper="83.5 to 90.1",
         ),
         Claim(
@@ -135,6 +136,7 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
             "Their lead over a constant guess grows from the first step to the last.",
             {t: _less(over_guess(t, last), over_guess(t, 0)) for t in judged},
             **HELPS,
+            within=(-200, 200),
         ),
         Claim(
             "They rank cells better than probes of shuffled labels do (AUC, %).",

@@ -12,6 +12,7 @@ import xarray as xr
 
 import analysis
 import interventions as iv
+from analysis import measures
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,28 +33,29 @@ class Results:
     def of_sweeps(cls, sweeps: Mapping[str, xr.Dataset], **others: xr.Dataset) -> "Results":
         """Tabulates sweeps. If there are several, the column `part` pairs rows with a baseline."""
         rows = {name: iv.table(result) for name, result in sweeps.items()}
-        summaries = {n: analysis.summarise(r, seed=r.attrs["seed"]) for n, r in sweeps.items()}
+        summaries = {n: analysis.summarise(r) for n, r in sweeps.items()}
         first = next(iter(sweeps.values()))
         metrics = [name for name in next(iter(rows.values())) if name in first.data_vars]
         statistics = list(next(iter(summaries.values())).loc[:, "metric":])
         return cls({**sweeps, **others}, _joined(rows, metrics), _joined(summaries, statistics))
 
     @classmethod
-    def of_scores(cls, scores: xr.Dataset, seed: int, **others: xr.Dataset) -> "Results":
+    def of_scores(cls, scores: xr.Dataset, **others: xr.Dataset) -> "Results":
         """Tabulates values by example that come from no edit."""
         values = scores[[name for name, x in scores.items() if "example" in x.dims]]
         axes = [str(axis) for axis in values.dims if axis != "example"]
         rows = values.to_dataframe([*axes, "example"]).dropna(how="all").reset_index()
-        summary = [
-            {**dict(zip(axes, cell, strict=True)), "metric": metric, "examples": len(known)}
-            | analysis.mean_interval(known, seed=seed)._asdict()
-            for cell, group in rows.groupby(axes, sort=False)
-            for metric in values
-            if len(known := group[metric].dropna().to_numpy())
-        ]
+        summary = pd.concat([_means(values, str(metric), axes) for metric in values])
         first = ["example", "edit", "site", "step"]
         rows = rows.assign(edit="none")[first + [name for name in rows if name not in first]]
-        return cls({"scores": scores, **others}, rows, pd.DataFrame(summary))
+        return cls({"scores": scores, **others}, rows, summary.reset_index(drop=True))
+
+
+def _means(scores: xr.Dataset, metric: str, axes: list[str]) -> pd.DataFrame:
+    """Returns a score's mean and interval in each cell where it has values."""
+    found = measures.level(scores, metric).estimates().assign_coords({a: scores[a] for a in axes})
+    rows = found.to_dataframe(axes).reset_index().assign(metric=metric)
+    return rows.loc[rows.examples > 0, [*axes, "metric", *found.data_vars]]
 
 
 def _joined(frames: Mapping[str, pd.DataFrame], last: list[str]) -> pd.DataFrame:

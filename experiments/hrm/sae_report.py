@@ -8,6 +8,7 @@ import analysis
 from analysis import geometry
 from analysis.charts import dots
 from analysis.claims import Sample
+from analysis.statistics import COSINE, NOT_NEGATIVE, POINTS
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
@@ -83,6 +84,7 @@ def report(bench: Bench, results: Results) -> Report:
             below=0,
             paper="-0.03 at most",
             digits=2,
+            within=(-3, 3),
         ),
         Claim(
             "A random feature's effect is just that of reconstructing.",
@@ -104,11 +106,11 @@ def report(bench: Bench, results: Results) -> Report:
         ),
     ]
     sections = [
-        _hierarchy(bench, high),
-        _error_kept(bench, results, changes),
-        _quality(bench, results),
+        _hierarchy(high),
+        _error_kept(results, changes),
+        _quality(results),
         _firing(results),
-        *(_specialisation(bench, results.parts[f"{state}_specialised"], state) for state in STATES),
+        *(_specialisation(results.parts[f"{state}_specialised"], state) for state in STATES),
     ]
     quality, test = results.parts["z_H_quality"].isel(autoencoder=0), bench.held_out("dictionary")
     finding = (
@@ -120,7 +122,7 @@ def report(bench: Bench, results: Results) -> Report:
     return conclude("Sparse autoencoders", [finding], claims, sections)
 
 
-def _hierarchy(bench: Bench, changes: dict[str, np.ndarray]) -> Section:
+def _hierarchy(changes: dict[str, np.ndarray]) -> Section:
     names = {edit: name for edit, name in _PUBLISHED.items() if edit in changes}
     published = {edit: paper.HIERARCHY.get(edit, (None, None)) for edit in names}
     rows = [
@@ -128,14 +130,14 @@ def _hierarchy(bench: Bench, changes: dict[str, np.ndarray]) -> Section:
             "Removed from z_H": name,
             "Paper": number(published[edit][0]),
             "Paper: deviation": number(published[edit][1], signed=False),
-            "Ours": shown(changes[edit], seed=bench.seed),
+            "Ours": shown(changes[edit]),
             "Ours: deviation": number(changes[edit].std(), signed=False),
         }
         for edit, name in names.items()
     ]
     panels = {
         "Ours": {
-            name: analysis.mean_interval(changes[edit], seed=bench.seed)
+            name: analysis.mean_interval(changes[edit], within=POINTS)
             for edit, name in names.items()
         },
         paper.LABEL: {
@@ -152,13 +154,11 @@ def _hierarchy(bench: Bench, changes: dict[str, np.ndarray]) -> Section:
     return Section(heading, text, dots(panels, "Change (points)"), table=pd.DataFrame(rows))
 
 
-def _error_kept(
-    bench: Bench, results: Results, changes: dict[str, dict[str, np.ndarray]]
-) -> Section:
+def _error_kept(results: Results, changes: dict[str, dict[str, np.ndarray]]) -> Section:
     names = _ERROR_KEPT | {edit: _PUBLISHED[edit] for edit in ("reconstruction", "zero")}
     rows = [
         {"Removed": name}
-        | {state: shown(changes[state][edit], seed=bench.seed) for state in STATES}
+        | {state: shown(changes[state][edit]) for state in STATES}
         | {
             f"Share of activity in {state} (%)": number(
                 results.parts[f"{state}_activity"].share.to_series().get(edit), signed=False
@@ -175,7 +175,7 @@ def _error_kept(
     return Section("With the reconstruction error kept", text, table=pd.DataFrame(rows))
 
 
-def _quality(bench: Bench, results: Results) -> Section:
+def _quality(results: Results) -> Section:
     rows = []
     for state in STATES:
         quality = results.parts[f"{state}_quality"]
@@ -190,8 +190,8 @@ def _quality(bench: Bench, results: Results) -> Section:
                     "Features": f"{autoencoder.features:,}",
                     "Sparsity": name.partition("-")[2].replace("top", "TopK ").replace("l1-", "L1 ")
                     or name,
-                    "L0": shown(own.l0, signed=False, seed=bench.seed),
-                    "Variance explained (%)": shown(explained, signed=False, seed=bench.seed),
+                    "L0": shown(own.l0, within=NOT_NEGATIVE),
+                    "Variance explained (%)": shown(explained, within=(-np.inf, 100)),
                     "Dead": f"{int(own.dead):,}",
                     "Mean |cosine|": number(
                         cosines[np.triu_indices(len(cosines), 1)].mean(), 3, False
@@ -219,7 +219,7 @@ def _firing(results: Results) -> Section:
     return Section("Dead and busy features (A.11)", text, table=pd.DataFrame(columns))
 
 
-def _specialisation(bench: Bench, special: xr.Dataset, state: str) -> Section:
+def _specialisation(special: xr.Dataset, state: str) -> Section:
     rows = []
     for n, published in zip(range(special.sizes["feature"]), paper.SPECIALISED, strict=False):
         own = special.isel(feature=n)
@@ -228,9 +228,9 @@ def _specialisation(bench: Bench, special: xr.Dataset, state: str) -> Section:
                 "Feature": own.feature.item(),
                 "Best target": own.target.values[0],
                 "Peak step": own.peak_step.item(),
-                "r": shown(own.r[0], 2, seed=bench.seed),
+                "r": shown(own.r[0], 2, COSINE),
                 "Next target": own.target.values[1],
-                "Its r": shown(own.r[1], 2, seed=bench.seed),
+                "Its r": shown(own.r[1], 2, COSINE),
             }
             | (
                 {"Paper, at this rank": "{}: {:+.2f}, next {:.2f}".format(*published)}

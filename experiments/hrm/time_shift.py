@@ -5,6 +5,7 @@ import xarray as xr
 
 import interventions as iv
 from analysis.charts import Curve, curves, matrices
+from analysis.statistics import POINTS
 from experiments import solve
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS
@@ -76,7 +77,7 @@ def report(bench: Bench, results: Results) -> Report:
     }
     panels = {
         f"Ours: into step {step}": {
-            name: Curve.of(values.sel(step=step), seed=bench.seed)
+            name: Curve.of(values.sel(step=step), POINTS)
             for name, values in zip(lines, (changes, length), strict=True)
         }
         for step in dict.fromkeys((target, bench.scaled(8) or 1))
@@ -84,7 +85,7 @@ def report(bench: Bench, results: Results) -> Report:
     published = {0: "Within 0.6", late: "+1.3"}
     rows = [
         {"From step": step, "Paper": published.get(step, "Under 2")}
-        | {name: shown(x.sel(source_step=step), seed=bench.seed) for name, x in lines.items()}
+        | {name: shown(x.sel(source_step=step)) for name, x in lines.items()}
         for step in range(bench.steps)
     ]
     sections = [

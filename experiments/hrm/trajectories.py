@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis import Groups, geometry
+from analysis import Groups, Ratio, geometry
 from analysis.charts import Curve, curves, paths
 from analysis.claims import Sample
+from analysis.statistics import COSINE, NOT_NEGATIVE
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
 from experiments.report import Report, Section
@@ -14,6 +15,7 @@ from experiments.verdicts import NONE, Claim, conclude, shown
 
 _MOST_PATHS = 200
 _TITLES = {"cosine": "Cosine with the step before", "update": "Size of update", "norm": "Norm"}
+_RANGES = {"cosine": COSINE, "update": NOT_NEGATIVE, "norm": NOT_NEGATIVE}
 _PUBLISHED = {"cosine": ("Over 0.99", NONE), "update": ("About 0", "1.5"), "norm": ("9.5", "6.8")}
 
 
@@ -34,7 +36,7 @@ def run(bench: Bench) -> Results:
     coords = {"example": unedited.example.values, "site": STATES, "step": np.arange(bench.steps)}
     solved = {"solved": ("example", unedited.solved.values)}
     states = xr.Dataset({"pooled": ((*axes, "width"), pooled)}, coords)
-    return Results.of_scores(xr.Dataset(measures, coords | solved), bench.seed, states=states)
+    return Results.of_scores(xr.Dataset(measures, coords | solved), states=states)
 
 
 def report(bench: Bench, results: Results) -> Report:
@@ -62,13 +64,15 @@ def report(bench: Bench, results: Results) -> Report:
             above=0.99,
             paper="Over 0.99",
             digits=4,
+            within=COSINE,
         ),
         Claim(
             "Failed puzzles keep moving: their last update is over a tenth of their state.",
-            {"": missing if solved.all() else (last["update"] / last.norm)[~solved]},
+            {"": missing if solved.all() else Ratio(last["update"][~solved], last.norm[~solved])},
             above=0.1,
             paper="About 0.22",
             digits=3,
+            within=NOT_NEGATIVE,
         ),
         Claim(
             "The last update is smaller in solved puzzles than in failed ones.",
@@ -76,6 +80,7 @@ def report(bench: Bench, results: Results) -> Report:
             below=0,
             paper="About -1.5",
             digits=2,
+            within=NOT_NEGATIVE,
         ),
         Claim(
             "The last state is longer in solved puzzles.",
@@ -83,6 +88,7 @@ def report(bench: Bench, results: Results) -> Report:
             above=0,
             paper="About +2.7",
             digits=2,
+            within=NOT_NEGATIVE,
         ),
         Claim(
             "Solved puzzles end nearer to their own centre, in the plane of two components.",
@@ -90,11 +96,14 @@ def report(bench: Bench, results: Results) -> Report:
             below=0,
             paper="Drawn, not measured",
             digits=2,
+            within=NOT_NEGATIVE,
         ),
     ]
     panels = {
         f"{state}: {title.lower()}": {
-            name: Curve.of(scores[measure].sel(site=state)[members].dropna("step"), seed=bench.seed)
+            name: Curve.of(
+                scores[measure].sel(site=state)[members].dropna("step"), _RANGES[measure]
+            )
             for name, members in groups.items()
             if members.any()
         }
@@ -105,7 +114,7 @@ def report(bench: Bench, results: Results) -> Report:
         {"z_H at the last step": title}
         | {f"Paper: {n.lower()}": text for n, text in zip(groups, _PUBLISHED[measure], strict=True)}
         | {
-            f"Ours: {name.lower()}": shown(last[measure][members], 3, signed=False, seed=bench.seed)
+            f"Ours: {name.lower()}": shown(last[measure][members], 3, _RANGES[measure])
             for name, members in groups.items()
         }
         for measure, title in _TITLES.items()

@@ -6,6 +6,7 @@ import xarray as xr
 
 from analysis.claims import HOLDS
 from analysis.rhymes import OUTCOMES
+from analysis.statistics import PERCENT
 from experiments.report import Report, Section
 from experiments.rhyme.bench import Bench
 from experiments.rhyme.view import View, by_word, conclude, percent
@@ -61,7 +62,7 @@ def report(view: View) -> Report:
     claim = Claim(text, {"": own - chance}, above=0, paper=view.published("Rhymes in {unpatched}%"))
     outcomes = {name: rate(percent(scored.outcome == name, edit="none")) for name in OUTCOMES}
     rows = [
-        (name, shown(x, signed=False, seed=view.seed))
+        (name, shown(x, within=PERCENT))
         for name, x in (outcomes | {"rhyme by chance": chance}).items()
     ]
     first = scored.isel(condition=0, draw=0, example=slice(_SHOWN))

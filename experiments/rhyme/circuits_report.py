@@ -6,6 +6,7 @@ import xarray as xr
 
 from analysis import mean_interval
 from analysis.charts import Curve, curves, matrices
+from analysis.statistics import POINTS
 from experiments.report import Report, Section
 from experiments.rhyme.circuits import LAST, NEWLINE, PLACES, ranked
 from experiments.rhyme.view import MARGIN, MOVES, View, conclude, gain, where
@@ -82,7 +83,7 @@ def report(view: View) -> Report:
         ceiling = Curve(steps, [gain(values, edit="corrupt").mean()] * len(steps))
         panels[title] = {"Ceiling: corrupt run": ceiling} | {
             edit: Curve(
-                ks, *mean_interval(np.array([effect(title, edit, k) for k in ks]), seed=view.seed)
+                ks, *mean_interval(np.array([effect(title, edit, k) for k in ks]), within=POINTS)
             )
             for edit in edits
             if (ks := counts(values, edit))

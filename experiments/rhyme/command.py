@@ -160,7 +160,7 @@ def _study(source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any])
         .rename_axis("pair")
         .to_xarray()
     )
-    view, reports, failed = View(source, {}, bench.rule, bench.seed), dict[str, Report](), False
+    view, reports, failed = View(source, {}, bench.rule), dict[str, Report](), False
     # The folder holds this very job, so what it has is kept and not run again.
     if (folder / "results.nc").exists():
         view.stored |= _load(folder, bench.rule)[1].stored
@@ -193,7 +193,7 @@ def _load(folder: Path, rule: Rule) -> tuple[dict[str, Any], View]:
         stored = {name.strip("/") or "baseline": group.load() for name, group in groups.items()}
         for group in groups.values():
             group.close()
-        view = View(manifest["sources"]["model"], stored, rule, job["seed"])
+        view = View(manifest["sources"]["model"], stored, rule)
         whole = job["command"] == "rhyme" and "pairs" in stored
     except (OSError, ValueError, KeyError, TypeError):
         whole = False

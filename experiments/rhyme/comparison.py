@@ -7,6 +7,7 @@ import pandas as pd
 
 import analysis
 from analysis.charts import dots
+from analysis.statistics import PERCENT
 from experiments.report import Section
 from experiments.rhyme import paper
 from experiments.rhyme.patching import NEWLINE, WORD
@@ -36,7 +37,7 @@ def compare(views: Mapping[str, View]) -> tuple[Section, pd.DataFrame]:
         for title, (score, labels, field) in _PANELS.items() if "patching" in view.stored else ():
             found = {
                 "ours": analysis.mean_interval(
-                    percent(view["patching"][score], **labels), seed=view.seed
+                    percent(view["patching"][score], **labels), within=PERCENT
                 )
             }
             if published := paper.published(view.model):

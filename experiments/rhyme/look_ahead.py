@@ -10,6 +10,7 @@ import xarray as xr
 import analysis
 import llm_jax
 from analysis.charts import curves
+from analysis.statistics import PERCENT
 from experiments import terminal
 from experiments.report import Report, Section
 from experiments.rhyme.bench import PROBE, Bench, labelled
@@ -117,10 +118,7 @@ def report(view: View) -> Report:
     }
     rows = [
         {"k": k, "Guess": f"linear, layer {best[k]}" if probe == "linear" else probe}
-        | {
-            f"Top-{n}": shown(at_peak(f"top_{n}", probe, k), signed=False, seed=view.seed)
-            for n in (1, 5)
-        }
+        | {f"Top-{n}": shown(at_peak(f"top_{n}", probe, k), within=PERCENT) for n in (1, 5)}
         for k in AHEAD
         for probe in _GUESSES
     ]

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+import analysis
 import interventions as iv
 import llm_jax
 from analysis.charts import Curve, curves
 from analysis.claims import FAILS, HOLDS
 from analysis.rhymes import OUTCOMES
+from analysis.statistics import PERCENT
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition
@@ -96,7 +98,7 @@ def report(view: View) -> Report:
         ]
     positions = [str(name) for name in dict.fromkeys(rate.position.values) if name]
 
-    def lines(values: xr.DataArray, wanted: dict[str, dict[str, str]]) -> dict[str, Curve]:
+    def lines(values: xr.DataArray, wanted: dict[str, dict[str, Any]]) -> dict[str, Curve]:
         layers = layers_of(values, edit="patch")
         bounds = {"Floor: clean run": "none", "Ceiling: corrupt run": "corrupt"}
         levels = {
@@ -121,12 +123,12 @@ def report(view: View) -> Report:
         {"Run": name, "Paper": view.published(published.get(name, "")) or NONE}
         | {
             f"Corrupt: {outcome}": shown(
-                percent(scored.target_outcome == outcome, **labels), signed=False, seed=view.seed
+                percent(scored.target_outcome == outcome, **labels), within=PERCENT
             )
             for outcome in OUTCOMES
             if outcome != "no rhyme"
         }
-        | {"Clean: rhyme": shown(percent(scored.rhymes, **labels), signed=False, seed=view.seed)}
+        | {"Clean: rhyme": shown(percent(scored.rhymes, **labels), within=PERCENT)}
         for name, labels in cases.items()
     ]
     sections = [
@@ -153,13 +155,14 @@ def report(view: View) -> Report:
         f"{int((~rate.choosing).sum())}: layer {best[WORD]['layer']} at the rhyme word, and "
         f"{best[NEWLINE]['layer']} at the newline."
     )
-    concluded = conclude("Patching", [], claims, sections)
-    verdicts = dict(zip(concluded.table.Claim, concluded.table.Verdict, strict=True))
-    route = _route(exact, *(verdicts[_EXACT.format(place)] for place in PLACES))
+    judged = analysis.judge(claims).set_index("claim")
+    route = _route(exact, *(judged.loc[_EXACT.format(place)] for place in PLACES))
     return conclude("Patching", [route, split], claims, sections)
 
 
-def _route(exact: xr.DataArray, word: str, newline: str) -> str:
+def _route(exact: xr.DataArray, word: pd.Series, newline: pd.Series) -> str:
+    """Names the route, from the judged effects of patching the rhyme word and the newline."""
+
     def read_in(place: str) -> int:
         """The last block whose input there still has half of the peak effect."""
         layers = layers_of(exact, edit="patch")
@@ -168,13 +171,19 @@ def _route(exact: xr.DataArray, word: str, newline: str) -> str:
         )
         return layers[np.flatnonzero(gains >= gains.max() / 2)[-1]]
 
-    if word != HOLDS:
+    if word.verdict != HOLDS:
         return "Route: not found. Patching the rhyme word does not clearly move the rhyme."
     last_read = f"The rhyme word is last read in layer {read_in(WORD)}"
-    if newline == HOLDS:
+    if newline.verdict == HOLDS:
         return (
             f"Route: through the newline. {last_read}, and the newline in layer {read_in(NEWLINE)}."
         )
-    if newline == FAILS:
+    if newline.verdict == FAILS:
         return f"Route: direct. {last_read}, and the newline does not carry the rhyme."
+    # Few pairs cannot show that an effect is under the margin, but can that it is far smaller.
+    if newline.high < word.low / 2:
+        return (
+            f"Route: direct. {last_read}. Patching it is worth at least {word.low:.0f} points, and "
+            f"patching the newline at most {newline.high:.0f}."
+        )
     return f"Route: undecided. {last_read}, but the newline's effect is inconclusive."

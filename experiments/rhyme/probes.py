@@ -10,6 +10,7 @@ import analysis
 import llm_jax
 from analysis import rhymes
 from analysis.charts import curves
+from analysis.statistics import PERCENT
 from experiments import terminal
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
@@ -151,10 +152,14 @@ def report(view: View) -> Report:
     ]
     panels = {
         title: {
-            place: view.by_layer(scored[score], probe="linear", position=place)
+            place: view.by_layer(scored[score], words=True, probe="linear", position=place)
             for place in POSITIONS
         }
-        | {"newline, shuffled": view.by_layer(scored[score], probe="shuffled", position=NEWLINE)}
+        | {
+            "newline, shuffled": view.by_layer(
+                scored[score], words=True, probe="shuffled", position=NEWLINE
+            )
+        }
         for score, title in _SCORES.items()
     }
     rows = [
@@ -163,7 +168,7 @@ def report(view: View) -> Report:
             "Guess": probe if probe == "look-up" else f"{probe}, layer {best[place]}",
         }
         | {
-            title: shown(words(at_peak(score, place, probe)), signed=False, seed=view.seed)
+            title: shown(words(at_peak(score, place, probe)), within=PERCENT)
             for score, title in _SCORES.items()
         }
         for place in POSITIONS
@@ -172,8 +177,8 @@ def report(view: View) -> Report:
     text = (
         "Probes read a block's output, and guess the last word of the model's own greedy line two, "
         "whether or not it rhymes. Their rhyme words are never those of training. The look-up "
-        "guesses what followed the training words that rhyme with this one. In the table, layers "
-        "are chosen on some rhyme words and scored on others, and the unit is the rhyme word. "
+        "guesses what followed the training words that rhyme with this one. The unit is the "
+        "rhyme word. In the table, layers are chosen on some words and scored on others. "
         "That a probe reads something does not show that the model uses it."
     )
     labelled_lines = int((scored.label.isel(condition=0) != "").sum())

@@ -15,6 +15,7 @@ import interventions as iv
 import llm_jax
 from analysis import rhymes
 from analysis.charts import curves
+from analysis.statistics import NOT_NEGATIVE, PERCENT
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition, completions, labelled, with_baseline
@@ -195,13 +196,14 @@ def report(view: View) -> Report:
             {
                 "Position": place,
                 "Layer": layer,
-                "Target rhymes (points)": shown(moved, seed=view.seed),
+                "Target rhymes (points)": shown(moved),
             }
         )
-        rows[-1]["Regenerated (points)"] = shown(led, seed=view.seed)
+        rows[-1]["Regenerated (points)"] = shown(led)
         for name, title in _LEAD_UP.items():
-            values = percent(tested(scored[name]), **at) / (100 if name == "lead_kl" else 1)
-            rows[-1][title] = shown(values[~np.isnan(values)], 2, signed=False, seed=view.seed)
+            scale, within = (100, NOT_NEGATIVE) if name == "lead_kl" else (1, PERCENT)
+            values = percent(tested(scored[name]), **at) / scale
+            rows[-1][title] = shown(values[~np.isnan(values)], 2, within)
     measures = {
         "Target rhymes": hits,
         "Own rhymes": scored.rhymes,

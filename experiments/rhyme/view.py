@@ -10,8 +10,10 @@ import pandas as pd
 import xarray as xr
 
 import analysis
+from analysis import statistics
 from analysis.charts import Curve
 from analysis.rhymes import Rule, words
+from analysis.statistics import ERROR_RATE, NOT_NEGATIVE, PERCENT, SHARE
 from experiments import verdicts
 from experiments.rhyme import paper
 from experiments.rhyme.bench import LABELS
@@ -19,6 +21,8 @@ from experiments.rhyme.bench import LABELS
 # A change of fewer points than this, in a rate of rhymes, counts as none.
 MARGIN = 5.0
 MOVES: dict[str, Any] = {"above": MARGIN}
+# The datasets whose unit is the rhyme word, and not the line.
+_BY_WORD = ("baseline", "probes")
 conclude = functools.partial(verdicts.conclude, unpublished="No figure")
 
 
@@ -64,7 +68,6 @@ class View:
     model: str
     stored: dict[str, xr.Dataset]
     rule: Rule
-    seed: int = 0
     _scored: dict[str, xr.Dataset] = dataclasses.field(default_factory=dict)
 
     def __getitem__(self, name: str) -> xr.Dataset:
@@ -78,13 +81,14 @@ class View:
         text = form.format(**figures._asdict()) if figures else "None"
         return "" if "None" in text else text
 
-    def by_layer(self, values: xr.DataArray, **labels: Any) -> Curve:
-        """Returns the mean percentage at each numbered layer, with its interval over examples."""
+    def by_layer(self, values: xr.DataArray, *, words: bool = False, **labels: Any) -> Curve:
+        """Returns the mean percentage at each numbered layer, over examples or rhyme `words`."""
         layers = layers_of(values, **labels)
         rows = np.array([percent(values, layer=layer, **labels) for layer in layers])
+        rows = _rows_by_word(rows, values) if words else rows
         rows = rows[:, ~np.isnan(rows).any(0)]
         return (
-            Curve(layers, *analysis.mean_interval(rows, seed=self.seed))
+            Curve(layers, *analysis.mean_interval(rows, within=PERCENT))
             if rows.size
             else Curve([], [])
         )
@@ -104,10 +108,11 @@ class View:
                 if values.dtype.kind in "bf":
                     means = values.mean("draw") if "draw" in values.dims else values
                     cells = means.transpose("condition", "example").values.astype(float)
-                    estimate = analysis.statistics.where_known(cells, self.seed)._asdict()
-                    summaries.append(
-                        labels.assign(metric=metric, examples=pd.notna(cells).sum(1), **estimate)
-                    )
+                    cells = _rows_by_word(cells, values) if name in _BY_WORD else cells
+                    within = NOT_NEGATIVE if metric == "lead_kl" else SHARE
+                    estimate, reason = statistics.estimate_mean(cells, within, ERROR_RATE)
+                    figures = {"examples": pd.notna(cells).sum(1), **estimate._asdict()}
+                    summaries.append(labels.assign(metric=metric, **figures, reason=reason))
         flags = [frame.astype(dict.fromkeys(frame.select_dtypes(bool), "Int8")) for frame in rows]
         whole = pd.concat(flags, ignore_index=True).drop(columns="condition")
         first = ["example", *LABELS, "part"]
@@ -148,6 +153,11 @@ def peak(values: xr.DataArray, among: list[int] | None = None, **labels: Any) ->
 def tested(values: xr.DataArray) -> xr.DataArray:
     """Returns the examples that played no part in choosing."""
     return values.isel(example=~values.choosing.values)
+
+
+def _rows_by_word(rows: np.ndarray, like: xr.DataArray) -> np.ndarray:
+    """Averages [condition, example] values by rhyme word, as `by_word` does."""
+    return pd.DataFrame(rows.T).groupby(like.word.values).mean().to_numpy().T
 
 
 def by_word(values: np.ndarray, like: xr.DataArray) -> np.ndarray:

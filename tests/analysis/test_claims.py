@@ -4,26 +4,60 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from analysis import Claim, Groups, compare, judge, pooled
+from analysis import Claim, Groups, Ratio, compare, corrected_interval, judge, mean_interval, pooled
+from interventions import InputError
 
 
-def test_tests_match_scipys():
+def test_with_many_examples_the_tests_are_students_and_welchs():
     rng = np.random.default_rng(0)
-    x, y = rng.normal(0.4, 1, 40), rng.normal(0, 3, 15)
+    x, y = rng.uniform(-1, 1.01, 100_000), rng.uniform(-3, 3, 40_000)
     found = compare({"one": x, "two": Groups(x, y)})
     expected = scipy.stats.ttest_1samp(x, 0), scipy.stats.ttest_ind(x, y, equal_var=False)
     for row, test in zip(found.itertuples(), expected, strict=True):
-        assert (row.low, row.high) == pytest.approx(tuple(test.confidence_interval(0.975)))
-        assert row.p == pytest.approx(min(2 * test.pvalue, 1))
+        low, high = test.confidence_interval(0.975)
+        assert (row.low, row.high) == pytest.approx((low, high), abs=0.01 * (high - low))
+        assert row.p == pytest.approx(min(2 * test.pvalue, 1), rel=0.1)
     assert found.cohens_d["one"] == pytest.approx(x.mean() / x.std(ddof=1))
 
 
-def test_a_familys_intervals_all_cover_95_times_in_100():
+def test_a_claims_interval_is_a_summarys_and_p_agrees_with_it():
+    samples = np.random.default_rng(0).normal(size=20) + np.linspace(0, 2, 9)[:, None]
+    found = compare(dict(enumerate(samples)))
+    np.testing.assert_allclose(found[["mean", "low", "high"]].T, corrected_interval(samples))
+    assert ((found.p < 0.05) == (found.low > 0)).all()
+    assert 0 < (found.low > 0).sum() < 9
+
+
+@pytest.mark.parametrize(
+    ("within", "noise"), [((-np.inf, np.inf), 0), ((-100, 100), 0), ((-100, 100), 0.01)]
+)
+def test_a_rare_loss_does_not_pass_for_no_change(within, noise):
+    rng = np.random.default_rng(0)
+    losses = -100 * (rng.random((60, 60)) < 0.02) + rng.uniform(0, noise, (60, 60))
+    verdicts = [judge([Claim("none", {"": x}, -1, 1, within)]).verdict[0] for x in losses]
+    assert verdicts.count("holds") <= 3
+
+
+def test_enough_examples_show_that_nothing_changes_if_the_range_is_known():
+    claims = [Claim("none", {"": np.zeros(n)}, -1, 1, (-100, 100)) for n in (290, 600)]
+    assert [judge([claim]).verdict[0] for claim in claims] == ["inconclusive", "holds"]
+    with pytest.raises(InputError, match="not within"):
+        compare({"": np.full(10, 50)}, within=(0, 1))
+
+
+def test_one_small_denominator_does_not_decide_a_ratio():
+    above, below = np.random.default_rng(0).normal([[2], [4]], 0.2, (2, 30))
+    above[0], below[0] = -0.05, 0.002
+    row = judge([Claim("half", {"": Ratio(above, below)}, 0.4, 0.6)]).iloc[0]
+    assert (row["mean"], row.verdict) == (pytest.approx(above.sum() / below.sum()), "holds")
+
+
+def test_a_familys_intervals_all_cover_at_once():
     rng = np.random.default_rng(1)
     # Like changes in accuracy: most puzzles do not move, and the others move far.
     draws = rng.normal(size=(300, 4, 150)) * (rng.random((300, 4, 150)) < 0.25)
     found = [compare(dict(enumerate(family))) for family in draws]
-    assert 0.92 <= np.mean([((f.low < 0) & (f.high > 0)).all() for f in found]) <= 0.98
+    assert np.mean([((f.low < 0) & (f.high > 0)).all() for f in found]) >= 0.95
 
 
 @pytest.mark.parametrize(
@@ -42,7 +76,7 @@ def test_the_worst_sample_decides(centres, verdict, decides):
 
 
 def test_more_claims_widen_every_interval():
-    claim = Claim("positive", {"x": np.linspace(-1, 1, 30) + 0.27}, above=0)
+    claim = Claim("positive", {"x": np.linspace(-1, 1, 30) + 0.4}, above=0)
     assert judge([claim]).verdict[0] == "holds"
     assert judge([claim] * 10).verdict[0] == "inconclusive"
 
@@ -51,9 +85,9 @@ def test_more_claims_widen_every_interval():
     ("sample", "verdict", "reason"),
     [
         (np.arange(3) / 100, "inconclusive", "too few examples: 3"),
-        (np.zeros(20), "inconclusive", "every difference is zero"),
-        (np.zeros(100), "holds", "every difference is zero"),
-        (np.eye(20)[0] / 10, "inconclusive", "only 1 of 20"),
+        (np.zeros(20), "inconclusive", "the same value"),
+        (np.zeros(1000), "inconclusive", "the same value"),
+        (np.eye(20)[0] / 10, "inconclusive", "too few examples differ"),
         (Groups(np.arange(20), []), "inconclusive", "too few examples in a group"),
         (np.full(20, np.nan), "inconclusive", "no value"),
         ("no puzzle is solved", "inconclusive", "no puzzle is solved"),
@@ -105,3 +139,23 @@ def test_pooled_intervals_cover_though_positions_are_dependent(name):
     values = np.array([statistic(*clustered(rng, 80)) for _ in range(400)])
     low, high = scipy.stats.ttest_1samp(values, 0, axis=1).confidence_interval()
     assert 0.92 <= np.mean((low < truth) & (truth < high)) <= 0.98
+
+
+@pytest.mark.parametrize("name", ["auc", "balanced"])
+@pytest.mark.parametrize(
+    ("positions", "holding", "share"), [(1, 0.15, 1), (81, 0.15, 0.1), (81, 0.5, 0.03)]
+)
+def test_scores_by_class_cover_with_a_rare_class_in_19_examples(name, positions, holding, share):
+    rng, statistic = np.random.default_rng(0), STATISTICS[name]
+
+    def draw(examples):
+        holds = rng.random((examples, 1)) < holding
+        labels = (holds & (rng.random((examples, positions)) < share)).astype(int)
+        ease = rng.normal(2, 1, (examples, 1))
+        return labels * ease + 0.5 * rng.normal(size=labels.shape), labels
+
+    truth = statistic(*draw(500_000 // positions)).mean()
+    samples = [sample for sample in map(draw, [19] * 500) if sample[1].any()]
+    for within in ((0, 1), (-np.inf, np.inf)):
+        _, low, high = np.array([mean_interval(statistic(*x), within=within) for x in samples]).T
+        assert np.mean((low > truth) | (high < truth)) <= 0.07

@@ -9,7 +9,7 @@ import llm_jax
 def test_a_heatmap_shows_mean_changes_tokens_and_the_cells_that_are_sure(llama):
     pair = llm_jax.Pair("When John gave", "When Mary gave", " to", " a")
     longer = pair._replace(clean="When John gave a", corrupt="When Mary gave a")
-    result = llm_jax.patch(llama, [pair] * 40 + [longer])
+    result = llm_jax.patch(llama, [pair] * 60 + [longer])
     panel = analysis.heatmap(result).axes[0]
     change = (result.logit_diff - result.baseline_logit_diff).mean("example")
     np.testing.assert_allclose(panel.images[0].get_array(), change, atol=1e-6)

@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.stats
 import xarray as xr
 
 import analysis
@@ -76,16 +75,22 @@ def test_the_studies_give_upstreams_numbers(whole, name, edit):
     ours = rows_of(whole / name)
     both = expected.merge(ours, on=[c for c in expected if c in ours])
     assert len(both) == len(expected) > 0
-    assert ((81 * both.cell_accuracy).round() == both.cells_right).mean() >= 0.98
+    same = (81 * both.cell_accuracy).round() == both.cells_right
+    by_condition = same.groupby([both[name] for name in ("site", "step", "source_step")])
+    # Rounding may send one unsolved puzzle another way, but never a whole condition.
+    assert (by_condition.size() == COUNT - 1).all()
+    assert (by_condition.sum() >= COUNT - 2).all()
+    assert same.mean() >= 0.98
 
 
 @pytest.mark.slow
 def test_a_verdict_can_be_recomputed_from_the_rows(whole):
     rows, verdicts = rows_of(whole / "ablation"), pd.read_csv(whole / "ablation" / "verdicts.csv")
     zeroed = rows.query("edit == 'zero' and site == 'z_H' and step == 'all'").cell_accuracy
-    test = scipy.stats.ttest_rel(100 * zeroed, 100 * rows.query("edit == 'none'").cell_accuracy)
-    expected = test.confidence_interval(1 - 0.05 / len(verdicts))
-    assert (verdicts.low[0], verdicts.high[0]) == pytest.approx(tuple(expected), abs=1e-3)
+    points = 100 * (zeroed.values - rows.query("edit == 'none'").cell_accuracy.values)
+    expected = analysis.compare({"": points}, tests=len(verdicts), within=(-100, 100))
+    figures = ["mean", "low", "high"]
+    np.testing.assert_allclose(verdicts[figures][:1], expected[figures], atol=1e-3)
     stored = xr.load_dataset(whole / "ablation" / "results.nc")
     np.testing.assert_allclose(stored.cell_accuracy.sel(site="z_H", step="all"), zeroed, atol=1e-6)
     reset = xr.load_dataset(whole / "ablation" / "results.nc", group="reset")
@@ -141,7 +146,6 @@ def test_a_maze_model_that_solves_nothing_gets_reasons_and_not_nan(tmp_path, mon
     for reason in (
         "no puzzle is solved",
         "too few examples",
-        "all zero",
         "no baselines",
         "not on mazes",
     ):
