@@ -25,8 +25,8 @@ COSINE: Range = (-1, 1)
 ERROR_RATE = 0.05
 # Fewer values than this, among many ties, do not show how large a change can be.
 FEWEST_DIFFERING = 5
-# The chance that one draw misses a kind of example that makes up a sixth of all.
-_MISSED = 5 / 6
+# The chance that one draw misses a kind of example that makes up 15% of all.
+_MISSED = 0.85
 # Values are tied if they differ by this share of their size, or by this share of a known range.
 _ROUNDING, _NEGLIGIBLE = 1e-6, 1e-3
 
