@@ -25,8 +25,9 @@ COSINE: Range = (-1, 1)
 ERROR_RATE = 0.05
 # Fewer values than this, among many ties, do not show how large a change can be.
 FEWEST_DIFFERING = 5
-# The chance that one draw misses a kind of example that makes up 15% of all.
-_MISSED = 0.85
+# Each value that differs, after the first two, shrinks by this the change that a row may have
+# missed. It is the chance that one draw misses a kind of example that makes up a fifth of all.
+_MISSED = 0.8
 # Values are tied if they differ by this share of their size, or by this share of a known range.
 _ROUNDING, _NEGLIGIBLE = 1e-6, 1e-3
 
@@ -89,6 +90,11 @@ class _Rows(NamedTuple):
     differing: Int[np.ndarray, "*batch"]
     yes_or_no: Bool[np.ndarray, "*batch"]
 
+    @property
+    def doubt(self) -> Float[np.ndarray, "*batch"]:
+        """The share of the largest possible change that each row may have missed."""
+        return _MISSED ** np.maximum(self.differing - 2, 0)
+
     @classmethod
     def of(cls, values: Float[np.ndarray, "*batch example"], within: Range) -> "_Rows":
         known, span = ~np.isnan(values), within[1] - within[0]
@@ -137,7 +143,7 @@ def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
     large as any row shows. Each value that differs makes that less likely.
     """
     if math.isfinite(within[1] - within[0]):
-        down, up = _MISSED**rows.differing * np.abs([rows.median - end for end in within])
+        down, up = rows.doubt * np.abs([rows.median - end for end in within])
     else:
         down = up = _borrowed(rows)
     lowest, highest = np.clip([rows.median - down, rows.median + up], *within)
@@ -145,9 +151,9 @@ def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
 
 
 def _borrowed(rows: _Rows) -> Float[np.ndarray, "*batch"]:
-    """Returns the largest deviation in any row, scaled down by each row's values that differ."""
+    """Returns the largest deviation in any row, times each row's doubt."""
     seen = np.maximum(rows.most - rows.median, rows.median - rows.least)
-    return _MISSED**rows.differing * np.max(seen, where=np.isfinite(rows.mean), initial=0)
+    return rows.doubt * np.max(seen, where=np.isfinite(rows.mean), initial=0)
 
 
 def _end(
