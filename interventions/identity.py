@@ -65,7 +65,8 @@ def architecture_of(model: Any, example: Any, *, halt: bool, gradients: bool) ->
         halt: Whether its rule for halting is used.
         gradients: Whether it is differentiated, so that its own gradient rules count.
     """
-    if is_built_in(model):
+    replaced = _replaced_properties(type(example))
+    if is_built_in(model) and not replaced:
         return f"{type(model).__name__} {json.dumps(settings_of(model), sort_keys=True)}"
 
     def run(model: Any, example: Any, step: Any) -> Any:
@@ -75,7 +76,8 @@ def architecture_of(model: Any, example: Any, *, halt: bool, gradients: bool) ->
         tap = new_tap()
         carry = model.step(model.init(example), example, step, tap)
         output = model.readout(carry, example, tap)
-        found = output, tap.kept, halt and model.halts(output)
+        found: tuple[Any, ...] = output, tap.kept, halt and model.halts(output)
+        found += tuple(getattr(example, name) for name in replaced)
         if not isinstance(model, Causal):
             return found
         # Packs and generation take these other routes through it.
@@ -118,6 +120,13 @@ def is_built_in(model: Any) -> bool:
 def descends_from_built_in(model: Any) -> bool:
     """Says whether a model's class is a built-in one, or a subclass of one."""
     return any(_package_of(kind) in _BUILT_IN for kind in type(model).__mro__)
+
+
+def _replaced_properties(kind: type) -> list[str]:
+    """Returns the properties of our data, such as a puzzle's tokens, that a subclass changes."""
+    ours = next((base for base in kind.__mro__ if _package_of(base) in _BUILT_IN), object)
+    names = (name for name in dir(ours) if isinstance(getattr(ours, name, None), property))
+    return [name for name in names if getattr(kind, name) is not getattr(ours, name)]
 
 
 def _code_in(owner: Any) -> Iterator[tuple[str, Any]]:

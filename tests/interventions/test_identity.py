@@ -1,6 +1,7 @@
 """Changed code gives new numbers or a refusal, and what has not changed stays usable."""
 
 import copy
+import dataclasses
 import shutil
 from typing import NamedTuple
 
@@ -141,9 +142,9 @@ def with_other_inner_settings(model, monkeypatch):
 
 @pytest.fixture(scope="module")
 def stored(puzzles, tmp_path_factory):
-    def run(model, **options):
+    def run(model, data=puzzles, **options):
         metrics = lambda output, example, unedited: {"mean": output.logits.mean()}  # noqa: E731
-        return iv.sweep(model, puzzles[0], metrics=metrics, lanes=1, **options)["mean"].item()
+        return iv.sweep(model, data[0], metrics=metrics, lanes=1, **options)["mean"].item()
 
     folder = tmp_path_factory.mktemp("stored")
     return run, folder, run(hrm_jax.Reasoner(SMALL, nnx.Rngs(0)), out=folder)
@@ -169,6 +170,18 @@ def test_a_built_in_model_that_was_changed_is_another_model(change, stored, monk
         run(changed, out=folder)
     monkeypatch.undo()
     assert run(plain, out=folder) == before
+
+
+def test_so_is_one_that_reads_a_subclass_of_its_data(puzzles, stored):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Backwards(type(puzzles)):
+        tokens = property(lambda self: self.question[..., ::-1].astype(np.int32) + 1)
+
+    run, folder, _ = stored
+    data = Backwards(puzzles.question, puzzles.solution)
+    with pytest.raises(iv.InputError, match=r"differs in architecture\."):
+        run(hrm_jax.Reasoner(SMALL, nnx.Rngs(0)), data, out=folder)
 
 
 def test_a_decoders_subclass_runs_its_own_code(llama):
