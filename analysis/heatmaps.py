@@ -40,6 +40,8 @@ def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Plot:
 
 def change_in(metric: str) -> str:
     """Names the difference between a metric and its baseline."""
+    if metric.startswith("normalised_"):
+        return metric
     return "estimated change" if metric == "attribution" else f"change in {metric}"
 
 
@@ -60,13 +62,15 @@ def heatmaps(
     )
     rows, down = means.shape[1], -(-len(panels) // across)
     width = np.clip(2.5 + 0.4 * columns * across, 7, 14 if columns <= _MOST_LABELS else 9.6)
-    figure = Plot((width, down * np.clip(1.8 + 0.13 * rows, 2.4, 9 / across)))
+    first = measure.values.isel({by: 0} if by else {})
+    names = [labels(first, axis) for axis in axes]
+    # Labels of tokens are long and slanted, and would squeeze out a few rows.
+    least = 3.6 if max(map(len, names[-1])) > 10 else 2.4
+    figure = Plot((width, down * np.clip(1.8 + 0.13 * rows, least, 9 / across)))
     grid = list(figure.subplots(down, across, squeeze=False).flat)
     while len(grid) > len(panels):
         grid.pop().remove()
     reach = np.abs(np.nan_to_num(means)).max() or 1
-    first = measure.values.isel({by: 0} if by else {})
-    names = [labels(first, axis) for axis in axes]
     for panel, title, mean, low, high in zip(grid, panels, means, lows, highs, strict=True):
         image = signed(panel, mean, reach)
         figure.details[image] = {"rows": names[0] if axes[1:] else [""], "columns": names[-1]}
@@ -129,7 +133,10 @@ def labels(values: xr.DataArray, axis: str) -> list[str]:
     if axis == "condition":
         return _conditions(values)
     found = list(map(str, values[axis].values))
-    if not {"token", "donor_token"} <= set(values.coords) or axis not in values.token.dims:
+    if not {"token", "donor_token"} <= set(values.coords):
+        return found
+    # Tokens may also differ along a dimension that joins results, which comes before positions.
+    if [name for name in values.token.dims if name != "example"][-1:] != [axis]:
         return found
     # Joining results of different lengths pads their tokens with NaN.
     columns = (

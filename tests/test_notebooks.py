@@ -11,7 +11,7 @@ import pytest
 from tests.decoders import SMOL
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "docs" / "notebooks").glob("*.ipynb"))
-SHOWN = ["scanlens-boards", "23     3", "does not hold", "each([4, 8, 16, 32, 64])"]
+SHOWN = ["scanlens-boards", "23     3", "inconclusive", "each([4, 8, 16, 32, 64])"]
 
 
 @pytest.mark.parametrize(
