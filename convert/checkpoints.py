@@ -33,8 +33,8 @@ def load(
 
     Args:
         source: "bundled"; a hub id; one of our checkpoints; a Hugging Face folder; an upstream
-            HRM or TRM file or folder; or a training run, meaning its last checkpoint. Add `:FILE`
-            to a hub id to choose a reasoner's file.
+            HRM or TRM file or folder; or a training run, meaning its last checkpoint. A hub id is
+            `ID[@REVISION][:FILE]`: a branch, tag or commit, and a reasoner's file.
         dtype: The type to compute in, whatever the checkpoint was trained in.
         config: An upstream reasoner's YAML, if it is not beside the weights.
         mesh: Such as "2x4": two copies of the weights, each split over four devices. By default

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,12 @@ from jaxtyping import Array
 
 from convert import decoder_layouts, weights
 from convert.decoder_layouts import Tensor
+from convert.weight_files import FLOATS, Stored
 from interventions import InputError, hosts
 from interventions.meshes import Split
 from llm_jax import Config, Decoder
 
 _ALIGNMENT = 64
-
-
-class Stored(NamedTuple):
-    """A tensor that has not been read yet."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[], np.ndarray]
 
 
 def tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
@@ -45,10 +38,17 @@ def assemble(
     names = decoder_layouts.standard_names(config, stored)
     config, stored = _settle_head(config, {new: stored[old] for new, old in names.items()})
     table, shapes = decoder_layouts.table(config), config.shapes() | config.layer_shapes()
-    weights.check_shapes({tensor.name: tensor.shape for tensor in table}, stored)
+    others = [
+        f"not floats of 16 bits or more: {name} is {tensor.dtype}"
+        for name, tensor in stored.items()
+        if tensor.dtype not in FLOATS
+    ]
+    weights.check_shapes({tensor.name: tensor.shape for tensor in table}, stored, others)
     holders = {name: [tensor for tensor in table if name in tensor.holds] for name in shapes}
     kinds = {
-        name: functools.reduce(jnp.promote_types, (stored[tensor.name].dtype for tensor in own))
+        name: functools.reduce(
+            jnp.promote_types, (jnp.dtype(stored[tensor.name].dtype) for tensor in own)
+        )
         for name, own in holders.items()
     }
 
@@ -126,7 +126,12 @@ def _settle_head(config: Config, stored: dict[str, Stored]) -> tuple[Config, dic
     names = {tensor.holds[0]: tensor.name for tensor in decoder_layouts.table(untied)}
     if config.tied and (head := stored.get(names["head"])):
         embedding = stored.setdefault(names["embedding"], head)
-        if head is not embedding and not np.array_equal(head.read(), embedding.read()):
+        if head is not embedding and not _same(head, embedding):
             return untied, stored
         del stored[names["head"]]
     return config, stored
+
+
+def _same(one: Stored, other: Stored) -> bool:
+    readable = one.dtype in FLOATS and other.dtype in FLOATS
+    return readable and np.array_equal(one.read(), other.read())

@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 import llm_jax
 from convert import decoder_tensors, huggingface, weights
+from convert.weight_files import Stored
 from hrm_jax import Config, PuzzleModel
 from interventions import InputError
 from interventions.meshes import Split
@@ -77,7 +78,7 @@ def read_decoder(folder: Path, dtype: str, split: Split) -> Decoder:
 
     with _reading(path):
         stored = {
-            name: decoder_tensors.Stored(x.shape, x.dtype, functools.partial(read_tensor, name))
+            name: Stored(x.shape, str(x.dtype), functools.partial(read_tensor, name))
             for name, x in reader.metadata(path).item_metadata.tree.items()
         }
     return Decoder(*decoder_tensors.assemble(config, stored, split), Vocabulary(folder.absolute()))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import hrm_jax
-from convert import decoder_config, huggingface, native
+from convert import decoder_config, native, weight_files
 from convert.native import DESCRIPTION
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
 from interventions import InputError, suggest
@@ -17,7 +17,13 @@ BASELINES = {
     f"bundled:small-{arch}": BUNDLED.with_name(f"small-{arch}")
     for arch in ("hrm", "recurrent", "universal", "transformer", "gru")
 }
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<file>[\w./-]+))?")
+_HUB_ID = re.compile(
+    r"(?P<repo>\w[\w.-]*/[\w.-]+)"
+    r"(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?"
+    r"(:(?P<file>[\w./-]+))?"
+)
+# The commit that each hub id stood for when it was last located.
+_COMMITS: dict[str, str] = {}
 
 
 def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
@@ -36,13 +42,25 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
         return _in_folder(path)
     if path.exists():
         return path
-    # A mistyped path under a folder that exists is not sent to the hub.
-    if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)) and not path.parent.exists():
-        return _download(hub["repo"], hub["file"], weights)
+    if hub := _hub_id(source):
+        found, _COMMITS[hub.string] = _download(hub["repo"], hub["revision"], hub["file"], weights)
+        return found
     raise InputError(
-        f"There is no model at {source}. Give a checkpoint file or folder, a hub id such as "
-        "sapientinc/HRM-checkpoint-sudoku-extreme, or bundled."
+        f"There is no model at {source}. Give a checkpoint file or folder; a hub id such as "
+        "openai-community/gpt2, or EleutherAI/pythia-70m@step1000 for a revision; or bundled."
     )
+
+
+def commit(source: str | os.PathLike[str]) -> str | None:
+    """Returns the commit that a hub id was last loaded from, or None for any other source.
+
+    The hub is asked only about an id that this process has not loaded or located yet.
+    """
+    if not (hub := _hub_id(source)):
+        return None
+    if hub.string not in _COMMITS:
+        locate(source, weights=False)
+    return _COMMITS[hub.string]
 
 
 def holds_decoder(path: Path) -> bool:
@@ -62,8 +80,8 @@ def _in_folder(folder: Path) -> Path:
     found = [path for name in WEIGHT_NAMES if (path := folder / name).is_file()]
     found += steps_in(folder)[-1:]
     found = found or [p for glob in ("*.pt", "*.pth", "*step_*") for p in folder.glob(glob)]
-    has_safetensors = any(folder.glob("*.safetensors*"))
-    if (folder / decoder_config.CONFIG).is_file() and (has_safetensors or not found):
+    has_weights = any(folder.glob("*.safetensors*")) or weight_files.PICKLED.is_in(folder)
+    if (folder / decoder_config.CONFIG).is_file() and (has_weights or not found):
         return folder
     if len(set(found)) == 1:
         return found[0]
@@ -75,32 +93,58 @@ def _in_folder(folder: Path) -> Path:
     )
 
 
-def _download(repo: str, file: str | None, weights: bool) -> Path:
+def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
+    """Returns the parts of ID[@REVISION][:FILE], unless the source is meant as a path."""
+    if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)):
+        # A mistyped path under a folder that exists is not sent to the hub.
+        return None if Path(hub["repo"]).parent.exists() else hub
+    return None
+
+
+def _download(repo: str, revision: str | None, file: str | None, weights: bool) -> tuple[Path, str]:
+    """Returns a checkpoint in the hub's cache, and the commit that all its files come from."""
     wanted = [Path(file)] if file else [Path(name) for name in WEIGHT_NAMES]
     configs = [wanted[0].with_name(name) for name in (*CONFIG_NAMES, decoder_config.CONFIG)]
-    folder = _fetch(repo, [path.as_posix() for path in wanted + configs])
+    folder = _fetch(repo, revision, [path.as_posix() for path in wanted + configs])
+    # A branch may move between requests, so the others name the commit, as the cache does.
+    pinned, name = folder.name, _named(repo, revision)
     for path in wanted:
         if (folder / path).is_file():
-            return folder / path
-    if not file and (config := folder / decoder_config.CONFIG).is_file():
-        # An architecture that cannot run is refused before its weights are fetched.
-        decoder_config.parse(decoder_config.read_json(config), repo)
-        # The weights come last, so a cache that has them has all the rest.
-        folder = _fetch(repo, list(VOCABULARY_FILES))
-        return _fetch(repo, [huggingface.INDEX, "model*.safetensors"]) if weights else folder
-    raise InputError(
-        f"{repo} has no file named {' or '.join(map(str, wanted))}, and no decoder's config.json. "
-        f"If it is an HRM or TRM, name its weights as {repo}:FILE."
-    )
+            return folder / path, pinned
+    if file or not (config := folder / decoder_config.CONFIG).is_file():
+        raise InputError(
+            f"{name} has no file named {' or '.join(map(str, wanted))}, and no decoder's "
+            f"config.json. If it is an HRM or TRM, name its weights as {name}:FILE."
+        )
+    # An architecture that cannot run is refused before its weights are fetched.
+    decoder_config.parse(decoder_config.read_json(config), name)
+    # The weights come last, so a cache that has them has all the rest.
+    _fetch(repo, pinned, list(VOCABULARY_FILES))
+    for form in weight_files.FORMS if weights else ():
+        _fetch(repo, pinned, [form.index, form.shards])
+        if form.is_in(folder):
+            break
+    return folder, pinned
 
 
-def _fetch(repo: str, patterns: list[str]) -> Path:
+def _named(repo: str, revision: str | None) -> str:
+    return f"{repo}@{revision}" if revision else repo
+
+
+def _fetch(repo: str, revision: str | None, patterns: list[str]) -> Path:
     # Imported here because it is slow to import and most runs never need it.
     import huggingface_hub
     from huggingface_hub import errors
 
     try:
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
+        )
+    except errors.RevisionNotFoundError:
+        raise InputError(
+            f"{repo} has no revision {revision or 'main'!r}. After the @, give a branch, a tag or "
+            f"a commit. They are listed at https://huggingface.co/{repo}, under Files."
+        ) from None
     except errors.GatedRepoError:
         raise InputError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then log in "
@@ -114,7 +158,7 @@ def _fetch(repo: str, patterns: list[str]) -> Path:
     # The client's transport errors share no base class with its own.
     except Exception as error:
         raise InputError(
-            f"Could not get {repo} from the Hugging Face hub, and it is not in the cache "
-            f"({type(error).__name__}). Check the connection and, for a gated model, log in with "
-            "`hf auth login`. Or download it elsewhere and give the folder."
+            f"Could not get {_named(repo, revision)} from the Hugging Face hub, and it is not in "
+            f"the cache ({type(error).__name__}). Check the connection and, for a gated model, log "
+            "in with `hf auth login`. Or download it elsewhere and give the folder."
         ) from error

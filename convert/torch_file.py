@@ -4,11 +4,14 @@ The file is a zip of one pickle and a raw buffer for each storage.
 """
 
 import collections
+import contextlib
+import dataclasses
+import functools
 import io
 import pickle
 import pickletools
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,22 +35,69 @@ _LARGEST_PICKLE = 4 << 20
 _SAVE_AGAIN = "Save it again with torch.save(model.state_dict(), path)."
 
 
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Where a tensor lies in a member of the zip. `count`, `offset` and `strides` are in items."""
+
+    member: str
+    dtype: np.dtype
+    count: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("a pickle may not change a tensor")
+
+    def of(self, buffer: bytes) -> np.ndarray:
+        """Returns the tensor, given the bytes of its member."""
+        storage, size = np.frombuffer(buffer, self.dtype, self.count), self.dtype.itemsize
+        steps = [stride * size for stride in self.strides]
+        # This constructor checks that the view stays inside the buffer.
+        data = storage.view(np.uint8).data
+        view = np.ndarray(self.shape, self.dtype, data, self.offset * size, steps)
+        if view.size > storage.size:
+            raise ValueError("a tensor is larger than its storage")
+        return view
+
+
 def read(path: Path) -> dict[str, np.ndarray]:
     """Returns the tensors by name. Refuses a file that holds anything else."""
+    found = views(path)
+    with _opened(path) as archive:
+        buffer = functools.cache(archive.read)
+        return {name: view.of(buffer(view.member)) for name, view in found.items()}
+
+
+def views(path: Path) -> dict[str, View]:
+    """Describes the tensors without reading them. Refuses a file that holds anything else."""
+    with _opened(path) as archive:
+        state = _Unpickler(archive).load()
+    if not isinstance(state, dict):
+        kind = "tensor" if isinstance(state, View) else type(state).__name__
+        raise InputError(f"{path} holds a {kind}, not a state dict. {_SAVE_AGAIN}")
+    tensors = {k: v for k, v in dict.items(state) if type(k) is str and type(v) is View}
+    if others := [repr(key)[:40] for key in dict.keys(state) if key not in tensors]:
+        raise InputError(f"{path} holds more than tensors: {', '.join(others)}. {_SAVE_AGAIN}")
+    return tensors
+
+
+def values(path: Path, view: View) -> np.ndarray:
+    """Reads one of the tensors that `views` found."""
+    with _opened(path) as archive:
+        return view.of(archive.read(view.member))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            state = _Unpickler(archive).load()
+            yield archive
     except InputError as error:
         raise InputError(f"{path} {error}") from None
     # A damaged zip or pickle can fail in nearly any way.
     except Exception as error:
         raise InputError(f"{path} {_diagnose(path, error)}") from error
-    if not isinstance(state, dict):
-        raise InputError(f"{path} holds a {type(state).__name__}, not a state dict. {_SAVE_AGAIN}")
-    tensors = {k: v for k, v in dict.items(state) if type(k) is str and type(v) is np.ndarray}
-    if others := [repr(key)[:40] for key in dict.keys(state) if key not in tensors]:
-        raise InputError(f"{path} holds more than tensors: {', '.join(others)}. {_SAVE_AGAIN}")
-    return tensors
 
 
 def _diagnose(path: Path, error: Exception) -> str:
@@ -64,8 +114,6 @@ class _Unpickler(pickle.Unpickler):
     """Resolves the few names that a state dict needs to stand-ins, and refuses all others."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
-        self._buffers: dict[str, bytes] = {}
         pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
         if len(pickles) != 1:
             raise InputError("is a zip file, but not one that torch.save wrote.")
@@ -102,23 +150,15 @@ class _Unpickler(pickle.Unpickler):
             f"Nothing was run. {_SAVE_AGAIN}"
         )
 
-    def persistent_load(self, pid: Any) -> np.ndarray:
+    def persistent_load(self, pid: Any) -> View:
         _, storage, key, _, count = pid
-        if key not in self._buffers:
-            self._buffers[key] = self._archive.read(f"{self._root}data/{key}")
-        return np.frombuffer(self._buffers[key], _STORAGES[storage], count)
+        size = int(count)
+        return View(f"{self._root}data/{key}", _STORAGES[storage], size, 0, (size,), (1,))
 
 
-def _view(
-    storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> np.ndarray:
-    # This constructor checks that the view stays inside the buffer.
-    size = storage.itemsize
-    steps = [int(stride) * size for stride in strides]
-    view = np.ndarray(shape, storage.dtype, storage.view(np.uint8).data, int(offset) * size, steps)
-    if view.size > storage.size:
-        raise ValueError("a tensor is larger than its storage")
-    return view
+def _view(storage: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+    shape, strides = tuple(map(int, shape)), tuple(map(int, strides))
+    return dataclasses.replace(storage, offset=int(offset), shape=shape, strides=strides)
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray]) -> None:

@@ -8,7 +8,8 @@ import safetensors.numpy
 import tokenizers
 
 import llm_jax
-from convert import decoder_config, decoder_tensors
+from convert import decoder_config, decoder_tensors, sources
+from interventions import InputError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
@@ -100,13 +101,50 @@ def write_checkpoint(folder, family="llama3", dtype="float32", **changes):
     (folder / "config.json").write_text(json.dumps(values))
     config, rng = decoder_config.parse(values, family), np.random.default_rng(0)
     weights = {
-        name: (0.2 * rng.normal(size=shape) + name.endswith("norm")).astype(dtype)
+        name: 0.2 * rng.normal(size=shape) + name.endswith("norm")
         for name, shape in config.shapes().items()
     }
-    tensors = dict(decoder_tensors.tensors(llm_jax.Decoder(config, weights)))
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    _write_weights(folder, config, weights, dtype)
     write_tokenizer(folder)
     return folder
+
+
+def large_biases(folder):
+    """Writes one Qwen2 layer whose q and k biases are as large as those of Qwen2.5."""
+    values = {"model_type": "qwen2", "vocab_size": 64, "hidden_size": 256, "intermediate_size": 64}
+    values |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    values |= {"rope_theta": 1e6}
+    (folder / "config.json").write_text(json.dumps(values))
+    config, rng = decoder_config.parse(values, folder), np.random.default_rng(0)
+    weights = {
+        name: 0.06 * rng.normal(size=shape) + name.endswith("norm")
+        for name, shape in config.shapes().items()
+    }
+    # They sit in the channels that RoPE turns most slowly, so they add nearly a constant.
+    slow = [60, 61, 62, 63, 124, 125, 126, 127]
+    for name, bias in (("q", 66), ("k", 170)):
+        weights[name].reshape(-1, 128, 256)[:, slow] = 0
+        weights[f"{name}_bias"].reshape(-1, 128)[:, slow] = bias
+    _write_weights(folder, config, weights, "bfloat16")
+    return folder
+
+
+def _write_weights(folder, config, weights, dtype):
+    model = llm_jax.Decoder(config, {name: x.astype(dtype) for name, x in weights.items()})
+    tensors = dict(decoder_tensors.tensors(model))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def released(name):
+    """Returns the folder of a model from the hub, or skips the test if that cannot be reached."""
+    import pytest
+
+    try:
+        return sources.locate(name)
+    except InputError as error:
+        if "Could not get" not in str(error):
+            raise
+        pytest.skip("The hub cannot be reached.")
 
 
 def random_ids(*lengths, seed=0):
@@ -166,7 +204,7 @@ class Hooked:
         return logits.log_softmax(-1), seen
 
     def _modules(self):
-        """Yields, for each block, the modules whose inputs are sites and those whose outputs are."""
+        """Yields, for each block, the modules whose inputs, then outputs, are sites."""
         kind, body = self.model.config.model_type, self.model.base_model
         for block in body.h if kind == "gpt2" else body.layers:
             if kind == "gpt2":

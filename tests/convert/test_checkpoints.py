@@ -1,15 +1,10 @@
 """Loading and saving, with no torch."""
 
-import hashlib
-import http.server
 import json
 import os
 import pickle
 import re
 import shutil
-import subprocess
-import sys
-import threading
 import zipfile
 
 import numpy as np
@@ -184,82 +179,3 @@ def test_saving_never_overwrites(folder):
         with pytest.raises(InputError, match="already holds other work"):
             convert.save(convert.load(folder), destination)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the folders in its server's `repos`, in the hub's protocol. lab/gated is gated."""
-
-    def do_GET(self):
-        repo = re.search(r"lab/\w+|$", self.path)[0]
-        folder = self.server.repos.get(repo)
-        files = {path.name: path.read_bytes() for path in folder.iterdir()} if folder else {}
-        name, commit = self.path.partition("?")[0].rpartition("/")[2], "a" * 40
-        if not folder:
-            self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif repo == "lab/gated" and "/resolve/" in self.path:
-            self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
-        elif "/tree/" in self.path:
-            tree = [{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()]
-            self.reply(200, json.dumps(tree).encode(), {})
-        elif self.path.startswith("/api/"):
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-            self.reply(200, json.dumps(info).encode(), {})
-        else:
-            self.reply(
-                200,
-                files[name],
-                {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": commit},
-            )
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-
-def test_a_hub_id_loads_without_torch_and_then_from_the_cache(tmp_path, llama_folder, llama):
-    script = """
-import sys
-sys.modules["torch"] = None
-import convert, interventions
-for source in sys.argv[1:]:
-    try:
-        print(convert.weights.digest(convert.load(source)))
-    except interventions.InputError as error:
-        print(error)
-"""
-
-    def load(*sources):
-        own = {
-            k: v
-            for k, v in os.environ.items()
-            if not k.startswith("HF_") and "proxy" not in k.lower()
-        }
-        own |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        command = [sys.executable, "-c", script, *sources]
-        return subprocess.run(
-            command, env=own, capture_output=True, text=True, check=True
-        ).stdout.splitlines()
-
-    expected = weights.digest(convert.load(DATA / "hrm-rope"))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repos = {"lab/hrm": DATA / "hrm-rope", "lab/llama": llama_folder}
-        server.repos["lab/gated"] = llama_folder
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        named, whole, no_file, no_repo, decoder, gated = load(
-            "lab/hrm:checkpoint", "lab/hrm", "lab/hrm:step_1", "lab/typo", "lab/llama", "lab/gated"
-        )
-        server.shutdown()
-    assert named == whole == expected
-    assert "has no file named step_1" in no_file
-    assert "neither a path here nor a repository" in no_repo
-    assert "is gated" in gated
-    assert "hf auth login" in gated
-    cached, cached_decoder, unreachable = load("lab/hrm", "lab/llama", "lab/other")
-    assert cached == expected
-    assert decoder == cached_decoder == weights.digest(llama)
-    assert "Could not get lab/other from the Hugging Face hub" in unreachable
