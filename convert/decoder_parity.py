@@ -8,67 +8,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import torch
-import transformers
 from jaxtyping import Array, Float
 
-from convert import huggingface
-from convert.decoder_config import CONFIG, read_json
+from convert import huggingface, transformers_reference
+from convert.limits import limit
 from convert.native import DESCRIPTION
+from convert.transformers_reference import Trace
 from interventions import Tap
 from interventions.job import check_number
 from llm_jax import Decoder
 from llm_jax.batch import Batch, Text, batch
 
-TOLERANCE = 1e-4
+_LEAST_LIMIT = 1e-5
 _LENGTH, _SCORED = 96, 16
+
+Vectors = Float[np.ndarray, "position width"]
 
 
 def compare(model: Decoder, folder: Path, length: int | None, seed: int) -> pd.DataFrame:
     """Returns the differences in the embedding, in each layer's output and in the logits."""
-    length = min(_LENGTH, model.config.context) if length is None else length
-    check_number("length", length, 1, model.config.context)
-    ids = np.random.default_rng(seed).integers(model.config.vocab, size=length)
-    if (folder / DESCRIPTION).is_file():
-        with tempfile.TemporaryDirectory() as scratch:
-            huggingface.write(Path(scratch), model)
-            stream, logits = _run_theirs(Path(scratch), ids)
-    else:
-        stream, logits = _run_theirs(folder, ids)
+    config = model.config
+    length = min(_LENGTH, config.context) if length is None else length
+    check_number("length", length, 1, config.context)
+    ids = np.random.default_rng(seed).integers(config.vocab, size=length)
+    theirs, exact = _reference(model, folder, ids)
 
     example = jax.tree.map(lambda x: x[0], batch([Text(tuple(ids.tolist()))], length))
+    inputs, sizes = theirs.stream.astype(config.dtype), _lengths(exact.stream)
     with jax.default_matmul_precision("highest"):
-        rows = {"embedding": _difference(model.init(example), stream[0])}
-        for layer in range(model.config.layers):
-            ours = _layer(model, stream[layer], example, jnp.int32(layer))
-            rows[str(layer)] = _difference(ours, stream[layer + 1])
-        rows["logits"] = _difference(model.read(stream[-1][-_SCORED:], Tap()).logits, logits)
+        parts = {"embedding": (model.init(example), theirs.stream[0], exact.stream[0], sizes[0])}
+        for layer in range(config.layers):
+            ours = _layer(model, inputs[layer], example, jnp.int32(layer))
+            # A layer that cancels most of its input still rounds at the size of that input.
+            size = np.maximum(sizes[layer], sizes[layer + 1])
+            parts[str(layer)] = (ours, theirs.stream[layer + 1], exact.stream[layer + 1], size)
+        logits = model.read(jnp.asarray(inputs[-1][-_SCORED:]), Tap()).logits
+    # What all logits share changes no probability, and can be a thousand times their spread.
+    spread = _lengths(exact.logits - exact.logits.mean(-1, keepdims=True))
+    parts["logits"] = (logits, theirs.logits, exact.logits, spread)
+    rows = {name: _judged(*part, config.dtype) for name, part in parts.items()}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("layer")
 
 
-@torch.inference_mode()
-def _run_theirs(folder: Path, ids: np.ndarray) -> tuple[list[Any], Any]:
-    """Returns the first block's input and every block's output, and the last logits."""
-    multimodal = read_json(folder / CONFIG)["model_type"] == "gemma3"
-    kind: Any = (
-        transformers.AutoModelForImageTextToText
-        if multimodal
-        else transformers.AutoModelForCausalLM
-    )
-    theirs = kind.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        use_safetensors=True,
-        trust_remote_code=False,
-    )
-    stream = []
-    layers = (theirs.model.language_model if multimodal else theirs.model).layers
-    layers[0].register_forward_pre_hook(lambda _, inputs: stream.append(inputs[0][0].numpy()))
-    for layer in layers:
-        layer.register_forward_hook(lambda _, inputs, output: stream.append(output[0].numpy()))
-    output = theirs(input_ids=torch.tensor(ids)[None], use_cache=False, logits_to_keep=_SCORED)
-    return stream, output.logits[0].numpy()
+def _reference(model: Decoder, folder: Path, ids: np.ndarray) -> tuple[Trace, Trace]:
+    if not (folder / DESCRIPTION).is_file():
+        return transformers_reference.run(folder, model.config.dtype, ids, _SCORED)
+    with tempfile.TemporaryDirectory() as scratch:
+        huggingface.write(Path(scratch), model)
+        return transformers_reference.run(Path(scratch), model.config.dtype, ids, _SCORED)
 
 
 @jax.jit
@@ -76,8 +63,17 @@ def _layer(model: Decoder, x: Array, example: Batch, layer: Array) -> Array:
     return model.step(x, example, layer, Tap())
 
 
-def _difference(ours: Array, theirs: Float[np.ndarray, "position width"]) -> dict[str, Any]:
-    gaps = np.abs(np.asarray(ours) - theirs).max(-1)
-    sizes = np.sqrt(np.mean(np.square(theirs, dtype=float), -1)).clip(np.finfo(np.float32).tiny)
-    relative = (gaps / sizes).max()
-    return {"difference": gaps.max(), "relative": relative, "ok": relative <= TOLERANCE}
+def _judged(
+    ours: Array, theirs: Vectors, exact: Vectors, sizes: Float[np.ndarray, "position"], dtype: str
+) -> dict[str, Any]:
+    """Measures both sides against float64, at the token that is furthest off for its size."""
+    with np.errstate(invalid="ignore"):
+        errors = np.stack([np.asarray(ours, float), theirs]) - exact
+        relative, rounding = (_lengths(errors) / sizes.clip(np.finfo(np.float32).tiny)).max(-1)
+    allowed = limit(rounding, dtype, _LEAST_LIMIT)
+    found = {"difference": np.abs(errors[0]).max(), "relative": relative, "rounding": rounding}
+    return found | {"limit": allowed, "ok": relative <= allowed}
+
+
+def _lengths(x: Float[np.ndarray, "*place width"]) -> Float[np.ndarray, "*place"]:
+    return np.linalg.norm(x, axis=-1)

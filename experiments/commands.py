@@ -96,7 +96,7 @@ def _sweep(
     with claim if command.out or default_folder else contextlib.nullcontext() as folder:
         with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
             result = sweep(model, puzzles, progress=progress, out=folder, **options)
-        summary = analysis.summarise(result, seed=command.seed)
+        summary = analysis.summarise(result)
         report = report_on(result, summary, puzzles)
         output.publish(folder, manifest, result, tables(result), summary, report)
     return result, puzzles
@@ -114,18 +114,33 @@ def _verify(command: arguments.Verify) -> int:
             steps=command.steps,
             length=command.length,
             seed=command.seed,
+            dtype=command.dtype,
             config=command.config,
         )
     terminal.show_table(
         gaps.drop(columns="ok").map("{:.1e}".format).assign(ok=gaps.ok).reset_index()
     )
     if gaps.ok.all():
-        terminal.say(f"The port matches PyTorch at every {gaps.index.name}.")
+        terminal.say(f"The port matches PyTorch at every {gaps.index.name}, in {command.dtype}.")
+        if command.dtype != "float32" and "relative" in gaps:
+            terminal.say(
+                f"Rounding to {command.dtype} moves a token's output by up to "
+                f"{gaps.relative.max():.1%}, at {_place(gaps, gaps.relative.idxmax())}."
+            )
         return 0
-    first = str(gaps.ok.idxmin())
-    place = f"{gaps.index.name} {first}" if first.isdigit() else f"the {first}"
-    terminal.say(f"The port differs from PyTorch, first at {place}.")
+    first = gaps.ok.idxmin()
+    if gaps.filter(like="limit").loc[first].isna().any():
+        terminal.say(
+            f"PyTorch itself is not finite in {command.dtype}, first at {_place(gaps, first)}. "
+            "Run this model in a type with a wider range."
+        )
+    else:
+        terminal.say(f"The port differs from PyTorch, first at {_place(gaps, first)}.")
     return 1
+
+
+def _place(gaps: pd.DataFrame, row: object) -> str:
+    return f"{gaps.index.name} {row}" if str(row).isdigit() else f"the {row}"
 
 
 def _cache_compilations() -> None:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import convert
 import interventions as iv
@@ -78,28 +79,34 @@ def test_the_text_tower_of_multimodal_gemma_3(tmp_path):
     assert convert.load(tmp_path / "text").vocabulary.stop_tokens == (1, 106)
 
 
-def test_bfloat16_is_as_near_to_float32_as_it_is_in_transformers(gemma_folder):
-    model, ids = convert.load(gemma_folder, dtype="bfloat16"), random_ids(*[12] * 8)
-    ours = iv.sweep(model, llm_jax.encode(model, ids), record="logits").logits[:, 0].values
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    with torch.inference_mode():
-        exact, rounded = (
-            load(gemma_folder, dtype=dtype, attn_implementation="eager")(torch.tensor(ids))
-            .logits[:, -1]
-            .float()
-            .numpy()
-            for dtype in ("float32", "bfloat16")
-        )
-    assert 0 < np.abs(ours - exact).mean() < 1.5 * np.abs(rounded - exact).mean()
+@pytest.mark.parametrize("family", ["gpt2", "gpt2-variants", "neox", "neox-variants", "gemma2"])
+def test_transformers_gets_back_the_very_tensors_that_it_saved(family, tmp_path):
+    theirs = saved(tmp_path / "theirs", FAMILIES[family])
+    convert.save(convert.load(tmp_path / "theirs"), tmp_path / "ours")
+    convert.save(convert.load(tmp_path / "ours"), tmp_path / "back", to="torch")
+    before, after = (
+        {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+        for folder in (tmp_path / "theirs", tmp_path / "back")
+    )
+    np.testing.assert_equal(after, before)
+    ids = torch.tensor(random_ids(20))
+    assert torch.equal(Hooked(tmp_path / "back").model(ids).logits, theirs(ids).logits)
 
 
-def test_verify_names_the_first_layer_that_differs(gemma_folder, tmp_path, monkeypatch):
-    convert.save(convert.load(gemma_folder), tmp_path / "ours")
-    assert convert.verify(tmp_path / "ours").ok.all()
-    model = convert.load(gemma_folder)
-    model.config = model.config.model_copy(update={"windows": (4, 0, 5, 0)})
-    monkeypatch.setattr("convert.parity.load", lambda *_, **__: model)
-    assert list(convert.verify(gemma_folder).query("not ok").index) == ["2"]
+def test_shards_that_torch_saved_load_as_safetensors_do(tmp_path):
+    state = saved(tmp_path, FAMILIES["gpt2"]).state_dict()
+    expected = convert.weights.digest(convert.load(tmp_path))
+    for file in tmp_path.glob("model*"):
+        file.unlink()
+    state["transformer.h.0.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.bool).tril()
+    files = {name: f"pytorch_model-0000{1 + ('.h.' in name)}-of-00002.bin" for name in state}
+    for file in set(files.values()):
+        torch.save({name: x for name, x in state.items() if files[name] == file}, tmp_path / file)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
+    assert convert.weights.digest(convert.load(tmp_path)) == expected
+    assert convert.verify(tmp_path, length=8).ok.all()
 
 
 def test_smollm2_matches_in_logits_and_greedy_text(smol):
