@@ -54,7 +54,9 @@ def test_erasing_tells_the_used_direction_from_the_decoy(kept, probes):
     edits = [probes.erase(MODEL, "h", {name: 1}) for name in ("used", "decoy")]
     result = iv.sweep(MODEL, EXAMPLES, edits, metrics=planted.accuracy)
     used, decoy = 100 * (result.accuracy - result.baseline_accuracy).values.T
-    claims = [analysis.Claim("harmless", {"x": x}, -1, 1) for x in (used, decoy)]
+    # A hundred examples cannot show that a change is under one point, even if none changes.
+    assert not decoy.any()
+    claims = [analysis.Claim("harmless", {"x": x}, -10, 10, (-100, 100)) for x in (used, decoy)]
     assert analysis.judge(claims).verdict.tolist() == ["does not hold", "holds"]
 
     erased = analysis.collect(MODEL, EXAMPLES, "h_exit", edits[0]).activations["h_exit"]
