@@ -17,8 +17,9 @@ PathLike = str | os.PathLike[str]
 Fields = Mapping[str, str] | None
 _PROMPT = ("prompt", "answer", "foil")
 _SCORED = ("answer", "foil")
-# Spreadsheets and pandas write a column of integers with gaps as 16435.0.
-_IDS = re.compile(r"\s*\d{1,9}(\.0+)?([\s,]+\d{1,9}(\.0+)?)*\s*")
+# pandas writes a column of integers with gaps as 16435.0. Several ids need brackets, since
+# 16,435 may be one.
+_ID = re.compile(r"\s*(\d{1,9})(\.0)?\s*")
 _NAMES_IDS = re.compile(r"(^|[\W_])(ids?|idx|index)$", re.IGNORECASE)
 # Lower ids are single bytes, which nobody gives by number.
 _COULD_BE_AN_ID = re.compile(r"[1-9]\d{2,5}(\.0+)?")
@@ -165,7 +166,7 @@ def _answer(value: Any, what: str, column: str, prompt: Prompt) -> Answer:
             raise InputError(f"{what} If those are token ids, say so with ids (--ids). {as_text}")
         return listed
     if isinstance(value, str):
-        if _NAMES_IDS.search(column) and _IDS.fullmatch(value):
+        if _NAMES_IDS.search(column) and _ID.fullmatch(value):
             raise InputError(f"{what} {_PASS_IDS} If it is text, rename the column {column!r}.")
         expected = isinstance(prompt, str) and _AWAITS_A_NUMBER.search(prompt)
         if isinstance(value, Cell) and _COULD_BE_AN_ID.fullmatch(value) and not expected:
@@ -189,9 +190,12 @@ def _as_ids(value: Any, what: str) -> Answer:
     def sequence(given: Any) -> list[int]:
         if _is_ids(given):
             return given
-        if not _IDS.fullmatch(text := str(given)):
-            raise InputError(f"{what} With ids (--ids) that must be a token id, or a list of them.")
-        return [int(float(number)) for number in re.findall(r"[\d.]+", text)]
+        if not (number := _ID.fullmatch(str(given))):
+            raise InputError(
+                f"{what} With ids (--ids) that must be a token id in plain digits, or a list "
+                "such as [16435, 11]."
+            )
+        return [int(number[1])]
 
     value = (_written_list(value.strip()) or value) if isinstance(value, str) else value
     if isinstance(value, list) and all(isinstance(x, str | list) for x in value):

@@ -79,6 +79,7 @@ def test_a_number_in_csv_can_be_text(read, row):
         (ROW | {"answer": [" a", 5]}, {}, "a list of either"),
         (ROW | {"answer": []}, {}, "empty answer"),
         (ROW | {"clean": ["a", "b"]}, {}, "as its clean"),
+        (HEADER + 'a,b,"16,435",7', {"ids": True}, "in plain digits"),
         (ROW, {"ids": True}, "must be a token id"),
         (ROW | {"answer": True}, {"ids": True}, "must be a token id"),
         (ROW, {"fields": {"foil": "bad"}}, "no 'bad'. It has: clean, corrupt, answer, foil"),
