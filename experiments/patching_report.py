@@ -40,7 +40,10 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
         ("logit_diff", "logit difference") if has_foil else ("log_prob", "log-probability")
     )
     count, left_out = result.sizes["example"], skipped(result)
-    cells = summary[(summary.metric == metrics[0]) & (summary.edit != "none")]
+    edited = summary[summary.edit != "none"]
+    cells = edited[edited.metric == metrics[0]]
+    if len(scaled := edited[edited.metric == f"normalised_{main}"]):
+        cells = cells.assign(normalised=scaled.change.to_numpy())
     table = _strongest(cells, grid, score)
     findings = [
         f"Activations at {result.site.item()} go from the {donor} prompt into the {run} run."
@@ -143,4 +146,6 @@ def _strongest(cells: pd.DataFrame, grid: Sequence[str], score: str) -> pd.DataF
             "" if np.isnan(low) else f"[{low:+z.3f}, {high:+z.3f}]" for low, high in bounds
         ],
     }
+    if "normalised" in top:
+        columns["normalised"] = ["" if np.isnan(x) else f"{x:+z.3f}" for x in top.normalised]
     return top[list(grid)].assign(**columns)

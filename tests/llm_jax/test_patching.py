@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import convert
 import interventions as iv
 import llm_jax
 from llm_jax import Pair
-from tests.decoders import random_ids
+from tests.decoders import Hooked, random_ids, write_checkpoint
 
 
 def pair(length, differ_from, answer=(5,), foil=(6,), seed=0):
@@ -109,6 +110,34 @@ def test_path_patching_equals_hooks(gemma, hooked, receiver, through_mlps):
     cells = itertools.product(result.layer.values.tolist(), range(6))
     close(result.logit_diff.values.ravel(), [by_hand(*cell) for cell in cells])
     assert np.ptp(result.logit_diff.values) > 1e-2
+
+
+@pytest.mark.parametrize(("receiver", "through_mlps"), [("logits", True), ("k", False)])
+def test_path_patching_in_parallel_blocks_equals_hooks(tmp_path, receiver, through_mlps):
+    pytest.importorskip("torch")
+    model, hooked = convert.load(write_checkpoint(tmp_path, "neox")), Hooked(tmp_path)
+    assert "resid_mid" not in model.sites
+    into = {} if receiver == "logits" else {"receiver_layer": 2, "receiver_head": 1}
+    result = llm_jax.path_patch(model, [ONE], receiver, through_mlps=through_mlps, head=0, **into)
+    (_, clean), (_, corrupt) = hooked(ONE.clean), hooked(ONE.corrupt)
+
+    def by_hand(layer):
+        def send(site, n, x):
+            if site == "z" or (site == "mlp_out" and not through_mlps):
+                x[:] = corrupt[site, n]
+            if (site, n) == ("z", layer):
+                x[:, 0] = clean[site, n][:, 0]
+
+        def receive(site, n, x):
+            if (site, n) == (receiver, 2):
+                x[:, 1] = sent[site, n][:, 1]
+
+        log_probs, sent = hooked(ONE.corrupt, send)
+        log_probs = hooked(ONE.corrupt, receive)[0] if into else log_probs
+        return log_probs[-1, 5] - log_probs[-1, 6]
+
+    close(result.logit_diff[0], list(map(by_hand, result.layer.values.tolist())))
+    assert abs(result.logit_diff - result.baseline_logit_diff).max() > 2e-3
 
 
 def with_own_input(hooked, receiver, value, corrupt):
