@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,8 +64,7 @@ class Encoder:
             ids, spans = (bos, *own), [(0, 0), *spans] if spans else []
         if len(ids) > (context := self.model.config.context):
             raise InputError(f"the prompt has {len(ids):,} tokens; this model takes {context:,}.")
-        answers = self._members(string, own, answer, "answer")
-        foils = self._members(string, own, foil, "foil")
+        answers, foils = self._continuations(string, own, {"answer": answer, "foil": foil})
         if foils and answers == foils:
             raise InputError("the answer and the foil are the same, so nothing tells them apart.")
         return Encoded(Text.of(ids, answers, foils), string, spans)
@@ -91,36 +90,40 @@ class Encoder:
             **options,
         )
 
-    def _members(self, string: str, ids: Ids, given: Any, name: str) -> tuple[Ids, ...]:
-        """Returns the tokens of each continuation in an answer or foil."""
-        if given is None:
-            return ()
-        if not (members := list(given) if _is_set(given) else [given]):
-            raise InputError(f"the {name} is empty.")
-        texts = sorted({x for x in members if isinstance(x, str) and x})
-        found = [self._ids(x, name) for x in members if not isinstance(x, str) or not x]
-        return _disjoint(found + self._after(string, ids, texts, name))
+    def _continuations(
+        self, string: str, ids: Ids, given: Mapping[str, Any]
+    ) -> list[tuple[Ids, ...]]:
+        """Returns the tokens of each member of the answer, and of the foil."""
+        members = {name: _members(value, name) for name, value in given.items()}
+        texts = {x: name for name, each in members.items() for x in each if _is_text(x)}
+        added = self._after(string, ids, texts) if texts else {}
+        return [
+            _disjoint(added[x] if _is_text(x) else self._ids(x, name) for x in each)
+            for name, each in members.items()
+        ]
 
-    def _after(self, string: str, ids: Ids, texts: list[str], name: str) -> list[Ids]:
-        """Returns the tokens that each text adds to a prompt."""
-        if not texts:
-            return []
+    def _after(self, string: str, ids: Ids, texts: Mapping[str, str]) -> dict[str, Ids]:
+        """Returns the tokens that each text adds to a prompt. `texts` says what each one is."""
         if not string:
+            name = next(iter(texts.values()))
             raise InputError(f"the prompt is token ids, so its {name} must be ids too.")
         is_reply = self.chat or self._chat.awaits_reply(string)
         space = self._chat.space_before_reply if is_reply else None
-        for text in texts:
+        for text, name in texts.items():
             if space is not None:
                 joins.check_reply(space, text, name)
             elif not self.mid_word:
                 joins.check_text(string, text, name)
-        found, unknown = [], self._tokenizer.unk_token_id
-        wholes = self._tokenised([string + text for text in texts])["input_ids"]
-        for text, joined in zip(texts, map(tuple, wholes), strict=True):
-            if joined[: len(ids)] != ids or joined == ids:
+        tokenised = self._tokenised([string + text for text in texts])["input_ids"]
+        wholes = dict(zip(texts, map(tuple, tokenised), strict=True))
+        added = {t: x[len(ids) :] for t, x in wholes.items() if x[: len(ids)] == ids and x != ids}
+        added |= self._digits_apart([text for text in texts if text not in added], added)
+        unknown = self._tokenizer.unk_token_id
+        for text, name in texts.items():
+            if text not in added:
                 last, both = (
                     list(map(self.model.vocabulary.piece, each[len(ids) - 1 :]))
-                    for each in (ids, joined)
+                    for each in (ids, wholes[text])
                 )
                 hint = "Move the space to the start of the answer and the foil."
                 raise InputError(
@@ -128,11 +131,24 @@ class Encoder:
                     f"ends in {both}. "
                     + (hint if string[-1] == " " else "End the prompt between two tokens.")
                 )
-            found.append(joined[len(ids) :])
-            if unknown in found[-1] and self._tokenizer.unk_token not in text:
+            if unknown in added[text] and self._tokenizer.unk_token not in text:
                 raise InputError(f"the tokenizer cannot spell the {name} {text!r}. Reword it.")
-        self._ids([token for tokens in found for token in tokens], name)
-        return found
+        self._ids([token for tokens in added.values() for token in tokens], "answer or foil")
+        return added
+
+    def _digits_apart(self, merged: list[str], others: Mapping[str, Ids]) -> dict[str, Ids]:
+        """Returns the single tokens of numbers in a set that would merge with the prompt's.
+
+        After " 17", GPT-2 writes most years as one more token, but " 1700" is a token of its own.
+        A set of all endings still means the token "00", since the prompt's tokens are given.
+        """
+        alike = [text for text, ids in others.items() if text.isdigit() and len(ids) == 1]
+        if not self.mid_word or len(alike) < 2:
+            return {}
+        numbers = [text for text in merged if text.isdigit() and len(text) == len(alike[0])]
+        tokens = {text: self._tokenizer.convert_tokens_to_ids(text) for text in numbers}
+        unknown = (None, self._tokenizer.unk_token_id)
+        return {text: (token,) for text, token in tokens.items() if token not in unknown}
 
     def _ids(self, given: Any, name: str) -> Ids:
         wrong = f"the {name} must be text or a list of token ids, not "
@@ -149,6 +165,18 @@ class Encoder:
                 f"the {name} has token {bad[0]}; this model's run from 0 to {vocab - 1}."
             )
         return tuple(ids.tolist())
+
+
+def _members(given: Any, name: str) -> list[Any]:
+    if given is None:
+        return []
+    if not (members := list(given) if _is_set(given) else [given]):
+        raise InputError(f"the {name} is empty.")
+    return members
+
+
+def _is_text(member: Any) -> bool:
+    return isinstance(member, str) and member != ""
 
 
 def _is_set(given: Any) -> bool:

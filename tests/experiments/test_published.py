@@ -52,3 +52,15 @@ def test_the_published_effects_of_values(gpt2):
     result = llm_jax.patch(gpt2, llm_jax.read_pairs(PAIRS), "v", bos=True, layer=iv.each([7, 8]))
     effects = result.normalised_logit_diff.mean("example").to_series()
     np.testing.assert_allclose(effects[list(VALUES)], list(VALUES.values()), atol=0.002, rtol=0)
+
+
+def test_greater_than_is_scored_over_the_two_digit_tokens(gpt2):
+    years = [f"{year:02}" for year in range(100)]
+    prompt = "The war lasted from the year 1732 to the year 17"
+    sides = {"answer": set(years[33:]), "foil": set(years[:33])}
+    (text,) = llm_jax.encode(gpt2, prompt, mid_word=True, **sides).texts
+    assert text.extent == len(text.prompt)
+    assert sorted(map(gpt2.vocabulary.decode, text.answers)) == years[33:]
+    assert sorted(map(gpt2.vocabulary.decode, text.foils)) == years[:33]
+    with pytest.raises(iv.InputError, match="' 1700'"):
+        llm_jax.encode(gpt2, prompt, answer="00", foil="01", mid_word=True)
