@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis import heatmap
-from experiments.report import Report, Section
+from experiments.report import CORRECTED, Report, Section, without_intervals
 from llm_jax import Pair
 from llm_jax.alignment import prompt_names
 
@@ -86,8 +86,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             title += "".join(f", {axis} {value}" for axis, value in chosen.items())
             figure = heatmap(result.sel(chosen), metric)
             sections.append(Section(title, text + key * (not sections), figure))
-    about = "With 95% intervals over pairs that hold for all cells at once (Student, Bonferroni)."
-    sections.append(Section("The strongest cells", about, table=table))
+    sections.append(Section("The strongest cells", CORRECTED, table=table))
     numbers = (result.row if "row" in result.coords else result.example).values[:_MOST_PAIRS]
     listed = pd.DataFrame([{"row": number, **_shown(pairs[number])} for number in numbers])
     for name, values in scores.items():
@@ -122,12 +121,13 @@ def _shown(pair: Pair) -> dict[str, str]:
 
 
 def _certainty(cells: pd.DataFrame, pairs: int) -> str:
-    if pairs < 2:
-        return "One pair gives no intervals."
+    if cells.corrected_low.isna().all():
+        return without_intervals(cells)
     clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
     text = (
         f"{clear:,} of {len(cells):,} cells differ from 0 over {pairs:,} pairs, after correction."
     )
+    text = f"{text} {without_intervals(cells)}".strip()
     if (fewest := cells.examples.min()) < pairs:
         text += (
             f" The prompts differ in length, so some cells rest on as few as {fewest} of them and "

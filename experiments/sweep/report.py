@@ -8,7 +8,7 @@ import xarray as xr
 
 import analysis
 from experiments import patching_report, solve
-from experiments.report import Report, Section
+from experiments.report import CORRECTED, Report, Section, without_intervals
 from hrm_jax.grids import Grids
 from interventions import InputError
 from interventions.results import describe
@@ -39,14 +39,11 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids | None) -> 
         on = f" on the {ran}" if "direction" in result.attrs else ""
         table = pd.DataFrame(columns | {f"Change in {main}{on}": _intervals(top, "corrected_")})
         clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
-        findings.append(
-            f"{clear:,} of {len(cells):,} conditions clearly change it{on}, after correction."
-            if result.sizes["example"] > 1
-            else "One example gives no intervals."
-        )
+        counted = f"{clear:,} of {len(cells):,} conditions clearly change it{on}, after correction."
+        findings += [counted] if cells.corrected_low.notna().any() else []
+        findings += filter(None, [without_intervals(cells)])
         findings += _which_prompt(result)
-        about = "With 95% intervals that hold for all conditions at once (Student, Bonferroni)."
-        sections.insert(0, Section("The strongest conditions", about, table=table))
+        sections.insert(0, Section("The strongest conditions", CORRECTED, table=table))
     about = (
         "The mean change from each example's unedited run. Bands and bars are 95% intervals that "
         "stand alone. In a heatmap, a dot marks a cell that differs from 0 after correction."

@@ -30,7 +30,7 @@ _EDITS: dict[str, tuple[str, ...]] = {
 _REQUIRED = {"project_out": "basis", "add": "direction"}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _KINDS |= {dict: "a table", list: "a list"}
-_WORDS = ("all", "prompt", "continuation")
+_WORDS = ("all", "prompt", "continuation", "after_first")
 Table = Mapping[str, Any]
 
 
@@ -182,6 +182,11 @@ def _swept(
 
 def _selector(key: str, value: Any) -> Any:
     if isinstance(value, list):
+        if any(isinstance(member, list) for member in value):
+            raise iv.InputError(
+                f"{key} = {value} is a nested list, but a list selects the same in every example. "
+                f"Flatten it; or, for a condition each, write {key} = {{ each = {value} }}."
+            )
         members = [_selector(key, member) for member in value]
         return [one for member in members for one in (member if type(member) is list else [member])]
     if isinstance(value, dict):

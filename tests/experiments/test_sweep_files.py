@@ -222,6 +222,7 @@ def condition(keys):
         (condition('edit = "zero", site = "z_H", step = true'), "", "step must be a whole number"),
         (condition('edit = "zero", site = "z_H", step = "ech"'), "", "step takes each, all, or"),
         (condition('edit = "zero", site = "z_H", step = 3'), "", "step runs from 0 to 2"),
+        (condition('edit = "zero", site = "z_H", position = [[3], [6]]'), "", "a nested list"),
         (condition('edit = "add", site = "z_H"'), "", "add needs a direction"),
         (condition('edit = "add", site = "z_H", direction = "pickled.npy"'), "", "numpy.save"),
         (condition('edit = "noise", site = "z_H", scale = "big"'), "", "scale must be a number"),
