@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -102,3 +103,21 @@ def test_donors_may_use_the_datas_names_or_the_standard_ones(read):
         ("a", [3], None)
     ]
     assert read("prompt\na", pairs.read_donors, fields=fields) == [("a", None, None)]
+
+
+@pytest.mark.slow
+def test_a_real_model_scores_what_the_files_mean(smol, read):
+    def check(given, metric, expected, **options):
+        result = llm_jax.patch(smol, given, layer=26, position=-1, **options)
+        found = np.transpose([result[f"{run}_{metric}"] for run in ("reference", "baseline")])
+        np.testing.assert_allclose(found, expected, atol=2e-3)
+
+    shop = '"When Anna and Paul left the shop, {} gave a pen to"'
+    by_id = read(f"{HEADER}{shop.format('Paul')},{shop.format('Anna')},16435,5455", ids=True)
+    digits = read(HEADER + "The sum of 2 and 3 is,The sum of 2 and 5 is, 5, 7")
+    check(by_id + digits, "logit_diff", [[4.785, -5.350], [0.820, -0.959]])
+    check([Pair("The teacher", "The pebble", " laughed")], "log_prob", [[-10.617, -13.489]])
+    asked = [f"Name the capital of {country}. One word." for country in ("Spain", "Italy")]
+    check([Pair(*asked, "Madrid", "Rome")], "logit_diff", [[4.111, -5.612]], chat=True)
+    with pytest.raises(iv.InputError, match="a reply starts without a space"):
+        llm_jax.patch(smol, [Pair(*asked, " Madrid", " Rome")], chat=True)
