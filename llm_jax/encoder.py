@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -79,6 +80,8 @@ class Encoder:
 
     def _tokenised(self, strings: list[str], **options: Any) -> Any:
         """Tokenises strings that start alike."""
+        if half := re.search("[\ud800-\udfff]", "".join(strings)):
+            raise InputError(f"the text holds {half[0]!a}, which is half a character. Remove it.")
         bos = self._tokenizer.bos_token
         # A template, or the user, may have written the BOS already.
         begun = self.chat or (bos and strings[0].startswith(bos))

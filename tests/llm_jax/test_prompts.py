@@ -61,6 +61,7 @@ def test_positions_by_text_are_resolved_for_each_prompt(llama):
         ("<s>U:When\nA:", {"chat": True}, "in the chat template already"),
         ("U:When\nA:", {"chat": True}, "in the chat template already"),
         (["a", "", "b", ""], {}, "(?s)2 of 4 prompts.*Example 1.*Example 3"),
+        ("cut \ud83d", {}, "half a character"),
         ([[3, [4]]], {}, "must be text or a list of token ids"),
         ("gave to ", {"answer": "Mary"}, "Move the space"),
         ("gave to", {"answer": ""}, "answer is empty"),
