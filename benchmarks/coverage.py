@@ -117,7 +117,7 @@ def main(options: Options) -> None:
             found = [simulate(measure, size, options.draws) for size in SIZES]
             cells = [
                 f"{100 * alone:.1f}, {100 * together:.1f}"
-                + f" ({none:.0%} none)" * bool(none > 0.005)
+                + f" ({none:.0%} withheld)" * bool(none > 0.005)
                 for alone, together, _, none in found
             ]
             print(f"| {name} | {title} | {' | '.join(cells)} | {found[-1][2]:.2f} |", flush=True)

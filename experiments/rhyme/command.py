@@ -111,7 +111,9 @@ def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> 
             mesh=command.mesh,
         )
     if not isinstance(model, llm_jax.Decoder):
-        raise InputError(f"The rhyme study needs a Llama, Qwen or Gemma, and {source} is not one.")
+        raise InputError(
+            f"The rhyme study needs a decoder, such as GPT-2, and {source} is not one."
+        )
     return Bench(model, lines, pairs, passages, protocol, rule, command.seed)
 
 

@@ -202,7 +202,7 @@ def test_published_figures_need_the_very_model():
     ("arguments", "message"),
     [
         (["--model", "synthetic:rely"], "Did you mean 'synthetic:relay'"),
-        (["--model", "bundled:small-gru"], "needs a Llama, Qwen or Gemma"),
+        (["--model", "bundled:small-gru"], "needs a decoder"),
         (["--steps", 3], "--steps does not apply to study rhyme"),
         (["--rescore", ".", "--quick"], "--quick does not apply to --rescore"),
         (["--compare", "."], "does not hold one model's results"),
