@@ -10,7 +10,7 @@ _CHANGES = ["change", "change_low", "change_high", "corrected_low", "corrected_h
 _COLUMNS = ["examples", "mean", "low", "high", *_CHANGES, "reason"]
 
 
-def summarise(result: xr.Dataset, *, seed: int = 0) -> pd.DataFrame:
+def summarise(result: xr.Dataset) -> pd.DataFrame:
     """Returns a row for each scalar metric and condition of a sweep, the baseline first.
 
     `mean`, `low` and `high` describe the metric. `change`, `change_low` and `change_high`
