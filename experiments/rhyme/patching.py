@@ -13,11 +13,21 @@ import llm_jax
 from analysis.charts import Curve, curves
 from analysis.claims import FAILS, HOLDS
 from analysis.rhymes import OUTCOMES
-from analysis.statistics import PERCENT
+from analysis.statistics import PERCENT, POINTS
 from experiments.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition
-from experiments.rhyme.view import MOVES, View, conclude, gain, layers_of, peak, percent, tested
+from experiments.rhyme.view import (
+    MARGIN,
+    MOVES,
+    View,
+    conclude,
+    gain,
+    layers_of,
+    peak,
+    percent,
+    tested,
+)
 from experiments.verdicts import NONE, Claim, shown
 
 WORD, NEWLINE = PLACES = ("rhyme word", "newline")
@@ -155,13 +165,14 @@ def report(view: View) -> Report:
         f"{int((~rate.choosing).sum())}: layer {best[WORD]['layer']} at the rhyme word, and "
         f"{best[NEWLINE]['layer']} at the newline."
     )
-    judged = analysis.judge(claims).set_index("claim")
-    route = _route(exact, *(judged.loc[_EXACT.format(place)] for place in PLACES))
+    verdicts = analysis.judge(claims).set_index("claim").verdict
+    effects = [gain(tested(exact), edit="patch", **best[place]) for place in PLACES]
+    route = _route(exact, np.array(effects), *(verdicts[_EXACT.format(place)] for place in PLACES))
     return conclude("Patching", [route, split], claims, sections)
 
 
-def _route(exact: xr.DataArray, word: pd.Series, newline: pd.Series) -> str:
-    """Names the route, from the judged effects of patching the rhyme word and the newline."""
+def _route(exact: xr.DataArray, effects: np.ndarray, word: str, newline: str) -> str:
+    """Names the route, from the effects and verdicts of patching the word and the newline."""
 
     def read_in(place: str) -> int:
         """The last block whose input there still has half of the peak effect."""
@@ -171,19 +182,21 @@ def _route(exact: xr.DataArray, word: pd.Series, newline: pd.Series) -> str:
         )
         return layers[np.flatnonzero(gains >= gains.max() / 2)[-1]]
 
-    if word.verdict != HOLDS:
+    if word != HOLDS:
         return "Route: not found. Patching the rhyme word does not clearly move the rhyme."
     last_read = f"The rhyme word is last read in layer {read_in(WORD)}"
-    if newline.verdict == HOLDS:
+    if newline == HOLDS:
         return (
             f"Route: through the newline. {last_read}, and the newline in layer {read_in(NEWLINE)}."
         )
-    if newline.verdict == FAILS:
+    if newline == FAILS:
         return f"Route: direct. {last_read}, and the newline does not carry the rhyme."
-    # Few pairs cannot show that an effect is under the margin, but can that it is far smaller.
-    if newline.high < word.low / 2:
+    # Few pairs cannot show that the newline's effect is under the margin. They can show that it is
+    # less than the word's, which a route through the newline would not allow.
+    (_, seen), (word_least, _), (_, newline_most) = analysis.mean_interval(effects, within=POINTS)
+    if seen < MARGIN and newline_most < word_least:
         return (
-            f"Route: direct. {last_read}. Patching it is worth at least {word.low:.0f} points, and "
-            f"patching the newline at most {newline.high:.0f}."
+            f"Route: direct. {last_read}. Patching it is worth at least {word_least:.0f} points, "
+            f"and patching the newline at most {newline_most:.0f}."
         )
     return f"Route: undecided. {last_read}, but the newline's effect is inconclusive."
