@@ -38,11 +38,11 @@ def stated_rule(unit: str, margin: str) -> str:
     return (
         f"A claim gives a range for one or more means over {unit}s. It holds if every interval "
         "lies inside the range, does not hold if any lies wholly outside, and is otherwise "
-        f"inconclusive. {METHOD} A claim's are widened by Bonferroni's rule, so that all in one "
-        f"table hold at once with 95% confidence. Comparisons are paired by {unit}, unless they "
-        f"are between groups. A verdict needs {claims.FEWEST_EXAMPLES} {unit}s. Of several means, "
-        f"the one worst for the claim is shown. {margin} Other intervals and bands are at 95% too, "
-        "but each stands alone."
+        f"inconclusive. {METHOD} Those of claims are widened by Bonferroni's rule, so that all in "
+        f"one table hold at once with 95% confidence. Comparisons are paired by {unit}, unless "
+        f"they are between groups. A verdict needs {claims.FEWEST_EXAMPLES} {unit}s. Of several "
+        f"means, the one worst for the claim is shown. {margin} Other intervals and bands are at "
+        "95% too, but each stands alone."
     )
 
 
