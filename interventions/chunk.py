@@ -14,13 +14,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from interventions.editing import Editor, settled
+from interventions.forward import Forward, from_banks
 from interventions.program import (
     BY_LANE,
     BY_STEP_AND_LANE,
     REFERENCE,
     WHOLE,
-    Kept,
     Lane,
     Program,
     Scores,
@@ -30,7 +29,6 @@ from interventions.program import (
 from interventions.records import Labelled, take
 from interventions.scoring import is_sound, measure, widen
 from interventions.sites import step_axis
-from interventions.tap import Coordinates, Tap
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="spare")
@@ -84,17 +82,23 @@ class _Run:
 
     def run(self) -> tuple[Trace, Scores]:
         program, model, example = self.program, self.shared.model, self.lane.example
+        forward = Forward(
+            program.slots,
+            self.shared,
+            self.lane,
+            program.every_position,
+            from_banks(self.donors),
+            keeps=dict(enumerate(program.keeps)),
+            skipped=() if self.baseline else range(len(program.slots)),
+            fusing=program.fusing,
+        )
         reads_every_step = program.by_step or program.halt
         # Steps after the halt can be skipped only if nothing looks at them.
         stops_early = program.halt and not (program.by_step or program.keeps)
 
         def step(state: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
             carry, held, halted = state
-
-            def compute() -> tuple[PyTree, Kept]:
-                tap = self._tap(index, held)
-                return model.step(carry, example, index, tap), tap.kept
-
+            compute = functools.partial(forward.step, carry, index, held)
             if (baseline := self.baseline) is None:
                 carry, kept = compute()
             else:
@@ -105,64 +109,21 @@ class _Run:
                 carry, kept = jax.lax.cond(
                     needed, compute, lambda: _at(index, (baseline.carry, baseline.kept))
                 )
-            read = self._read(index, carry) if reads_every_step else None
+            read = forward.readout(carry, index) if reads_every_step else None
             if read and program.halt:
                 halted |= model.halts(read[0])  # type: ignore[attr-defined]
-            return (carry, self._hold(index, held, kept), halted), (carry, kept, read, halted)
+            return (carry, forward.hold(index, held, kept), halted), (carry, kept, read, halted)
 
-        state = (model.init(example), self._nothing_held(), jnp.bool(False))
+        frozen = forward.frozen.items()
+        held = {slot: jnp.zeros_like(self.baseline.of(n)[0]) for slot, n in frozen if self.baseline}
+        state = (model.init(example), held, jnp.bool(False))
         (carry, _, _), (carries, kept, read, halted) = jax.lax.scan(
             step, state, jnp.arange(program.steps)
         )
         if not reads_every_step:
-            read = jax.tree.map(lambda x: x[None], self._read(jnp.int32(0), carry))
+            read = jax.tree.map(lambda x: x[None], forward.readout(carry, jnp.int32(0)))
         trace = Trace(carries, kept, *read)
         return trace, self._score(trace, halted)
-
-    def _read(self, index: Int[Array, ""], carry: PyTree) -> tuple[PyTree, Kept]:
-        tap = self._tap(index, {})
-        return self.shared.model.readout(carry, self.lane.example, tap), tap.kept
-
-    def _nothing_held(self) -> Kept:
-        """Returns a place for the value of each freeze, by slot."""
-        return {
-            number: jnp.zeros_like(self.baseline.of(self.program.kept_for(number))[0])
-            for number, slot in enumerate(self.program.slots)
-            if self.baseline and slot.run == "own"
-        }
-
-    def _hold(self, index: Int[Array, ""], held: Kept, kept: Kept) -> Kept:
-        """Takes hold of the values that are frozen after this step."""
-        return {
-            number: jnp.where(
-                index == self.lane.settings[number].source_step,
-                kept[self.program.kept_for(number)],
-                held[number],
-            )
-            for number in held
-        }
-
-    def _tap(self, index: Int[Array, ""], held: Kept) -> Tap:
-        def visit(site: str, x: Array, at: Coordinates) -> tuple[Array, Kept]:
-            for number, slot in enumerate(self.program.slots):
-                if slot.site == site and self.baseline:
-                    x = self._edit(number, x, at, held)
-            keeps = self.program.keeps_at(site)
-            x = settled(x) if keeps else x
-            selections, model = self.lane.selections, self.shared.model
-            return x, {number: keep(x, selections, model) for number, keep in keeps.items()}
-
-        return Tap(visit, {step_axis(self.shared.model.sites): index}, fusing=self.program.fusing)
-
-    def _edit(self, number: int, x: Array, at: Coordinates, held: Kept) -> Array:
-        slot, size = self.program.slots[number], self.program.positions
-        positions = jnp.arange(size) if size else None
-        setting = self.lane.settings[number]
-        editor = Editor(self.shared, number, slot, setting, self.lane.index, positions)
-        if slot.source and number in held:
-            loops = self.shared.model.sites[slot.source.keep.site].loops
-            return editor.put(x, at, held[number][tuple(at[loop] for loop in loops[1:])])
-        return editor(x, at, self.donors[number])
 
     def _score(self, trace: Trace, halted: Bool[Array, "step"]) -> Scores:
         program, model, condition = self.program, self.shared.model, self.lane.condition

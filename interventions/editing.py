@@ -1,4 +1,4 @@
-"""Applies one slot to one activation. Every kind of compiled run edits through this."""
+"""Applies one slot to one activation. `forward` calls it at each site."""
 
 import zlib
 from typing import Any, NamedTuple
@@ -33,10 +33,6 @@ class Editor(NamedTuple):
     def site(self) -> Site:
         """Where the slot acts."""
         return self.shared.model.sites[self.slot.site]
-
-    def __call__(self, x: Array, at: Coordinates, bank: Array | None) -> Array:
-        """Returns x with the selected values edited. `bank` is what the donor's run kept."""
-        return self.put(x, at, self.source(at, bank))
 
     def put(self, x: Array, at: Coordinates, source: Array | None) -> Array:
         """Returns x with the selected values edited, given the op's source."""

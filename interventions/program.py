@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
@@ -71,9 +72,10 @@ class Program:
         sources = [slot.source.keep for slot in self.slots if slot.source]
         return tuple(dict.fromkeys(sources + [each.keep for each in self.recordings]))
 
-    def keeps_at(self, site: str) -> dict[int, Keep]:
-        """Returns what is kept at one site, by number."""
-        return {number: keep for number, keep in enumerate(self.keeps) if keep.site == site}
+    @property
+    def every_position(self) -> Int[Array, "position"] | None:
+        """The positions of a whole row, if the examples are sequences."""
+        return jnp.arange(self.positions) if self.positions else None
 
     def kept_for(self, slot: int) -> int:
         """Returns the number of what a slot reads."""

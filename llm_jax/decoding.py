@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from interventions.editing import Editor, settled
+from interventions.forward import Forward, from_banks
 from interventions.program import BY_LANE, WHOLE, Lane, Program, Shared
-from interventions.tap import Coordinates, Tap, Window
+from interventions.tap import Window
 from llm_jax.batch import Batch
 from llm_jax.sampling import Sampler
 
@@ -103,28 +103,21 @@ class _Pass:
         def layer(x: Array, index: Array) -> tuple[Array, Any]:
             new: Cache = {}
             window = Window(self.positions, lambda n, x: recall(n, index, new.setdefault(n, x)))
-            tap = Tap(self.visit, {"layer": index}, window=window)
+            tap = self.forward.tap(index, window=window)
             return model.step(x, example, index, tap), (new, tap.kept)
 
         x = model.init(example)[self.positions]
         x, (cache, kept) = jax.lax.scan(layer, x, jnp.arange(self.program.steps))
         return x, cache, kept
 
-    def visit(self, site: str, x: Array, at: Coordinates) -> tuple[Array, dict[int, Array]]:
-        lane, slots = self.lane, dict(enumerate(self.program.slots))
-        for number, slot in slots.items():
-            if slot.site == site and (slot.run != "donor" or self.donors[number] is not None):
-                editor = Editor(
-                    self.shared, number, slot, lane.settings[number], lane.index, self.positions
-                )
-                x = editor(x, at, self.donors[number])
-        donating = [
-            n
-            for n, s in slots.items()
-            if s.source and s.run == "donor" and s.source.keep.site == site
-        ]
-        x = settled(x) if donating else x
-        return x, dict.fromkeys(donating, x)
+    @property
+    def forward(self) -> Forward:
+        """It keeps, by slot, what it would give as a donor."""
+        slots = self.program.slots
+        keeps = {n: s.source.keep for n, s in enumerate(slots) if s.source and s.run == "donor"}
+        skipped = [number for number in keeps if self.donors[number] is None]
+        read = from_banks(self.donors)
+        return Forward(slots, self.shared, self.lane, self.positions, read, keeps, skipped)
 
 
 class _State(NamedTuple):
@@ -203,7 +196,7 @@ class _Writer:
             last = state.written.tokens[row, at - 1].clip(0)
             fed = example._replace(tokens=example.tokens.at[length + at - 1].set(last))
             x, new, _ = pass_.layers(fed, recall)
-        output = self.shared.model.read(x, Tap(pass_.visit, {"layer": jnp.int32(0)}))  # type: ignore[attr-defined]
+        output = self.shared.model.read(x, pass_.forward.tap(jnp.int32(0)))  # type: ignore[attr-defined]
         key = jax.random.key(self.shared.seed)
         for data in (lane.index, jnp.asarray(self.request.samples)[sample], at):
             key = jax.random.fold_in(key, data)

@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from interventions.editing import Editor, settled
+from interventions.editing import Editor
+from interventions.forward import Forward
 from interventions.program import BY_LANE, WHOLE, Lane, Program, Scores, Shared
 from interventions.scoring import is_sound, measure
-from interventions.sites import step_axis
 from interventions.tap import Coordinates, Tap, Window
 
 Banks = dict[str, Array]
@@ -170,24 +170,18 @@ class _Run:
                 origins = jnp.where(seen < row.first, row.home, row.origin)
                 return _take(share(f"recalled {name}", x), origins + seen)
 
-            def visit(site: str, x: Array, at: Coordinates) -> tuple[Array, dict[str, Array]]:
-                slots = {n: slot for n, slot in enumerate(self.program.slots) if slot.site == site}
-                donated = [n for n, slot in slots.items() if slot.run == "donor"]
-                if donated:
-                    # A donor is unedited, so its value is the same before the edits as after.
-                    bank = share(site, x := settled(x))
-                for number, slot in slots.items():
-                    setting = row.lane.settings[number]
-                    editor = Editor(self.shared, number, slot, setting, row.lane.index, positions)
-                    if number in donated:
-                        source = _take(bank, row.donors[number] + setting.reads[positions])
-                        x = editor.put(x, at, source)
-                    else:
-                        x = editor(x, at, None)
-                return x, {}
+            shared_here: Banks = {}
 
-            at, window = {step_axis(model.sites): step}, Window(positions, recall)
-            tap = Tap(visit, at, window=window, fusing=self.program.fusing)
+            def read(editor: Editor, x: Array, at: Coordinates) -> Array:
+                # A donor is unedited, so its value is the same before the edits as after.
+                if (site := editor.slot.site) not in shared_here:
+                    shared_here[site] = share(site, x)
+                places = editor.setting.reads[positions]
+                return _take(shared_here[site], row.donors[editor.number] + places)
+
+            slots, fusing = self.program.slots, self.program.fusing
+            forward = Forward(slots, self.shared, row.lane, positions, read, fusing=fusing)
+            tap = forward.tap(step, window=Window(positions, recall))
             return model.step(carry, row.lane.example, step, tap), banks
 
         rows, positions = self._tiles(chunk)
