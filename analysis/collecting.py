@@ -13,6 +13,7 @@ from jaxtyping import Int
 import interventions as iv
 from analysis.activations import Activations, on_disk
 from analysis.origin import Origin
+from interventions.by_example import subset
 from interventions.examples import Examples, is_index
 from interventions.frame import BASELINE, TOKEN_INDEX
 from interventions.positions import Sequences, names_first_token
@@ -76,8 +77,10 @@ def collect(
     kept = [iv.record(site, name=name, **where) for site, name in names.items()]
     first_token = names_first_token(where.get("position"))
 
-    def run(examples: Any, **more: Any) -> tuple[dict[str, Activations], xr.Dataset]:
-        result = iv.sweep(model, examples, edit, record=[*kept, *record], **options | more)
+    kept += [request if isinstance(request, Record) else iv.record(request) for request in record]
+
+    def run(**given: Any) -> tuple[dict[str, Activations], xr.Dataset]:
+        result = iv.sweep(model, **options | given)
         if result.attrs["grid"] != "[]":
             raise iv.InputError("collect runs one condition, so its edit cannot hold each.")
         found = {
@@ -89,17 +92,19 @@ def collect(
         return found, result.drop_vars(own, errors="ignore")
 
     if out:
-        return Collected(*run(data, out=out, progress=progress))
+        return Collected(*run(data=data, edits=edit, record=kept, out=out, progress=progress))
     blocks = _Blocks(model, data, options.get("reference"), where)
     found, parts = dict[str, Activations](), []
     for first in range(0, blocks.count, blocks.size):
         own = np.arange(first, min(first + blocks.size, blocks.count))
-        activations, scores = run(**blocks.arguments(own))
+        activations, scores = run(**blocks.arguments(own, edit, kept))
         for site, part in activations.items():
             if site not in found:
                 values = on_disk((blocks.count, *part.values.shape[1:]))
                 counted = np.zeros(values.shape[::2], bool)
                 found[site] = dataclasses.replace(part, values=values, counted=counted)
+            if part.values.shape[1:] != found[site].values.shape[1:]:
+                raise iv.InputError("Select as many places in every example, or give out=.")
             found[site].values[own] = part.values[np.arange(len(own))]
             found[site].counted[own] = part.counted[: len(own)]
         parts.append(scores.isel(example=slice(len(own))).assign_coords(example=own))
@@ -134,16 +139,24 @@ class _Blocks:
         self._extras = np.array(sorted(extras) * (self.count > _EXAMPLES_IN_A_SWEEP), int)
         self.size = _EXAMPLES_IN_A_SWEEP - len(self._extras)
 
-    def arguments(self, own: Int[np.ndarray, "example"]) -> dict[str, Any]:
-        """Returns the examples and the reference of a sweep that starts with these examples."""
-        chosen = np.concatenate([own, self._extras])
-        reference = self._references
-        return {
-            "examples": _take(self._data, chosen),
-            "reference": None
-            if reference is None
-            else _take(reference, self._reference_of[chosen]),
-        }
+    def arguments(
+        self, own: Int[np.ndarray, "example"], edit: iv.Edit | None, records: Sequence[Record]
+    ) -> dict[str, Any]:
+        """Returns the arguments of a sweep that starts with these examples."""
+        chosen, reference = np.concatenate([own, self._extras]), self._references
+        if reference is not None:
+            reference = _take(reference, self._reference_of[chosen])
+
+        def narrowed(request: Any, *fields: str) -> Any:
+            parts = {name: subset(getattr(request, name), chosen, self.count) for name in fields}
+            return dataclasses.replace(request, **parts)
+
+        if edit:
+            terms = tuple(narrowed(term, "where", "arguments") for term in edit.terms)
+            edit = dataclasses.replace(edit, terms=terms)
+        kept = [narrowed(request, "where") for request in records]
+        data = _take(self._data, chosen)
+        return {"data": data, "edits": edit, "record": kept, "reference": reference}
 
 
 def _take(data: Any, chosen: Int[np.ndarray, "example"]) -> Any:

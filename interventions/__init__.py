@@ -1,6 +1,7 @@
 """Sites, edits and records, and the engine that sweeps them. It knows no model."""
 
 from interventions.attribution import attribute
+from interventions.by_example import per_example
 from interventions.devices import use_cpu_cores
 from interventions.each import each
 from interventions.edits import (
@@ -20,6 +21,7 @@ from interventions.edits import (
 )
 from interventions.errors import InputError, suggest
 from interventions.lens import lens
+from interventions.pure import advance, run
 from interventions.records import Labelled, record
 from interventions.results import table
 from interventions.sites import Model, Site, State
@@ -38,6 +40,7 @@ __all__ = [
     "State",
     "Tap",
     "add",
+    "advance",
     "apply",
     "attribute",
     "compose",
@@ -50,11 +53,13 @@ __all__ = [
     "noise",
     "open_results",
     "patch",
+    "per_example",
     "project_out",
     "record",
     "resample",
     "reset",
     "restore",
+    "run",
     "suggest",
     "sweep",
     "table",

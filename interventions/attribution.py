@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 
-from interventions.binding import Bound
+from interventions.binding import Bound, steps_in
 from interventions.devices import size_in_bytes
 from interventions.driver import Progress, drive
 from interventions.edits import Edit
@@ -158,7 +158,7 @@ class _Slot:
             leaves = tuple(
                 id(x) if np.ndim(x) else np.asarray(x).item() for x in jax.tree.leaves(bound.op)
             )
-            key = leaves, bound.source_step, id(bound.donors), id(bound.reads)
+            key = leaves, np.asarray(bound.source_step).tobytes(), id(bound.donors), id(bound.reads)
             variants.setdefault(key, []).append(condition)
         self._variants = list(variants.values())
         self._integrate, self._stepped = integrate, bool(site.loops)
@@ -189,9 +189,11 @@ class _Slot:
     def _points(self, variant: list[int]) -> list[tuple[int, float]]:
         """Returns the step to move and how far, for each backward pass. The first moves nothing."""
         axis, bound = self._job.layout.step_axis, self._usage.bound
-        steps = np.any([bound[c].masks[axis] for c in variant], 0) if self._stepped else [True]
+        steps = [0]
+        if self._stepped:
+            steps = sorted({n for c in variant for n in steps_in(bound[c].masks[axis]).tolist()})
         shares = [(k + 0.5) / self._integrate for k in range(self._integrate)]
-        return [(0, 0.0), *itertools.product(np.flatnonzero(steps).tolist(), shares)]
+        return [(0, 0.0), *itertools.product(steps, shares)]
 
     def _masks(self, bound: Bound, example: int) -> list[Bool[np.ndarray, "size"]]:
         masks = (bound.masks[axis] for axis in self._axes)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from interventions import means, ops
+from interventions.by_example import PerExample, value_in
 from interventions.edits import Term
 from interventions.errors import InputError
 from interventions.examples import Examples
@@ -34,7 +35,8 @@ class Bound:
     """A term that is ready to run.
 
     Attributes:
-        masks: What is selected on each axis; for each example, if the axis is ragged.
+        op: Its leaves are arrays, or `PerExample`.
+        masks: What is selected on each axis; for each example, if that differs.
         reads: The donor's position to read at each position, unless it is the same one.
         under: The plan's number for the condition whose run is read.
     """
@@ -43,10 +45,20 @@ class Bound:
     op: ops.Op
     masks: dict[str, Bool[np.ndarray, "*example size"]]
     source: Source | None = None
-    source_step: int = SAME_STEP
+    source_step: int | Int[np.ndarray, "example"] = SAME_STEP
     donors: Int[np.ndarray, "example"] | None = None
     reads: Int[np.ndarray, "example position"] | None = None
     under: int | None = None
+
+    @property
+    def reads_its_own_step(self) -> bool:
+        """Whether it reads no step but the one that it edits."""
+        return isinstance(self.source_step, int) and self.source_step == SAME_STEP
+
+    @property
+    def one_op(self) -> ops.Op:
+        """The op as the first example has it. The others' have the same shapes."""
+        return jax.tree.map(lambda leaf: value_in(leaf, 0), self.op)
 
 
 def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
@@ -54,8 +66,12 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     name, given, steps = term.site, term.arguments, layout.step_axis
     site = layout.site(name)
     masks = layout.masks(name, term.where, term.swept)
+    for argument, value in given.items():
+        for leaf in jax.tree.leaves(value) if argument == "params" else [value]:
+            if isinstance(leaf, PerExample):
+                leaf.require(examples.count, argument)
 
-    def replace(source: Source, step: int = SAME_STEP, donors: Any = None) -> Bound:
+    def replace(source: Source, step: Any = SAME_STEP, donors: Any = None) -> Bound:
         reads = None if donors is None else _reads(term, layout, donors)
         return Bound(name, ops.Replace(), masks, source, step, donors, reads)
 
@@ -80,7 +96,7 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
             if steps not in term.where:
                 raise InputError(f"freeze needs the {steps} whose value it holds, as in {steps}=3.")
             step = layout.index(name, steps, term.where[steps])
-            masks[steps] = np.arange(layout.steps) > step
+            masks[steps] = np.arange(layout.steps) > np.expand_dims(step, -1)
             return replace(Source("own", Keep(site.state.exit if site.state else name)), step)
         case "project_out":
             op = ops.ProjectOut(given["basis"])
@@ -95,8 +111,14 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     return Bound(name, op, masks)
 
 
-def _source_step(term: Term, layout: Layout) -> int:
-    step, ours = SAME_STEP, "source_layer" if layout.step_axis == "layer" else "source_step"
+def steps_in(mask: Bool[np.ndarray, "*example step"]) -> Int[np.ndarray, "selected"]:
+    """Returns the steps that any example selects."""
+    return np.flatnonzero(mask if mask.ndim == 1 else mask.any(0))
+
+
+def _source_step(term: Term, layout: Layout) -> int | Int[np.ndarray, "example"]:
+    step: Any = SAME_STEP
+    ours = "source_layer" if layout.step_axis == "layer" else "source_step"
     for argument in ("source_step", "source_layer"):
         if (selector := term.arguments[argument]) is not None:
             if argument != ours:

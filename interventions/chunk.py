@@ -26,7 +26,7 @@ from interventions.program import (
     Shared,
     Trace,
 )
-from interventions.records import Labelled, take
+from interventions.records import Labelled, gather, take
 from interventions.scoring import is_sound, measure, widen
 from interventions.sites import step_axis
 
@@ -153,6 +153,7 @@ class _Run:
         records = {}
         for recording in program.recordings:
             kept = widen(trace.of(program.keeps.index(recording.keep)))
+            kept = gather(kept, recording.ragged_loops, self.lane.selections)
             records[recording.name] = take(kept, recording.loops) if recording.loops else kept[last]
         return Scores(metrics, records, is_sound(trace.output if program.by_step else output))
 

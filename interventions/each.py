@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from interventions.by_example import PerExample, is_traced
 from interventions.errors import InputError
 
 Label = int | float | str
@@ -68,7 +69,7 @@ def scalar_label(value: Any) -> Label | None:
     """Returns a number or a string as a plain Python value, and None for anything else."""
     if isinstance(value, int | float | str):
         return value
-    return value.item() if getattr(value, "shape", None) == () else None
+    return value.item() if getattr(value, "shape", None) == () and not is_traced(value) else None
 
 
 def _label(key: Any) -> Label:
@@ -77,9 +78,11 @@ def _label(key: Any) -> Label:
 
 
 def for_each(value: Any, prepare: Callable[[Any], Any]) -> Any:
-    """Applies `prepare` to an argument, or to each of its swept values."""
+    """Applies `prepare` to an argument, or to each of its swept values and each example's."""
+    if isinstance(value, PerExample):
+        return value.map(prepare)
     if not isinstance(value, Each):
         return prepare(value)
     if value.values is None:
         return value
-    return dataclasses.replace(value, values=tuple(map(prepare, value.values)))
+    return dataclasses.replace(value, values=tuple(for_each(x, prepare) for x in value.values))

@@ -2,21 +2,25 @@
 
 Every edit takes a site and then selectors, named after the site's axes: `step=3`,
 `position=range(1, 10)`, `head=[0, 2]`. An axis left out is selected whole. Any argument
-may be `each`, which sweeps it.
+may be `each`, which sweeps it, or `per_example`, which gives each example its own.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.linalg
 from jaxtyping import ArrayLike, Float, PyTree
 
+from interventions import ops
+from interventions.by_example import PerExample, is_traced
 from interventions.each import Each, brief, each, for_each
 from interventions.errors import InputError
 
 Sites = str | Sequence[str] | Each
+Varied = Each | PerExample
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,10 +72,12 @@ def mean(site: Sites, *, per_position: bool | Each = False, **where: Any) -> Edi
     Each step, cycle and layer has its own mean. `per_position` averages over examples alone.
     In prompts, the first token has a mean of its own, and answers and foils do not count.
     """
+    if isinstance(per_position, PerExample):
+        raise InputError("per_position says how the examples are pooled, so they all share it.")
     return _edit("mean", site, where, per_position=per_position)
 
 
-def resample(site: Sites, *, sample: int | Each = 0, **where: Any) -> Edit:
+def resample(site: Sites, *, sample: int | Varied = 0, **where: Any) -> Edit:
     """Sets it to its unedited value in another example, drawn by the seed and `sample`."""
     return _edit("resample", site, where, sample=for_each(sample, _sample))
 
@@ -100,8 +106,8 @@ def patch(
     *,
     donor: Any = None,
     under: Edit | None = None,
-    source_step: int | Each | None = None,
-    source_layer: int | Each | None = None,
+    source_step: int | Varied | None = None,
+    source_layer: int | Varied | None = None,
     source_position: Any = None,
     **where: Any,
 ) -> Edit:
@@ -127,16 +133,16 @@ def patch(
     return _edit("patch", site, where, **sources)
 
 
-def project_out(site: Sites, basis: ArrayLike | Each, **where: Any) -> Edit:
+def project_out(site: Sites, basis: ArrayLike | Varied, **where: Any) -> Edit:
     """Removes the span of `basis`, one vector or rows of them, along the last axis.
 
     The rows need not be orthogonal, of unit length or independent. Nothing is centred.
     """
-    return _edit("project_out", site, where, basis=for_each(basis, _orthonormal))
+    return _edit("project_out", site, where, basis=_of_one_rank(for_each(basis, _orthonormal)))
 
 
 def add(
-    site: Sites, direction: ArrayLike | Each, *, strength: float | Each = 1.0, **where: Any
+    site: Sites, direction: ArrayLike | Varied, *, strength: float | Varied = 1.0, **where: Any
 ) -> Edit:
     """Adds `strength * direction`, broadcast over leading axes. It is not normalised."""
     direction = for_each(direction, lambda value: _finite("direction", value).astype(np.float32))
@@ -144,7 +150,9 @@ def add(
     return _edit("add", site, where, direction=direction, strength=strength)
 
 
-def noise(site: Sites, *, scale: float | Each = 1.0, sample: int | Each = 0, **where: Any) -> Edit:
+def noise(
+    site: Sites, *, scale: float | Varied = 1.0, sample: int | Varied = 0, **where: Any
+) -> Edit:
     """Adds normal noise of deviation `scale`.
 
     The draw depends on the sweep's seed, the example, `sample`, the site and the loop
@@ -168,11 +176,18 @@ def apply(site: Sites, fn: Callable[..., Any], params: PyTree = None, **where: A
 
 
 def _edit(kind: str, site: Sites, where: Mapping[str, Any], **arguments: Any) -> Edit:
+    if is_traced([getattr(x, "values", x) for x in where.values() if not isinstance(x, Mapping)]):
+        raise InputError(
+            "A selection cannot be traced, since it is checked on the host. To learn or vary one, "
+            "give apply a mask as its params."
+        )
     swept = each(site) if isinstance(site, list | tuple) else site
     return Edit((Term(kind, swept, where, arguments),), kind)
 
 
 def _finite(name: str, value: Any) -> Float[np.ndarray, "..."]:
+    if isinstance(value, jax.core.Tracer):
+        return value  # type: ignore[return-value]
     try:
         array = np.asarray(value, np.float64)
     except (TypeError, ValueError):
@@ -182,10 +197,13 @@ def _finite(name: str, value: Any) -> Float[np.ndarray, "..."]:
     return array
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: Any) -> Any:
     if (array := _finite(name, value)).ndim:
-        raise InputError(f"{name} must be one number. To sweep it, write {name}=each([...]).")
-    return float(array)
+        raise InputError(
+            f"{name} must be one number. To sweep it, write {name}=each([...]); to give each "
+            "example its own, per_example([...])."
+        )
+    return array if is_traced(array) else float(array)
 
 
 def _sample(value: Any) -> int:
@@ -195,12 +213,24 @@ def _sample(value: Any) -> int:
 
 
 def _orthonormal(value: Any) -> Float[np.ndarray, "rank width"]:
-    rows = np.atleast_2d(_finite("basis", value))
-    if rows.ndim > 2:
+    if (rows := _finite("basis", value)).ndim not in (1, 2):
         raise InputError(f"basis has shape {rows.shape}. To sweep several, write each(basis).")
+    rows = rows.reshape(-1, rows.shape[-1])
+    if is_traced(rows):
+        return ops.orthonormal(rows)  # type: ignore[arg-type, return-value]
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     # Rows that are dependent up to float32 rounding must not add a direction of noise.
     basis = scipy.linalg.orth((rows / np.where(lengths, lengths, 1)).T, rcond=1e-6).T
     # Padding to a power of two lets a sweep over ranks share a few shapes.
     padded = 1 << max(len(basis) - 1, 0).bit_length()
     return np.pad(basis, ((0, padded - len(basis)), (0, 0))).astype(np.float32)
+
+
+def _of_one_rank(basis: Any) -> Any:
+    """Pads the examples' own bases with rows of zeros, so that they can be stacked."""
+    if isinstance(basis, Each) and basis.values:
+        return dataclasses.replace(basis, values=tuple(map(_of_one_rank, basis.values)))
+    if not isinstance(basis, PerExample) or is_traced(basis.values):
+        return basis
+    rank = max(map(len, basis.values), default=0)
+    return basis.map(lambda rows: np.pad(rows, ((0, rank - len(rows)), (0, 0))))

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, PyTree
 
+from interventions.by_example import PerExample, is_traced, owners_of
 from interventions.each import brief
 from interventions.errors import InputError
 from interventions.positions import Positions, Sequences
@@ -20,6 +22,8 @@ class Examples:
         self._model = model
         self._donors: dict[Any, tuple[Any, Int[np.ndarray, "example"]]] = {}
         self.positions: Positions | None = None
+        # The sizes of the sets of donors that follow the examples in the pool.
+        self._other_sets: list[int] = []
         if isinstance(model, Causal) != isinstance(data, Sequences):
             wanted = "prompts" if isinstance(model, Causal) else "arrays, such as puzzles"
             advice = " Make them with llm_jax.encode." * isinstance(model, Causal)
@@ -41,6 +45,10 @@ class Examples:
         """Returns the examples at these places in the pool."""
         return jax.tree.map(lambda leaf: leaf[indices], self._pool)
 
+    def owners(self) -> Int[np.ndarray, "pool"]:
+        """Returns the example whose `per_example` values each one in the pool takes, or -1."""
+        return owners_of(self.count, self._other_sets)
+
     def donors_apart(self) -> PyTree:
         """Returns the pool without the sweep's own examples."""
         return self.take(np.arange(self.count, _length(self._pool)))
@@ -53,11 +61,15 @@ class Examples:
             self._donors[key] = donor, self._locate(donor)
         return self._donors[key][1]
 
-    def others(self, seed: int, sample: int) -> Int[np.ndarray, "example"]:
+    def others(self, seed: int, sample: int | PerExample) -> Int[np.ndarray, "example"]:
         """Draws, for each example, one of the other examples."""
         if self.count < 2:
             raise InputError("resample needs at least two examples.")
-        if (key := ("sample", seed, sample)) not in self._donors:
+        key = "sample", seed, sample
+        if key not in self._donors and isinstance(sample, PerExample):
+            drawn = [self.others(seed, own)[example] for example, own in enumerate(sample.values)]
+            self._donors[key] = None, np.array(drawn)
+        elif key not in self._donors:
             offsets = np.random.default_rng([seed, sample]).integers(1, self.count, self.count)
             self._donors[key] = None, (np.arange(self.count) + offsets) % self.count
         return self._donors[key][1]
@@ -65,6 +77,8 @@ class Examples:
     def _locate(self, donor: Any) -> Int[np.ndarray, "example"]:
         if donor is None:
             return np.arange(self.count)
+        if isinstance(donor, PerExample) and not is_index(donor := donor.array):
+            raise InputError("A donor for each example is an index. Or give the donors' data.")
         like_ours = len({jax.tree.structure(tree) for tree in (donor, self._pool)}) == 1
         if like_ours and not self.positions and not is_index(donor) and not np.isscalar(donor):
             return self._append(self._checked(donor))
@@ -82,16 +96,18 @@ class Examples:
         if ours != theirs:
             raise InputError(f"The donors have shapes {theirs}, but the examples have {ours}.")
         first = _length(self._pool)
-        self._pool = jax.tree.map(lambda *parts: np.concatenate(parts), self._pool, donors)
+        join: Any = jnp.concatenate if is_traced([self._pool, donors]) else np.concatenate
+        self._pool = jax.tree.map(lambda *parts: join(parts), self._pool, donors)
         return self._places(first, _length(donors))
 
     def _places(self, first: int, count: int) -> Int[np.ndarray, "example"]:
         if count not in (1, self.count):
             raise InputError(f"There are {count} donors for {self.count} examples.")
+        self._other_sets.append(count)
         return np.broadcast_to(np.arange(first, first + count), self.count)
 
     def _checked(self, data: PyTree) -> PyTree:
-        data = jax.tree.map(np.asarray, data)
+        data = jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), data)
         leaves = jax.tree.leaves(data)
         if strange := [leaf for leaf in leaves if leaf.dtype.kind in "OSU"]:
             raise InputError(
@@ -105,7 +121,7 @@ class Examples:
             )
         if not _length(data):
             raise InputError("There are no examples.")
-        if check := getattr(self._model, "check", None):
+        if not is_traced(data) and (check := getattr(self._model, "check", None)):
             check(data)
         return data
 
@@ -118,4 +134,6 @@ def is_index(value: Any) -> bool:
     """Says whether a donor is given as one example's number, or as a number for each."""
     if not isinstance(value, int | list | range | np.generic | np.ndarray | jax.Array):
         return False
-    return (array := np.asarray(value)).dtype.kind in "iu" and array.ndim <= 1
+    return (
+        not is_traced(value) and (array := np.asarray(value)).dtype.kind in "iu" and array.ndim <= 1
+    )

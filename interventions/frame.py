@@ -150,7 +150,7 @@ def _token_indices(job: Job, fields: Mapping[str, Field]) -> dict[str, xr.Variab
         if recording.tokens is None or rows[prefix] is None or not job.examples.positions:
             continue
         name, axes = prefix + recording.name + TOKEN_INDEX, dict(recording.coords)
-        indices = job.examples.positions.recorded[recording.tokens].indices[rows[prefix]]
+        indices = job.layout.recorded[recording.tokens].indices[rows[prefix]]
         if "position" in axes:
             axis = fields[recording.name].axes[list(axes).index("position")]
             coords[name] = xr.Variable(("example", axis), indices[:, : len(axes["position"])])

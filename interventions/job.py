@@ -121,8 +121,7 @@ def prepare(
     check_number("steps", steps, 1, getattr(model, "most_steps", MOST_STEPS))
     check_number("seed", seed, 0, 2**32 - 1)
     check_number("lanes", 1 if lanes is None else lanes, 1, 2**20)
-    if precision not in _PRECISIONS:
-        raise InputError(f"There is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
+    check_precision(precision)
     if not isinstance(shard, tuple) or len(shard) != 2:
         raise InputError(
             f"A shard is its number and the count of them, like (0, 4); not {shard!r}."
@@ -163,6 +162,12 @@ def _part(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, 
         return range(number * examples // count, (number + 1) * examples // count), planned
     groups = [group[np.isin(group, planned.order[number::count])] for group in planned.groups]
     return range(examples), dataclasses.replace(planned, groups=groups)
+
+
+def check_precision(precision: str) -> None:
+    """Refuses anything but a precision of matrix products."""
+    if precision not in _PRECISIONS:
+        raise InputError(f"There is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
 
 
 def check_number(name: str, value: int, low: int, high: int) -> None:

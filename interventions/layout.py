@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
+from interventions.by_example import PerExample
 from interventions.each import Label
 from interventions.errors import InputError, suggest
 from interventions.examples import Examples
-from interventions.positions import RAGGED, SCORED, Positions
+from interventions.positions import RAGGED, SCORED, Positions, Selection, selection_of
 from interventions.sites import Model, Site, step_axis
 from interventions.tap import Coordinates, Tap
 
@@ -22,7 +24,9 @@ from interventions.tap import Coordinates, Tap
 class Layout:
     """A model's sites, with one example's activation and the length of each axis.
 
-    For sequences, `scored` counts the places of each one's readout that are not padding.
+    Attributes:
+        scored: For sequences, how many places of each one's readout are not padding.
+        recorded: The selections that differ by example and are read on the device, by number.
     """
 
     steps: int
@@ -30,8 +34,24 @@ class Layout:
     activations: Mapping[str, jax.ShapeDtypeStruct]
     sizes: Mapping[str, Mapping[str, int]]
     step_axis: str
-    positions: Positions | None
+    examples: Examples
     scored: Int[np.ndarray, "sequence"] | None
+    recorded: list[Selection] = dataclasses.field(default_factory=list)
+    # Each `per_example` selector is resolved once, for all the conditions that share it.
+    _own_masks: dict[Any, Bool[np.ndarray, "example size"]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    @property
+    def positions(self) -> Positions | None:
+        """What resolves positions, if the examples are sequences."""
+        return self.examples.positions
+
+    def keep(self, selection: Selection) -> int:
+        """Returns the number under which a lane finds a selection that is recorded."""
+        if not any(selection is other for other in self.recorded):
+            self.recorded.append(selection)
+        return [selection is other for other in self.recorded].index(True)
 
     @property
     def dtype(self) -> str:
@@ -93,6 +113,8 @@ class Layout:
         """Returns the indices that a selector picks. Negative ones count from the end."""
         size = self.size(site, axis)
         said = f"{argument or axis}={selector!r}"
+        if isinstance(selector, PerExample):
+            raise InputError(f"{said} cannot differ by example here.")
         outside = f"{said} is out of range: at site {site!r}, {axis} runs from 0 to {size - 1}."
         if selector is None or (isinstance(selector, str) and selector == "all"):
             return np.arange(size)
@@ -110,23 +132,42 @@ class Layout:
         if picked.ndim > 1 or picked.dtype.kind not in "iu":
             raise InputError(
                 f"{said} is not a selection. Give a whole number, a list or range of them, "
-                f"a slice, {size} booleans, or each."
+                f"a slice, {size} booleans, each or per_example."
             )
         picked = picked.astype(int)
         if ((picked < -size) | (picked >= size)).any():
             raise InputError(outside)
         return picked % size
 
-    def index(self, site: str, axis: str, selector: Any, argument: str | None = None) -> int:
-        """Returns the one index that a selector must pick."""
-        if len(picked := self.indices(site, axis, selector, argument)) != 1:
+    def each_examples(
+        self, site: str, axis: str, selector: PerExample, argument: str | None = None
+    ) -> list[Int[np.ndarray, "selected"]]:
+        """Returns the indices that each example's own selector picks."""
+        selector.require(self.examples.count, argument or axis)
+        rows = []
+        for example, own in enumerate(selector.values):
+            try:
+                rows.append(self.indices(site, axis, own, argument))
+            except InputError as error:
+                raise InputError(f"Example {example}: {error}") from None
+        return rows
+
+    def index(
+        self, site: str, axis: str, selector: Any, argument: str | None = None
+    ) -> int | Int[np.ndarray, "example"]:
+        """Returns the one index that a selector must pick, or each example's."""
+        if by_example := isinstance(selector, PerExample):
+            rows = self.each_examples(site, axis, selector, argument)
+        else:
+            rows = [self.indices(site, axis, selector, argument)]
+        if any(len(row) != 1 for row in rows):
             raise InputError(f"{argument or axis} must be one number here, not {selector!r}.")
-        return int(picked[0])
+        return np.concatenate(rows) if by_example else int(rows[0][0])
 
     def masks(
         self, site: str, where: Mapping[str, Any], swept: frozenset[str]
     ) -> dict[str, Bool[np.ndarray, "*example size"]]:
-        """Returns, for every axis of a site, what is selected; on a ragged axis, by example."""
+        """Returns, for every axis of a site, what is selected, by example where that differs."""
         for axis in where:
             self.size(site, axis)
         masks = {}
@@ -134,6 +175,11 @@ class Layout:
             if positions := self.ragged(axis):
                 selection = positions.select(where.get(axis), swept=axis in swept, argument=axis)
                 masks[axis] = selection.mask
+            elif isinstance(own := where.get(axis), PerExample) and not self.pads(axis):
+                if (key := (site, axis, own)) not in self._own_masks:
+                    rows = self.each_examples(site, axis, own)
+                    self._own_masks[key] = selection_of(rows, size, own.name, False).mask
+                masks[axis] = self._own_masks[key]
             else:
                 masks[axis] = np.full(size, axis not in where)
                 if axis in where and self.pads(axis):
@@ -147,15 +193,22 @@ class Layout:
         if positions := self.ragged(axis):
             self.size(site, axis)
             return positions.label(selector, axis)
+        if isinstance(selector, PerExample):
+            self.size(site, axis)
+            return selector.name
         picked = np.unique(self.indices(site, axis, selector))
         if len(picked) == 1 and not (selector is None or isinstance(selector, str)):
             return int(picked[0])
         return "all" if len(picked) == self.size(site, axis) else " ".join(map(str, picked))
 
 
-def survey(model: Model, architecture: str, examples: Examples, steps: int) -> Layout:
-    """Traces a step and the readout without running them, and checks the model's site table."""
-    sites, tapped = model.sites, _tap_everything.eval_shape(architecture, model, examples.take(0))
+def survey(model: Model, architecture: str | None, examples: Examples, steps: int) -> Layout:
+    """Traces a step and the readout without running them, and checks the model's site table.
+
+    A model with the same `architecture`, if one is given, is not traced again.
+    """
+    sites, known = model.sites, architecture or uuid.uuid4().hex
+    tapped = _tap_everything.eval_shape(known, model, examples.take(0))
     if missing := sites.keys() - tapped.keys():
         raise InputError(f"The model lists sites that it never taps: {', '.join(sorted(missing))}.")
     activations, sizes = {}, {}
@@ -168,7 +221,7 @@ def survey(model: Model, architecture: str, examples: Examples, steps: int) -> L
         # Padding repeats the first place.
         places = np.asarray(model.scored(examples.take(slice(None))))  # type: ignore[attr-defined]
         scored = 1 + (places != places[:, :1]).sum(1)
-    return Layout(steps, sites, activations, sizes, step_axis(sites), positions, scored)
+    return Layout(steps, sites, activations, sizes, step_axis(sites), examples, scored)
 
 
 @functools.partial(jax.jit, static_argnums=0)

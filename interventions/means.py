@@ -49,7 +49,7 @@ def kept_for(term: Term, layout: Layout, masks: Mapping[str, Bool[np.ndarray, ".
             "Select position=0, or use longer prompts."
         )
     positions.corrections.add(FIRST_TOKEN)
-    prompt = positions.keep(positions.select("prompt"))
+    prompt = layout.keep(positions.select("prompt"))
     return Keep(term.site, ragged=((axes.index("position"), prompt),), first_and_rest=True)
 
 

@@ -31,6 +31,26 @@ def along(op: Op, axis: int, indices: Int[Array, "slice"]) -> Op:
     return mapped
 
 
+def orthonormal(rows: Float[Array, "rank width"]) -> Float[Array, "rank width"]:
+    """Returns orthonormal rows with the same span, by Gram-Schmidt, which can be differentiated.
+
+    A row that depends on those before it, up to rounding, becomes zero.
+    """
+
+    def add(basis: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+        index, row = item
+        rest = row
+        # Once is not enough in float32.
+        for _ in range(2):
+            rest -= jnp.dot(jnp.dot(basis, rest, precision="highest"), basis, precision="highest")
+        is_new = (rest**2).sum() > 1e-12 * (row**2).sum()
+        length = jnp.sqrt(jnp.where(is_new, (rest**2).sum(), 1))
+        return basis.at[index].set(jnp.where(is_new, rest / length, 0)), None
+
+    rows = rows.astype(jnp.float32)
+    return jax.lax.scan(add, jnp.zeros_like(rows), (jnp.arange(len(rows)), rows))[0]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Replace:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from interventions.binding import Bound
+from interventions.by_example import PerExample
 from interventions.positions import RAGGED
 from interventions.program import UNEDITED, Setting, Slot
 
@@ -64,15 +65,19 @@ class Usage:
         bound = [self.bound.get(condition, spare) for condition in distinct.tolist()]
         on = np.array([condition in self.bound for condition in distinct.tolist()])[lanes]
         rows = list(zip(lanes.tolist(), np.where(on, examples, 0).tolist(), strict=True))
-        masks = {
-            axis: np.array([bound[lane].masks[axis][example] for lane, example in rows])
-            if mask.ndim == 2
-            else np.array([each.masks[axis] for each in bound])[lanes]
-            for axis, mask in spare.masks.items()
-        }
+
+        def by_lane(values: Sequence[Any], axes: int | None = None) -> np.ndarray:
+            """Deals out the conditions' values. Those with more than `axes` differ by example."""
+            own = [isinstance(x, PerExample) if axes is None else np.ndim(x) > axes for x in values]
+            if not any(own):
+                return np.array(values)[lanes]
+            values = [x.array if isinstance(x, PerExample) else x for x in values]
+            return np.array([values[n][example] if own[n] else values[n] for n, example in rows])
+
+        masks = {axis: by_lane([each.masks[axis] for each in bound], 1) for axis in spare.masks}
         columns = zip(*(jax.tree.leaves(each.op) for each in bound), strict=True)
         varying = [
-            np.stack(column)[lanes] if shared is None else None
+            by_lane(column) if shared is None else None
             for column, shared in zip(columns, self.shared, strict=True)
         ]
         reads = None
@@ -81,7 +86,7 @@ class Usage:
             for row, (lane, example) in enumerate(rows):
                 if (moved := bound[lane].reads) is not None:
                     reads[row] = moved[example]
-        steps = np.array([each.source_step for each in bound])[lanes]
+        steps = by_lane([each.source_step for each in bound], 0)
         return Setting(on, masks, varying, steps, reads)
 
     def donors(

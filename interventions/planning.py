@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from interventions import ops
-from interventions.binding import SAME_STEP, Bound, bind, check_fit
+from interventions.binding import SAME_STEP, Bound, bind, check_fit, steps_in
+from interventions.by_example import value_in
 from interventions.edits import Term
+from interventions.errors import InputError
 from interventions.examples import Examples
 from interventions.functions import keyed, traced
 from interventions.grid import Condition
@@ -62,12 +64,12 @@ def plan(
         ranks: collections.Counter[str] = collections.Counter()
         starts.append(layout.steps)
         for place, (term, bound) in enumerate(zip(unbound(number), own, strict=True)):
-            leaves, structure = jax.tree.flatten(bound.op)
-            kinds = tuple((np.shape(leaf), _dtype(leaf)) for leaf in leaves)
-            slot = Slot(bound.site, ranks[bound.site], structure, kinds, bound.source)
+            leaves, slot = jax.tree.leaves(bound.op), slot_for(bound, ranks[bound.site])
             ranks[bound.site] += 1
+            if any(isinstance(getattr(x, "values", x), jax.core.Tracer) for x in leaves):
+                raise InputError("A sweep cannot run under jax.grad, jit or vmap. Use run.")
             if slot not in slots:
-                check_fit(term, bound.op, layout)
+                check_fit(term, bound.one_op, layout)
                 slots[slot] = _Filling(bound, leaves)
             slots[slot].add(number, place, bound, leaves)
             # Until another term has changed the run, there is nothing to restore.
@@ -85,6 +87,14 @@ def plan(
         np.array(stops, int),
         np.split(order, np.bincount(group_of).cumsum()[:-1]),
     )
+
+
+def slot_for(bound: Bound, rank: int) -> Slot:
+    """Returns the slot that a term needs. `rank` counts the terms before it at its site."""
+    leaves, structure = jax.tree.flatten(bound.op)
+    own = (value_in(leaf, 0) for leaf in leaves)
+    kinds = tuple((np.shape(leaf), _dtype(leaf)) for leaf in own)
+    return Slot(bound.site, rank, structure, kinds, bound.source)
 
 
 class _Filling:
@@ -113,7 +123,7 @@ class _Filling:
         table[:, conditions] = columns
         pools = np.array([donors for _, donors in self._pools.values()], np.int32, ndmin=2)
         size = layout.positions.size if layout.positions else None
-        if isinstance(op := self._first.op, ops.Apply):
+        if isinstance(op := self._first.one_op, ops.Apply):
             blank = ops.Context(None, None)  # type: ignore[arg-type]
             x = layout.operand(slot.site)
             fn = keyed(
@@ -132,12 +142,12 @@ def _first_step(bound: Bound, layout: Layout, halt: bool) -> int:
     if (mask := bound.masks.get(layout.step_axis)) is None:
         # An edit of the readout can move the halt past the steps that the baseline ran.
         return 0 if halt else layout.steps
-    return int(mask.argmax()) if mask.any() else layout.steps
+    return int(steps[0]) if len(steps := steps_in(mask)) else layout.steps
 
 
 def _stop(bound: Bound, layout: Layout) -> int:
     """Returns the step after the last one that a term reads."""
-    if bound.source_step != SAME_STEP:
-        return bound.source_step + 1
+    if (latest := int(np.max(bound.source_step))) != SAME_STEP:
+        return latest + 1
     mask = bound.masks.get(layout.step_axis)
-    return layout.steps if mask is None else int(np.flatnonzero(mask)[-1]) + 1
+    return layout.steps if mask is None else int(steps_in(mask)[-1]) + 1

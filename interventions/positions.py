@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
+from interventions.by_example import PerExample, owners_of
 from interventions.corrections import FIRST_TOKEN
 from interventions.each import Label, brief
 from interventions.errors import InputError
@@ -35,6 +36,9 @@ class Sequences(Protocol):
     def arrays(self, size: int, *others: Any) -> PyTree:
         """Returns these examples and then the others, padded on the right to `size` positions."""
 
+    def __getitem__(self, example: int) -> "Sequences":
+        """Returns a set of one."""
+
     def show(self, example: int) -> str:
         """Returns a prompt's tokens, for a message."""
 
@@ -48,6 +52,8 @@ class Selection(NamedTuple):
     label: Label
     # Whether it means the same token in sequences of different lengths.
     anchored: bool
+    # Whether each example has a selector of its own.
+    by_example: bool = False
 
 
 def selection_of(rows: Sequence[Any], size: int, label: Label, anchored: bool) -> Selection:
@@ -72,7 +78,6 @@ class Positions:
     """Resolves selectors in a pool: the sweep's examples, then each set of donors.
 
     Attributes:
-        recorded: The selections that a run reads on the device, by number.
         corrections: Those of `interventions.corrections` that these selections have called on.
     """
 
@@ -83,7 +88,6 @@ class Positions:
         self.lengths = np.array([len(ids) for ids in self._ids])
         self.extents = np.concatenate([each.extents for each in sets])
         self.size = -(-int(self.extents.max()) // _ROUND_TO) * _ROUND_TO
-        self.recorded: list[Selection] = []
         self.corrections: set[str] = set()
         self._cache: dict[Any, tuple[Any, Any]] = {}
 
@@ -116,12 +120,6 @@ class Positions:
         """Returns a selection as results show it."""
         return self._selection(selector, argument).label
 
-    def keep(self, selection: Selection) -> int:
-        """Returns the number under which a lane finds a selection that is recorded."""
-        if not any(selection is other for other in self.recorded):
-            self.recorded.append(selection)
-        return [selection is other for other in self.recorded].index(True)
-
     def align(
         self, selection: Selection, source: Any, donors: Int[np.ndarray, "example"]
     ) -> Int[np.ndarray, "example position"] | None:
@@ -129,6 +127,8 @@ class Positions:
         ours = slice(self.count)
         if source is None:
             unequal = self.lengths[donors] != self.lengths[ours]
+            # Another of the sweep's examples says for itself where the selection is.
+            unequal &= (donors >= self.count) | (not selection.by_example)
             if unequal.any() and not selection.anchored:
                 self._refuse_unequal(int(unequal.argmax()), donors)
         theirs = selection if source is None else self._selection(source, "source_position")
@@ -172,7 +172,8 @@ class Positions:
         if (key := repr(selector) if plain else id(selector)) not in self._cache:
             rows, label, anchored = self._resolve(selector, argument)
             # Holding on to the selector keeps its id from being reused.
-            self._cache[key] = selector, selection_of(rows, self.size, label, anchored)
+            selection = selection_of(rows, self.size, label, anchored)
+            self._cache[key] = selector, selection._replace(by_example=type(selector) is PerExample)
         return self._cache[key][1]
 
     def _resolve(self, selector: Any, argument: str) -> tuple[list[list[int]], Label, bool]:
@@ -183,6 +184,8 @@ class Positions:
         match selector:
             case None | "all":
                 return [list(range(extent)) for extent in extents], "all", False
+            case PerExample():
+                return self._resolve_each(selector, argument)
             case "prompt":
                 return [list(range(length)) for length in lengths], selector, False
             case "continuation":
@@ -201,9 +204,8 @@ class Positions:
                 if any(isinstance(x, _COLLECTIONS) or np.ndim(x) for x in selector):
                     raise InputError(
                         f"{argument}={brief(selector)} is a list of lists. A flat list selects "
-                        "its members in every prompt. For other positions in each prompt, give a "
-                        f"function, such as {argument}=lambda prompts: [[3], [6]]; for a "
-                        "condition of each list, give each([...])."
+                        "its members in every prompt. For other positions in each prompt, write "
+                        "per_example([...]); for a condition of each list, each([...])."
                     )
                 members = sorted(selector) if isinstance(selector, set) else selector
                 parts, labels, anchors = zip(
@@ -226,6 +228,23 @@ class Positions:
             "either end, a slice, holding(text), a list of those, 'prompt', 'continuation', "
             "'after_first' or each."
         )
+
+    def _resolve_each(
+        self, selector: PerExample, argument: str
+    ) -> tuple[list[list[int]], Label, bool]:
+        """Resolves each example's own selector in it, and in its donor from any other set."""
+        selector.require(self.count, argument)
+        owners = owners_of(self.count, [len(each.ids) for each in self._sets[1:]])
+        sequences = (each[i] for each in self._sets for i in range(len(each.ids)))
+        rows, anchors = [], []
+        for owner, sequence in zip(owners.tolist(), sequences, strict=True):
+            if owner < 0:
+                rows.append([])
+                continue
+            (row,), _, anchored = Positions([sequence])._resolve(selector.values[owner], argument)
+            rows.append(row)
+            anchors.append(anchored)
+        return rows, selector.name, all(anchors)
 
     def _refuse(self, selection: Selection, sequence: int, argument: str) -> None:
         whose = f"example {sequence}" if sequence < self.count else "a donor"

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
+from interventions.by_example import PerExample
 from interventions.corrections import PROMPT_ONLY
 from interventions.each import Each, brief
 from interventions.errors import InputError
 from interventions.layout import Layout
-from interventions.positions import RAGGED, SCORED, Positions, Selection, selection_of
+from interventions.positions import RAGGED, SCORED, Selection, selection_of
 
 # For each axis: an index, which drops the axis; some indices; or None for all of it.
 Picks = tuple[int | tuple[int, ...] | None, ...]
@@ -82,7 +83,7 @@ class Keep:
         picks: The same selection in every example, after that of `ragged`.
         mean: The axes to average over, among those that `picks` leaves.
         ragged: For each axis whose selection differs by example, its place among the site's axes
-            and the number of its selection in `Positions.recorded`.
+            and the number of its selection in `Layout.recorded`.
         decoded: Whether the model's lens comes before `fn`.
         trimmed: Like `ragged`, for the axes of `fn`'s argument whose lengths differ by example.
         lengths: The combinations of their lengths that occur.
@@ -122,12 +123,10 @@ class Keep:
         self, x: Shaped[Array, "*axes"], selections: Sequence[Int[Array, "selected"]], model: Any
     ) -> Shaped[Array, "..."]:
         """Returns the selected and averaged activation, with NaN for padding."""
-        for axis, number in self.ragged:
-            indices = jnp.where(selections[number] < 0, x.shape[axis], selections[number])
-            x = jnp.take(x.astype(jnp.float32), indices, axis, mode="fill", fill_value=np.nan)
-            if self.first_and_rest:
-                first, rest = jnp.split(x, [1], axis)
-                x = jnp.concatenate([first, jnp.nansum(rest, axis, keepdims=True)], axis)
+        x = gather(x, self.ragged, selections)
+        if self.first_and_rest:
+            first, rest = jnp.split(x, [1], axis := self.ragged[0][0])
+            x = jnp.concatenate([first, jnp.nansum(rest, axis, keepdims=True)], axis)
         x = take(x, self.picks)
         if self.mean:
             x = (jnp.nanmean if self.ragged else jnp.mean)(x.astype(jnp.float32), self.mean)
@@ -162,8 +161,9 @@ class Recording:
     """A record checked against a model.
 
     Attributes:
+        loops: What it picks along the site's loops, after `ragged_loops`, as in `Keep`.
         coords: The indices along each axis that it keeps.
-        tokens: If it holds single tokens, the number of their selection in `Positions.recorded`.
+        tokens: If it holds single tokens, the number of their selection in `Layout.recorded`.
     """
 
     name: str
@@ -171,6 +171,19 @@ class Recording:
     loops: Picks
     coords: tuple[tuple[str, tuple[int, ...]], ...]
     tokens: int | None
+    ragged_loops: tuple[tuple[int, int], ...]
+
+
+def gather(
+    x: Shaped[Array, "..."],
+    ragged: Sequence[tuple[int, int]],
+    selections: Sequence[Int[Array, "selected"]],
+) -> Shaped[Array, "..."]:
+    """Picks this example's own selections along some axes. Padding, which is -1, gives NaN."""
+    for axis, number in ragged:
+        indices = jnp.where(selections[number] < 0, x.shape[axis], selections[number])
+        x = jnp.take(x.astype(jnp.float32), indices, axis, mode="fill", fill_value=np.nan)
+    return x
 
 
 def take(x: Shaped[Array, "..."], picks: Picks) -> Shaped[Array, "..."]:
@@ -198,11 +211,11 @@ def resolve(
             selector = [0] if axis == SCORED else "prompt"
             if (positions.extents > positions.lengths).any():
                 positions.corrections.add(PROMPT_ONLY)
-        if positions and (selection := _by_example(request, axis, selector, layout)):
-            ragged[axis] = positions.keep(selection)
-            counts[axis] = _counts(selection, positions, references)
+        if selection := _by_example(request, axis, selector, layout):
+            ragged[axis] = layout.keep(selection)
+            counts[axis] = _counts(selection, layout.examples.count, references)
             indices = tuple(range(counts[axis].max()))
-            single |= callable(selector) and len(indices) == 1
+            single |= (callable(selector) or isinstance(selector, PerExample)) and len(indices) == 1
             labels = _labels(selector, len(indices))
         else:
             indices = labels = tuple(layout.indices(request.site, axis, selector).tolist())
@@ -220,14 +233,17 @@ def resolve(
         tuple(map(picks.get, site.axes)),
         tuple(sorted({left.index(axis) for axis in request.mean})),
         request.fn,
-        tuple((site.axes.index(axis), number) for axis, number in ragged.items()),
+        tuple(
+            (site.axes.index(axis), number) for axis, number in ragged.items() if axis in site.axes
+        ),
         request.decoded,
     )
     # The lens reads one token at a time, so padding cannot reach its other results.
     seen = [axis for axis in left if axis not in request.mean]
     uneven = [axis for axis in seen if axis in counts and np.ptp(counts[axis])]
-    if positions and uneven and request.fn and not request.decoded:
-        positions.corrections.add(PROMPT_ONLY)
+    if uneven and request.fn and not request.decoded:
+        if positions:
+            positions.corrections.add(PROMPT_ONLY)
         lengths = np.unique(np.column_stack([counts[axis] for axis in uneven]), axis=0)
         trimmed = tuple((seen.index(axis), ragged[axis]) for axis in uneven)
         keep = dataclasses.replace(
@@ -242,13 +258,18 @@ def resolve(
         tuple(map(picks.get, site.loops)),
         tuple((axis, indices) for axis, indices in coords.items() if axis not in gone),
         ragged.get("position") if by_token else None,
+        tuple((site.loops.index(axis), n) for axis, n in ragged.items() if axis in site.loops),
     )
 
 
 def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Selection | None:
     """Returns a record's selection in each sequence, or None on an axis that they all share."""
-    positions = layout.positions
-    assert positions
+    if isinstance(selector, PerExample) and not (layout.ragged(axis) or layout.pads(axis)):
+        own = layout.each_examples(request.site, axis, selector)
+        pool = [own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()]
+        return selection_of(pool, layout.size(request.site, axis), selector.name, False)
+    if not (positions := layout.positions):
+        return None
     if axis == "position" and axis in request.mean:
         return positions.for_mean(selector)
     if axis in RAGGED:
@@ -261,11 +282,11 @@ def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Se
 
 
 def _counts(
-    selection: Selection, positions: Positions, references: Int[np.ndarray, "example"] | None
+    selection: Selection, count: int, references: Int[np.ndarray, "example"] | None
 ) -> Int[np.ndarray, "sequence"]:
     """Returns how many places are selected in each example, and then in each reference."""
     counts = (selection.indices >= 0).sum(1)
-    own = counts[: positions.count]
+    own = counts[:count]
     if references is None:
         return own
     if not counts[references].all():

@@ -225,8 +225,7 @@ class Runner:
 def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
     """Returns the lanes that run these examples under these conditions."""
     settings = [usage.settings(conditions, examples) for usage in job.plan.usages]
-    recorded = job.examples.positions.recorded if job.examples.positions else []
-    selections = [selection.indices[examples] for selection in recorded]
+    selections = [selection.indices[examples] for selection in job.layout.recorded]
     return Lane(job.examples.take(examples), examples, settings, selections, conditions)
 
 

@@ -193,8 +193,8 @@ def _keyed_metrics(metrics: Metrics | None, job: Job) -> Metrics | None:
 def _keyed_record(recording: Recording, job: Job) -> Recording:
     if (keep := recording.keep).fn is None:
         return recording
-    positions, x = job.examples.positions, job.layout.activations[keep.site]
-    selections = [each.indices[0] for each in positions.recorded] if positions else []
+    x = job.layout.activations[keep.site]
+    selections = [selection.indices[0] for selection in job.layout.recorded]
 
     def for_every_length(*given: Any) -> list[Any]:
         argument = keep.argument(*given)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from interventions.binding import SAME_STEP
 from interventions.costs import memory_beside
 from interventions.devices import size_in_bytes
 from interventions.identity import descends_from_built_in, is_built_in
@@ -38,7 +37,7 @@ def can_pack(job: Job) -> bool:
             len(s.loops) == 1 and s.axes[0] == "position" and "key" not in s.axes for s in sites
         )
         and all(slot.run in (None, "donor", "mean") for slot in program.slots)
-        and all(bound.source_step == SAME_STEP for terms in job.plan.terms for bound in terms)
+        and all(b.reads_its_own_step for terms in job.plan.terms for b in terms)
         and _works_on_windows(job)
     )
 

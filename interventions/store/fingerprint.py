@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from interventions.by_example import PerExample
 from interventions.corrections import WIDE_SCORES
 from interventions.frame import Frame
 from interventions.functions import OPAQUE
@@ -78,6 +79,8 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
     remembered: dict[int, tuple[Any, str]] = {}
 
     def short(x: Any) -> Any:
+        if isinstance(x, PerExample):
+            return ["per example", short(x.array)]
         if x is None or np.isscalar(x):
             return repr(np.asarray(x).item())
         if x.nbytes < _FEWEST_BYTES_REMEMBERED:
@@ -95,7 +98,8 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
         yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
         for number, bound in usage.bound.items():
             arrays = [*jax.tree.leaves(bound.op), *bound.masks.values(), bound.donors, bound.reads]
-            yield number, bound.source_step, bound.under, list(map(short, arrays))
+            step = np.asarray(bound.source_step).tolist()
+            yield number, step, bound.under, list(map(short, arrays))
     yield frame.grid
     for name, labels in frame.coords.items():
         if set(labels.dims) <= set(frame.grid):
@@ -103,13 +107,13 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
 
 
 def _records(job: Job) -> Iterator[Any]:
-    positions = job.examples.positions
-    selections = [each.indices for each in positions.recorded] if positions else []
+    selections = [selection.indices for selection in job.layout.recorded]
     for recording in job.program.recordings:
         keep = recording.keep
         yield recording.name, recording.loops, recording.coords, keep.site, keep.picks, keep.mean
         yield [(axis, digest(selections[number])) for axis, number in keep.ragged]
         yield _name(keep, "fn")
+        yield from ((axis, digest(selections[n])) for axis, n in recording.ragged_loops)
 
 
 def _name(holder: Any, function: str) -> str | None:

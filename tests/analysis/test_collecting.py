@@ -118,3 +118,14 @@ def test_what_is_fitted_to_several_layers_edits_any_of_them(llama, prompts, kept
     for where in ({"layer": 3}, {"layer": [0, 2]}, {}):
         with pytest.raises(iv.InputError, match=r"made for z, layer \[1, 2\].* or a part of that"):
             probes.erase(llama, "z", {"sign": 2}, **where)
+
+
+def test_values_for_each_example_follow_it_into_its_block():
+    rng = np.random.default_rng(0)
+    where = {"position": iv.per_example(rng.integers(3, size=18))}
+    edit = iv.apply(
+        "h", lambda x, p: p["gain"] * x, {"gain": iv.per_example(rng.random(18))}, **where
+    )
+    whole = iv.sweep(*toy(18), edit, record=iv.record("h", **where), lanes=2).h
+    kept = analysis.collect(*toy(18), "h", edit, where=where, lanes=2).activations["h"]
+    np.testing.assert_allclose(kept.values[:, :, 0], whole, atol=1e-6)

@@ -1,0 +1,97 @@
+"""`per_example` marks a selector or an argument that has a value for each example."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, PyTree, Shaped
+
+from interventions.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PerExample:
+    """Made by `per_example`. `values` is a tuple, or an array with a leading example axis."""
+
+    values: Any
+    name: str
+
+    @functools.cached_property
+    def array(self) -> Shaped[np.ndarray, "example ..."]:
+        """The values stacked, for an argument that is a number or an array."""
+        if is_traced(self.values):
+            return self.values
+        try:
+            array = np.asarray(self.values)
+        except ValueError:
+            array = np.array(None)
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"{self!r} must hold numbers, or arrays of one shape.")
+        return array
+
+    def require(self, count: int, argument: str) -> None:
+        """Refuses any other number of values."""
+        if len(self.values) != count:
+            raise InputError(f"{argument} has {len(self.values)} values for {count} examples.")
+
+    def map(self, prepare: Callable[[Any], Any]) -> "PerExample":
+        """Returns `prepare` of each example's value."""
+        if is_traced(self.values):
+            return PerExample(jax.vmap(prepare)(self.values), self.name)
+        return PerExample(tuple(map(prepare, self.values)), self.name)
+
+    def __repr__(self) -> str:
+        return f"per_example(<{len(self.values)} values>)"
+
+
+def per_example(values: Iterable[Any], *, name: str = "per example") -> PerExample:
+    """Gives each example its own selector or argument, in the order of the examples.
+
+    `zero("z_H", position=per_example([3, [4, 5]]))` zeroes position 3 of the first example, and
+    positions 4 and 5 of the second. Without this mark, a list means the same in every example.
+
+    Args:
+        values: What the selector or argument would be for each example alone.
+        name: How results label the selection.
+    """
+    if isinstance(values, str | Mapping | set) or not np.iterable(values):
+        raise InputError(f"per_example takes a list or an array, in order; not {values!r}.")
+    if is_traced(values):
+        return PerExample(values, name)
+    return PerExample(np.array(values) if hasattr(values, "shape") else tuple(values), name)
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Says whether any array in a tree is one that `jax.grad` or the like is tracing."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def value_in(value: Any, example: int) -> Any:
+    """Returns a number or an array as one example has it."""
+    return value.array[example] if isinstance(value, PerExample) else value
+
+
+def owners_of(count: int, other_sets: Iterable[int]) -> Int[np.ndarray, "pool"]:
+    """Says whose values each example takes, and then each donor in sets of these sizes.
+
+    A donor takes those of its example. One that serves all the examples has none, and gets -1.
+    """
+    sizes = [count, *other_sets]
+    return np.concatenate([np.arange(n) if n == count else np.full(n, -1) for n in sizes])
+
+
+def subset(tree: PyTree, chosen: Int[np.ndarray, "chosen"], count: int) -> PyTree:
+    """Returns arguments of edits or records for some of `count` examples."""
+
+    if isinstance(tree, PerExample):
+        tree.require(count, "per_example")
+        return PerExample(tuple(tree.values[example] for example in chosen), tree.name)
+    if type(tree) is dict:
+        # JAX would sort the keys, which changes the order of a result's labels.
+        return {name: subset(value, chosen, count) for name, value in tree.items()}
+    if not any(isinstance(leaf, PerExample) for leaf in jax.tree.leaves(tree)):
+        return tree
+    return jax.tree.map(lambda leaf: subset(leaf, chosen, count), tree)
