@@ -20,6 +20,7 @@ from interventions.program import (
     BY_STEP_AND_LANE,
     REFERENCE,
     WHOLE,
+    Kept,
     Lane,
     Program,
     Scores,
@@ -96,6 +97,11 @@ class _Run:
         # Steps after the halt can be skipped only if nothing looks at them.
         stops_early = program.halt and not (program.by_step or program.keeps)
 
+        def readout(carry: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Kept]:
+            if not program.condense:
+                return forward.readout(carry, index)
+            return program.read(model, carry[model.scored(example)], example), {}  # type: ignore[attr-defined]
+
         def step(state: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
             carry, held, halted = state
             compute = functools.partial(forward.step, carry, index, held)
@@ -109,7 +115,7 @@ class _Run:
                 carry, kept = jax.lax.cond(
                     needed, compute, lambda: _at(index, (baseline.carry, baseline.kept))
                 )
-            read = forward.readout(carry, index) if reads_every_step else None
+            read = readout(carry, index) if reads_every_step else None
             if read and program.halt:
                 halted |= model.halts(read[0])  # type: ignore[attr-defined]
             return (carry, forward.hold(index, held, kept), halted), (carry, kept, read, halted)
@@ -121,7 +127,7 @@ class _Run:
             step, state, jnp.arange(program.steps)
         )
         if not reads_every_step:
-            read = jax.tree.map(lambda x: x[None], forward.readout(carry, jnp.int32(0)))
+            read = jax.tree.map(lambda x: x[None], readout(carry, jnp.int32(0)))
         trace = Trace(carries, kept, *read)
         return trace, self._score(trace, halted)
 

@@ -6,4 +6,4 @@ rows from before. The texts are stored, and may not change.
 
 FIRST_TOKEN = "the first token stays out of other positions' means"
 PROMPT_ONLY = "padding, answers and foils stay out of records and means"
-WIDE_SCORES = "a decoder's attention scores are float32"
+WIDE_SCORES = "a decoder's attention scores and logits are float32"

@@ -65,13 +65,13 @@ class Examples:
         """Draws, for each example, one of the other examples."""
         if self.count < 2:
             raise InputError("resample needs at least two examples.")
-        key = "sample", seed, sample
-        if key not in self._donors and isinstance(sample, PerExample):
-            drawn = [self.others(seed, own)[example] for example, own in enumerate(sample.values)]
-            self._donors[key] = None, np.array(drawn)
-        elif key not in self._donors:
-            offsets = np.random.default_rng([seed, sample]).integers(1, self.count, self.count)
-            self._donors[key] = None, (np.arange(self.count) + offsets) % self.count
+        if (key := ("sample", seed, sample)) not in self._donors:
+            if isinstance(sample, PerExample):
+                drawn = np.array([self.others(seed, own)[i] for i, own in enumerate(sample.values)])
+            else:
+                offsets = np.random.default_rng([seed, sample]).integers(1, self.count, self.count)
+                drawn = (np.arange(self.count) + offsets) % self.count
+            self._donors[key] = None, drawn
         return self._donors[key][1]
 
     def _locate(self, donor: Any) -> Int[np.ndarray, "example"]:

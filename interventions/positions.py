@@ -236,7 +236,7 @@ class Positions:
         selector.require(self.count, argument)
         owners = owners_of(self.count, [len(each.ids) for each in self._sets[1:]])
         sequences = (each[i] for each in self._sets for i in range(len(each.ids)))
-        rows, anchors = [], []
+        rows, anchors = list[list[int]](), list[bool]()
         for owner, sequence in zip(owners.tolist(), sequences, strict=True):
             if owner < 0:
                 rows.append([])

@@ -16,7 +16,7 @@ from interventions.binding import Source
 from interventions.meshes import LANE, MODEL, mesh_of
 from interventions.records import Keep, Labelled, Metrics, Recording
 from interventions.sites import Model
-from interventions.tap import Fusing
+from interventions.tap import Fusing, Tap
 
 WHOLE, BY_LANE, BY_STEP_AND_LANE = PartitionSpec(), PartitionSpec(LANE), PartitionSpec(None, LANE)
 
@@ -59,6 +59,9 @@ class Program:
     halt: bool = False
     # The kernel for attention whose pattern nothing looks at, if the devices have one.
     kernel: str | None = None
+    # Given a causal model's `read`, the carry at its scored positions and the example, returns
+    # what the metrics need of the output, without building all of it at once.
+    condense: Callable[..., PyTree] | None = None
 
     @property
     def fusing(self) -> Fusing | None:
@@ -76,6 +79,11 @@ class Program:
     def every_position(self) -> Int[Array, "position"] | None:
         """The positions of a whole row, if the examples are sequences."""
         return jnp.arange(self.positions) if self.positions else None
+
+    def read(self, model: Any, scored: PyTree, example: PyTree) -> PyTree:
+        """Returns what the metrics get, from a causal model's carry at its scored positions."""
+        read = functools.partial(model.read, tap=Tap())
+        return self.condense(read, scored, example) if self.condense else read(scored)
 
     def kept_for(self, slot: int) -> int:
         """Returns the number of what a slot reads."""

@@ -266,7 +266,9 @@ def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Se
     """Returns a record's selection in each sequence, or None on an axis that they all share."""
     if isinstance(selector, PerExample) and not (layout.ragged(axis) or layout.pads(axis)):
         own = layout.each_examples(request.site, axis, selector)
-        pool = [own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()]
+        pool: list[Any] = [
+            own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()
+        ]
         return selection_of(pool, layout.size(request.site, axis), selector.name, False)
     if not (positions := layout.positions):
         return None

@@ -16,6 +16,7 @@ from interventions.edits import Edit
 from interventions.errors import InputError
 from interventions.frame import Frame
 from interventions.functions import keyed, traced
+from interventions.identity import is_built_in
 from interventions.job import Job, prepare
 from interventions.meshes import bytes_on_a_device
 from interventions.packed.runner import PackedRunner, can_pack
@@ -179,6 +180,9 @@ def _job(
         by_step=by_step,
         kernel=kernel,
     )
+    watched = [slot.site for slot in program.slots] + [keep.site for keep in program.keeps]
+    if is_built_in(model) and all(job.layout.sites[site].loops for site in watched):
+        program = dataclasses.replace(program, condense=getattr(metrics or own, "condense", None))
     return dataclasses.replace(job, program=program)
 
 

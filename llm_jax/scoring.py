@@ -4,8 +4,9 @@ A set of answers is scored by the log of its summed probability.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,34 +18,86 @@ from llm_jax.batch import Batch, Target
 from llm_jax.model import Output
 
 Score = Float[Array, ""]
+_PLACES_AT_ONCE = 8
+
+
+class Condensed(NamedTuple):
+    """All that the standard metrics read of an output, whatever the answer's length.
+
+    Attributes:
+        first: The output at the prompt's end.
+        answer: The log-probability of each of its tokens, laid out as in its `Target`.
+        foil: The same for the foil.
+    """
+
+    first: Output
+    answer: Float[Array, "*member target"]
+    foil: Float[Array, "*member target"]
+
+    @property
+    def log_probs(self) -> Float[Array, "1 token"]:
+        """Of the token after the prompt."""
+        return self.first.log_probs
+
+
+def condense(
+    read: Callable[[Array], Output], x: Float[Array, "scored width"], example: Batch
+) -> Condensed | Output:
+    """Stands for `read(x)`, and holds the logits of only a few positions at a time."""
+    if len(x) <= _PLACES_AT_ONCE:
+        return read(x)
+
+    def part(number: Array, found: Condensed) -> Condensed:
+        # A last part that is short overlaps the one before.
+        start = jnp.minimum(number * _PLACES_AT_ONCE, len(x) - _PLACES_AT_ONCE)
+        output = read(jax.lax.dynamic_slice_in_dim(x, start, _PLACES_AT_ONCE))
+
+        def picked(target: Target, earlier: Array) -> Array:
+            rows = target.rows - start
+            here = (rows >= 0) & (rows < _PLACES_AT_ONCE)
+            return jnp.where(here, output.log_probs[rows * here, target.tokens], earlier)
+
+        first = Output(jnp.where(number == 0, output.logits[:1], found.first.logits))
+        answer, foil = picked(example.answer, found.answer), picked(example.foil, found.foil)
+        return Condensed(first, answer, foil)
+
+    first = jax.tree.map(jnp.zeros_like, jax.eval_shape(read, x[:1]))
+    blank = jnp.zeros(example.answer.tokens.shape)
+    parts = math.ceil(len(x) / _PLACES_AT_ONCE)
+    return jax.lax.fori_loop(0, parts, part, Condensed(first, blank, blank))
 
 
 @known_as("log_prob")
-def log_prob(output: Output, example: Batch) -> Score:
+def log_prob(output: Output | Condensed, example: Batch) -> Score:
     """Returns the log-probability of the whole answer."""
-    return _total(output.log_probs, example.answer)
+    answer = example.answer
+    if isinstance(output, Condensed):
+        return _total(output.answer, answer)
+    return _total(output.log_probs[answer.rows, answer.tokens], answer)
 
 
 @known_as("logit_diff")
-def logit_diff(output: Output, example: Batch) -> Score:
+def logit_diff(output: Output | Condensed, example: Batch) -> Score:
     """Returns the answer's log-probability minus the foil's.
 
     For single tokens, that is the difference of their logits.
     """
-    answer, foil = example.answer, example.foil
+    if isinstance(output, Condensed):
+        return _total(output.answer, example.answer) - _total(output.foil, example.foil)
     # All first tokens are read at the prompt's end, where the normaliser cancels.
     scores = output.log_probs.at[0].set(output.logits[0].astype(jnp.float32))
-    return _total(scores, answer) - _total(scores, foil)
+    answer, foil = (_total(scores[t.rows, t.tokens], t) for t in (example.answer, example.foil))
+    return answer - foil
 
 
-def kl(output: Output, other: Output) -> Score:
+def kl(output: Output | Condensed, other: Output | Condensed) -> Score:
     """Returns KL(other || output) of the token after the prompt, in nats."""
     ours, theirs = output.log_probs[0], other.log_probs[0]
     return jnp.sum(jnp.exp(theirs) * (theirs - ours))
 
 
-def _total(scores: Float[Array, "scored token"], target: Target) -> Score:
-    totals = jnp.where(target.real, scores[target.rows, target.tokens], 0).sum(-1)
+def _total(by_token: Float[Array, "*member target"], target: Target) -> Score:
+    totals = jnp.where(target.real, by_token, 0).sum(-1)
     return jax.nn.logsumexp(totals, where=target.real[:, 0]) if totals.ndim else totals
 
 
@@ -60,6 +113,11 @@ class Metrics:
     def fingerprint(self) -> str | None:
         """Its name in a stored sweep, unless it runs a user's code."""
         return None if self.extra else f"decoder, answer={self.answer}, foil={self.foil}"
+
+    @property
+    def condense(self) -> Callable[..., Any] | None:
+        """What the engine may give it in place of a whole output. A user's code needs that."""
+        return None if self.extra else condense
 
     def __call__(
         self, output: Output, example: Batch, unedited: Output, reference: Output | None = None

@@ -32,6 +32,11 @@ class Chosen:
         """Its name in a stored sweep."""
         return f"{self.standard.fingerprint}: {', '.join(self.names)}"
 
+    @property
+    def condense(self) -> Any:
+        """As for the standard metrics."""
+        return getattr(self.standard, "condense", None)
+
     def __call__(self, *arguments: Any) -> dict[str, Any]:
         scores = self.standard(*arguments)
         for name in self.names:

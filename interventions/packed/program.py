@@ -19,7 +19,7 @@ from interventions.editing import Editor
 from interventions.forward import Forward
 from interventions.program import BY_LANE, WHOLE, Lane, Program, Scores, Shared
 from interventions.scoring import is_sound, measure
-from interventions.tap import Coordinates, Tap, Window
+from interventions.tap import Coordinates, Window
 
 Banks = dict[str, Array]
 # The positions whose outputs a reading holds, unless its rows have long answers.
@@ -93,7 +93,8 @@ def read_pack(program: Program, model: Any, carry: PyTree, reading: Reading) -> 
     """Scores some rows of each device's pack."""
 
     def read(model: Any, carry: PyTree, reading: Reading) -> Scores:
-        outputs = jax.vmap(lambda x: model.read(x, Tap()))(_take(carry, reading.addresses))
+        scored = _take(carry, reading.addresses)
+        outputs = jax.vmap(functools.partial(program.read, model))(scored, reading.example)
 
         def score(row: tuple[PyTree, Sequence[Any]]) -> Scores:
             example, places = row
@@ -101,7 +102,7 @@ def read_pack(program: Program, model: Any, carry: PyTree, reading: Reading) -> 
             return Scores(measure(program.metrics, own, example, *others), {}, is_sound(own))
 
         rows = reading.example, [jnp.arange(len(reading.addresses)), *reading.others]  # type: ignore[arg-type]
-        if jnp.size(reading.addresses) <= SCORED_AT_ONCE:
+        if program.condense or jnp.size(reading.addresses) <= SCORED_AT_ONCE:
             return jax.vmap(score)(rows)
         # A row at a time, so that long answers' logits are held once, and not once for each use.
         return jax.lax.map(score, rows)

@@ -251,7 +251,7 @@ def test_a_stored_sweep_whose_results_are_the_same_today_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("mean", "first token"), ("record", "answers and foils"), ("bfloat16", "scores are float32")],
+    [("mean", "first token"), ("record", "answers and foils"), ("bfloat16", "logits are float32")],
 )
 def test_one_whose_results_have_changed_opens_but_is_refused_by_name(name, cause, tmp_path):
     folder = shutil.copytree(stored_runs.FOLDER / name, tmp_path / name)

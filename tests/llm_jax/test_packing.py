@@ -1,5 +1,6 @@
 """Laws of sweeps over prompts. A record makes a sweep run whole rows, which is the reference."""
 
+import dataclasses
 import re
 
 import jax
@@ -112,6 +113,41 @@ def test_logits_are_built_only_where_they_are_scored(llama, monkeypatch):
     shapes = set(re.findall(r"tensor<([\dx]+)x300xf32>", texts[0]))
     assert shapes
     assert max(np.prod(list(map(int, shape.split("x")))) for shape in shapes) == 64
+
+
+def whole_output(output, example, unedited):
+    return {"first": output.logits[0, 0]}
+
+
+@pytest.mark.parametrize("record", [(), iv.record("z", layer=0, position=-1)])
+def test_long_answers_score_alike_a_few_positions_at_a_time(llama, record):
+    answers = [{(5, 6, 7), tuple(range(20, 33)), (8,)}, random_ids(2)[0]]
+    data = llm_jax.encode(llama, random_ids(4, 7), answer=answers, foil=random_ids(1, 11, seed=1))
+    options = {"record": record, "reference": [1, 0]}
+    edit, whole = (
+        iv.zero("z", layer=1, position=-1),
+        dataclasses.replace(data.metrics, extra=whole_output),
+    )
+    ours, theirs = (iv.sweep(llama, data, edit, metrics=m, **options) for m in (None, whole))
+    assert_same(ours, theirs, atol=1e-4)
+    np.testing.assert_allclose(ours.kl_to_reference, theirs.kl_to_reference, atol=1e-5)
+
+
+@pytest.mark.parametrize("record", [(), iv.record("z", layer=0, position=-1)])
+def test_the_logits_of_long_answers_take_bounded_memory_which_is_counted(tmp_path, record):
+    model = convert.outline(write_checkpoint(tmp_path, vocab_size=2**18))
+
+    def needed(length, **extra):
+        data = llm_jax.encode(
+            model, [[3]], answer=random_ids(length), foil=random_ids(length, seed=1)
+        )
+        metrics = dataclasses.replace(data.metrics, **extra)
+        cost = iv.estimate(model, data, iv.zero("z"), record=record, metrics=metrics)
+        return cost.device_memory - cost.weights
+
+    one_position = 4 * 2**18
+    assert 8 * one_position < needed(50) < 1.2 * needed(10)
+    assert needed(50, extra=whole_output) > 4 * 99 * one_position > needed(50)
 
 
 def test_bfloat16_weights_are_widened_a_layer_at_a_time(tmp_path, monkeypatch):
