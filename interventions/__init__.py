@@ -10,6 +10,7 @@ from interventions.edits import (
     apply,
     compose,
     freeze,
+    knock_out,
     mean,
     noise,
     patch,
@@ -21,6 +22,7 @@ from interventions.edits import (
 )
 from interventions.errors import InputError, suggest
 from interventions.lens import lens
+from interventions.places import places
 from interventions.pure import advance, run
 from interventions.records import Labelled, record
 from interventions.results import table
@@ -47,6 +49,7 @@ __all__ = [
     "each",
     "estimate",
     "freeze",
+    "knock_out",
     "lens",
     "mean",
     "merge",
@@ -54,6 +57,7 @@ __all__ = [
     "open_results",
     "patch",
     "per_example",
+    "places",
     "project_out",
     "record",
     "resample",

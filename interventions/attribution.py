@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from interventions.errors import InputError
 from interventions.functions import keyed, traced
 from interventions.gates import Gated, Objective, gate_gradients
 from interventions.job import Job, check_number, prepare
+from interventions.places import AMONG
 from interventions.program import BY_LANE, UNEDITED, Rows, Scores, Shared
 from interventions.records import Labelled
 from interventions.runner import lanes_of, shared_of
@@ -148,7 +149,8 @@ class _Slot:
         # An axis that every condition takes whole needs only one gate.
         self._axes = {
             axis: size
-            if axis in site.loops or not all(b.masks[axis].all() for b in usage.bound.values())
+            if axis in (*site.loops, *usage.slot.joint)
+            or not all(b.masks[axis].all() for b in usage.bound.values())
             else 1
             for axis, size in job.layout.sizes[usage.slot.site].items()
         }
@@ -183,7 +185,9 @@ class _Slot:
         steps = slice(step, step + 1) if share and self._stepped else slice(None)
         for condition in self._variants[variant]:
             first, *rest = self._masks(self._usage.bound[condition], example)
-            picked = gradient[steps][np.ix_(first[steps], *rest)]
+            among = self._among(self._usage.bound[condition])
+            picked = (gradient if among is True else gradient * among)[steps]
+            picked = picked[np.ix_(first[steps], *rest)]
             sums[condition] += picked.sum(dtype=float) / max(self._integrate, 1)
 
     def _points(self, variant: list[int]) -> list[tuple[int, float]]:
@@ -200,6 +204,13 @@ class _Slot:
         own = (mask[example] if mask.ndim == 2 else mask for mask in masks)
         return [mask[:size] for mask, size in zip(own, self._axes.values(), strict=True)]
 
+    def _among(self, bound: Bound) -> Bool[np.ndarray, "*site"] | Literal[True]:
+        """Returns the mask of a term's set of places, over all the gates."""
+        if not bound.joint:
+            return True
+        sizes = [size if axis in bound.joint else 1 for axis, size in self._axes.items()]
+        return np.broadcast_to(bound.masks[AMONG].reshape(sizes), tuple(self._axes.values()))
+
     def launch(
         self, block: Int[np.ndarray, "example"], shared: Shared
     ) -> Iterator[tuple[list[Point], Any]]:
@@ -215,7 +226,9 @@ class _Slot:
         def selected(example: int, variant: int) -> Bool[np.ndarray, "*site"]:
             union = np.zeros(tuple(self._axes.values()), bool)
             for condition in self._variants[variant]:
-                union[np.ix_(*self._masks(self._usage.bound[condition], example))] = True
+                bound = self._usage.bound[condition]
+                cells, among = np.ix_(*self._masks(bound, example)), self._among(bound)
+                union[cells] |= True if among is True else among[cells]
             return union
 
         while rows := list(itertools.islice(waiting, lanes)):

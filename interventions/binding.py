@@ -13,6 +13,7 @@ from interventions.edits import Term
 from interventions.errors import InputError
 from interventions.examples import Examples
 from interventions.layout import Layout
+from interventions.places import AMONG
 from interventions.positions import SCORED
 from interventions.records import Keep
 
@@ -28,6 +29,8 @@ class Source:
 
     run: Literal["donor", "mean", "edited", "own"]
     keep: Keep
+    # For a mean, the examples of the pool that it is over, unless they are the sweep's own.
+    over: range | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +42,7 @@ class Bound:
         masks: What is selected on each axis; for each example, if that differs.
         reads: The donor's position to read at each position, unless it is the same one.
         under: The plan's number for the condition whose run is read.
+        joint: The axes of any set of places. Its mask is flattened, as `masks[AMONG]`.
     """
 
     site: str
@@ -49,6 +53,7 @@ class Bound:
     donors: Int[np.ndarray, "example"] | None = None
     reads: Int[np.ndarray, "example position"] | None = None
     under: int | None = None
+    joint: tuple[str, ...] = ()
 
     @property
     def reads_its_own_step(self) -> bool:
@@ -63,6 +68,20 @@ class Bound:
 
 def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     """Returns what the program needs to apply `term`."""
+    bound = _bind(term, layout, examples, seed)
+    if (chosen := term.where.get(AMONG)) is None:
+        return bound
+    axes, mask = layout.joint_mask(term.site, chosen)
+    masks = bound.masks | {AMONG: mask.ravel()}
+    if (steps := layout.step_axis) in axes:
+        if term.kind == "freeze":
+            raise InputError(f"freeze holds one {steps}, so that cannot be an axis of its places.")
+        # This lets a condition start at its first edited step.
+        masks[steps] = masks[steps] & mask.reshape(layout.steps, -1).any(1)
+    return dataclasses.replace(bound, masks=masks, joint=axes)
+
+
+def _bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     name, given, steps = term.site, term.arguments, layout.step_axis
     site = layout.site(name)
     masks = layout.masks(name, term.where, term.swept)
@@ -73,12 +92,15 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
 
     def replace(source: Source, step: Any = SAME_STEP, donors: Any = None) -> Bound:
         reads = None if donors is None else _reads(term, layout, donors)
-        return Bound(name, ops.Replace(), masks, source, step, donors, reads)
+        op = ops.Replace() if given.get("basis") is None else ops.ReplaceWithin(given["basis"])
+        return Bound(name, op, masks, source, step, donors, reads)
 
     op: Any
     match term.kind:
         case "mean":
-            return replace(Source("mean", means.kept_for(term, layout, masks)))
+            over = None if given["over"] is None else examples.rows_of(given["over"])
+            keep = means.kept_for(term, layout, masks, over or range(examples.count))
+            return replace(Source("mean", keep, over))
         case "resample":
             donors = examples.others(seed, given["sample"])
             return replace(Source("donor", Keep(name)), donors=donors)
@@ -100,6 +122,14 @@ def bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
             return replace(Source("own", Keep(site.state.exit if site.state else name)), step)
         case "project_out":
             op = ops.ProjectOut(given["basis"])
+        case "knock_out":
+            if site.axes[-1] != "key" or term.where.get("key") is None:
+                raise InputError("knock_out takes an attention pattern, and the key to block.")
+            keys = masks["key"] if masks["key"].ndim == 2 else masks["key"][None]
+            own = np.broadcast_to(keys[: examples.count], (examples.count, keys.shape[1]))
+            op = ops.KnockOut(PerExample(own, "key"))  # type: ignore[arg-type]
+            # The other keys' weights change too.
+            masks["key"] = masks["key"] | masks["key"].any(-1, keepdims=True)
         case "add":
             op = ops.Add(given["direction"], given["strength"])
         case "noise":

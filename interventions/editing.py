@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from interventions import ops
 from interventions.binding import SAME_STEP
+from interventions.places import AMONG
 from interventions.positions import RAGGED
 from interventions.program import Setting, Shared, Slot
 from interventions.sites import Site, step_axis
@@ -91,6 +92,11 @@ class Editor(NamedTuple):
             selected = selected[..., None] & (
                 masks[axis][self.positions] if windowed else masks[axis]
             )
+        if joint := self.slot.joint:
+            every = (*self.site.loops, *self.site.axes)
+            sizes = [len(masks[axis]) if axis in joint else 1 for axis in every]
+            places = tuple(at[loop] if loop in joint else 0 for loop in self.site.loops)
+            selected &= masks[AMONG].reshape(sizes)[places]
         return selected
 
 

@@ -1,8 +1,9 @@
 """The edits that users write. They describe; `sweep` checks them against a model and runs them.
 
 Every edit takes a site and then selectors, named after the site's axes: `step=3`,
-`position=range(1, 10)`, `head=[0, 2]`. An axis left out is selected whole. Any argument
-may be `each`, which sweeps it, or `per_example`, which gives each example its own.
+`position=range(1, 10)`, `head=[0, 2]`. An axis left out is selected whole, and
+`among=places(...)` keeps just a set of cells. Any argument may be `each`, which sweeps it, or
+`per_example`, which gives each example its own.
 """
 
 import dataclasses
@@ -66,15 +67,16 @@ def zero(site: Sites, **where: Any) -> Edit:
     return _edit("zero", site, where)
 
 
-def mean(site: Sites, *, per_position: bool | Each = False, **where: Any) -> Edit:
+def mean(site: Sites, *, over: Any = None, per_position: bool | Each = False, **where: Any) -> Edit:
     """Sets it to its unedited mean over the sweep's examples and all positions.
 
     Each step, cycle and layer has its own mean. `per_position` averages over examples alone.
     In prompts, the first token has a mean of its own, and answers and foils do not count.
+    `over` gives other examples, any number of them, to average in place of the sweep's.
     """
     if isinstance(per_position, PerExample):
         raise InputError("per_position says how the examples are pooled, so they all share it.")
-    return _edit("mean", site, where, per_position=per_position)
+    return _edit("mean", site, where, per_position=per_position, over=over)
 
 
 def resample(site: Sites, *, sample: int | Varied = 0, **where: Any) -> Edit:
@@ -109,6 +111,7 @@ def patch(
     source_step: int | Varied | None = None,
     source_layer: int | Varied | None = None,
     source_position: Any = None,
+    basis: ArrayLike | Varied | None = None,
     **where: Any,
 ) -> Edit:
     """Sets it to its value in another run, or at another place.
@@ -122,6 +125,7 @@ def patch(
         source_layer: The same, for a model whose steps are layers.
         source_position: The positions to read in a prompt: one, or as many as are written.
             By default `position`, resolved in the donor.
+        basis: Patch only within the span of these rows, along the last axis.
         **where: Selectors.
     """
     sources = {"donor": donor, "under": under, "source_step": source_step}
@@ -130,7 +134,16 @@ def patch(
         raise InputError("patch needs a donor or another place to read, or it changes nothing.")
     if under is not None and (donor is not None or not isinstance(under, Edit)):
         raise InputError("under takes one edit, and stands in place of a donor.")
-    return _edit("patch", site, where, **sources)
+    span = None if basis is None else _of_one_rank(for_each(basis, _orthonormal))
+    return _edit("patch", site, where, **sources, basis=span)
+
+
+def knock_out(site: Sites, **where: Any) -> Edit:
+    """Stops some queries from attending to `key`, at an attention pattern.
+
+    The other keys' weights grow to make up for it, as if its score had been minus infinity.
+    """
+    return _edit("knock_out", site, where)
 
 
 def project_out(site: Sites, basis: ArrayLike | Varied, **where: Any) -> Edit:

@@ -22,8 +22,8 @@ class Examples:
         self._model = model
         self._donors: dict[Any, tuple[Any, Int[np.ndarray, "example"]]] = {}
         self.positions: Positions | None = None
-        # The sizes of the sets of donors that follow the examples in the pool.
-        self._other_sets: list[int] = []
+        # The sets that follow the sweep's own examples in the pool, and their places there.
+        self._sets: dict[int, tuple[Any, range]] = {}
         if isinstance(model, Causal) != isinstance(data, Sequences):
             wanted = "prompts" if isinstance(model, Causal) else "arrays, such as puzzles"
             advice = " Make them with llm_jax.encode." * isinstance(model, Causal)
@@ -38,8 +38,7 @@ class Examples:
         self.count = first = self.positions.count
         self._pool = self._checked(data.arrays(self.positions.size, *others))
         for other in others:
-            self._donors["object", id(other)] = other, self._places(first, len(other.ids))
-            first += len(other.ids)
+            self._sets[id(other)] = other, range(first, first := first + len(other.ids))
 
     def take(self, indices: int | slice | Int[np.ndarray, "lane"]) -> PyTree:
         """Returns the examples at these places in the pool."""
@@ -47,11 +46,26 @@ class Examples:
 
     def owners(self) -> Int[np.ndarray, "pool"]:
         """Returns the example whose `per_example` values each one in the pool takes, or -1."""
-        return owners_of(self.count, self._other_sets)
+        return owners_of(self.count, [len(rows) for _, rows in self._sets.values()])
 
     def donors_apart(self) -> PyTree:
         """Returns the pool without the sweep's own examples."""
         return self.take(np.arange(self.count, _length(self._pool)))
+
+    def rows_of(self, others: Any) -> range:
+        """Returns the places in the pool of another set of examples, which joins it if need be."""
+        if not self._is_a_set(others):
+            raise InputError(f"Expected examples like the sweep's; got {brief(others)}.")
+        if id(others) not in self._sets:
+            added, first = self._checked(others), _length(self._pool)
+            ours, theirs = ([x.shape[1:] for x in jax.tree.leaves(t)] for t in (self._pool, added))
+            if ours != theirs:
+                raise InputError(f"The donors have shapes {theirs}, but the examples have {ours}.")
+            join: Any = jnp.concatenate if is_traced([self._pool, added]) else np.concatenate
+            self._pool = jax.tree.map(lambda *parts: join(parts), self._pool, added)
+            # Holding on to the set keeps its id from being reused.
+            self._sets[id(others)] = others, range(first, _length(self._pool))
+        return self._sets[id(others)][1]
 
     def donors(self, donor: Any) -> Int[np.ndarray, "example"]:
         """Returns each example's donor as a place in the pool; one array for one argument."""
@@ -79,9 +93,11 @@ class Examples:
             return np.arange(self.count)
         if isinstance(donor, PerExample) and not is_index(donor := donor.array):
             raise InputError("A donor for each example is an index. Or give the donors' data.")
-        like_ours = len({jax.tree.structure(tree) for tree in (donor, self._pool)}) == 1
-        if like_ours and not self.positions and not is_index(donor) and not np.isscalar(donor):
-            return self._append(self._checked(donor))
+        if self._is_a_set(donor):
+            rows = self.rows_of(donor)
+            if len(rows) not in (1, self.count):
+                raise InputError(f"There are {len(rows)} donors for {self.count} examples.")
+            return np.broadcast_to(np.array(rows), self.count)
         if not is_index(donor):
             raise InputError(f"A donor is an index, or examples like the sweep's; got {donor!r}.")
         indices = np.asarray(donor).astype(int)
@@ -91,20 +107,11 @@ class Examples:
             raise InputError(f"donor={bad[0]} is outside the examples, 0 to {self.count - 1}.")
         return np.broadcast_to(indices % self.count, self.count)
 
-    def _append(self, donors: PyTree) -> Int[np.ndarray, "example"]:
-        ours, theirs = ([x.shape[1:] for x in jax.tree.leaves(t)] for t in (self._pool, donors))
-        if ours != theirs:
-            raise InputError(f"The donors have shapes {theirs}, but the examples have {ours}.")
-        first = _length(self._pool)
-        join: Any = jnp.concatenate if is_traced([self._pool, donors]) else np.concatenate
-        self._pool = jax.tree.map(lambda *parts: join(parts), self._pool, donors)
-        return self._places(first, _length(donors))
-
-    def _places(self, first: int, count: int) -> Int[np.ndarray, "example"]:
-        if count not in (1, self.count):
-            raise InputError(f"There are {count} donors for {self.count} examples.")
-        self._other_sets.append(count)
-        return np.broadcast_to(np.arange(first, first + count), self.count)
+    def _is_a_set(self, given: Any) -> bool:
+        if self.positions:
+            return id(given) in self._sets
+        like_ours = len({jax.tree.structure(tree) for tree in (given, self._pool)}) == 1
+        return like_ours and not is_index(given) and not np.isscalar(given)
 
     def _checked(self, data: PyTree) -> PyTree:
         data = jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), data)

@@ -93,10 +93,10 @@ def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
 
 
 def donors_of(edits: Any) -> Iterator[Any]:
-    """Yields every donor that some edits name."""
+    """Yields every donor that some edits name, and every set that they take a mean over."""
     for edit in edits if isinstance(edits, list | tuple) else [edits]:
         for term in _terms(edit) if isinstance(edit, Edit) else ():
-            donor = term.arguments.get("donor")
+            donor = term.arguments.get("donor", term.arguments.get("over"))
             yield from (donor.values or ()) if isinstance(donor, Each) else (donor,)
 
 

@@ -142,7 +142,8 @@ def prepare(
     slots = tuple(usage.slot for usage in planned.usages)
     mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
-    program = Program(steps, size, slots, precision, mesh, architecture, halt=halt)
+    sites = tuple(layout.sites.items())
+    program = Program(steps, size, slots, precision, mesh, architecture, sites, halt=halt)
     leaves = [usage.shared for usage in planned.usages]
     shared = Shared(model, np.uint32(seed), leaves, [None] * len(slots))
     on_cpu = not memory and mesh.devices.flat[0].platform == "cpu"

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from interventions.by_example import PerExample
 from interventions.each import Label
 from interventions.errors import InputError, suggest
 from interventions.examples import Examples
+from interventions.places import AMONG, Places
 from interventions.positions import RAGGED, SCORED, Positions, Selection, selection_of
 from interventions.sites import Model, Site, step_axis
 from interventions.tap import Coordinates, Tap
@@ -168,7 +169,7 @@ class Layout:
         self, site: str, where: Mapping[str, Any], swept: frozenset[str]
     ) -> dict[str, Bool[np.ndarray, "*example size"]]:
         """Returns, for every axis of a site, what is selected, by example where that differs."""
-        for axis in where:
+        for axis in where.keys() - {AMONG}:
             self.size(site, axis)
         masks = {}
         for axis, size in self.sizes[site].items():
@@ -188,8 +189,26 @@ class Layout:
                     masks[axis][self.indices(site, axis, where[axis])] = True
         return masks
 
+    def joint_mask(self, site: str, chosen: Any) -> tuple[tuple[str, ...], Bool[np.ndarray, "..."]]:
+        """Returns the axes of a set of places, in the site's order, and its mask over them."""
+        if not isinstance(chosen, Places):
+            raise InputError(f"among takes places(axes, members), not {chosen!r}.")
+        mask = np.zeros([self.size(site, axis) for axis in chosen.axes], bool)
+        if uneven := [axis for axis in chosen.axes if self.ragged(axis) or self.pads(axis)]:
+            raise InputError(
+                f"{uneven[0]} differs from prompt to prompt, so it cannot be an axis of places. "
+                f"Select it beside them, and compose an edit for each {uneven[0]}."
+            )
+        for member in chosen.members:
+            selectors = zip(chosen.axes, member, strict=True)
+            mask[np.ix_(*(self.indices(site, *pair) for pair in selectors))] = True
+        axes = tuple(axis for axis in self.sizes[site] if axis in chosen.axes)
+        return axes, (mask ^ chosen.inverted).transpose(list(map(chosen.axes.index, axes)))
+
     def label(self, site: str, axis: str, selector: Any) -> Label:
         """Returns a selection as results show it: a number, "all", or numbers with spaces."""
+        if axis == AMONG:
+            return repr(selector)
         if positions := self.ragged(axis):
             self.size(site, axis)
             return positions.label(selector, axis)
@@ -207,7 +226,8 @@ def survey(model: Model, architecture: str | None, examples: Examples, steps: in
 
     A model with the same `architecture`, if one is given, is not traced again.
     """
-    sites, known = model.sites, architecture or uuid.uuid4().hex
+    sites = model.sites
+    known = architecture or uuid.uuid4().hex, tuple(sites.items())
     tapped = _tap_everything.eval_shape(known, model, examples.take(0))
     if missing := sites.keys() - tapped.keys():
         raise InputError(f"The model lists sites that it never taps: {', '.join(sorted(missing))}.")
@@ -225,8 +245,8 @@ def survey(model: Model, architecture: str | None, examples: Examples, steps: in
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _tap_everything(architecture: str, model: Model, example: PyTree) -> dict[str, Array]:
-    """Returns every site's activation. `architecture` makes JAX trace changed code again."""
+def _tap_everything(known: Hashable, model: Model, example: PyTree) -> dict[str, Array]:
+    """Returns every site's activation. `known` makes JAX trace a changed model again."""
     sites = model.sites
 
     def visit(name: str, x: Array, at: Coordinates) -> tuple[Array, dict[str, Array]]:

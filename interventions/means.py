@@ -17,13 +17,15 @@ from interventions.positions import SCORED
 from interventions.records import Keep
 
 
-def kept_for(term: Term, layout: Layout, masks: Mapping[str, Bool[np.ndarray, "..."]]) -> Keep:
-    """Returns what each unedited run must keep for a `mean` term with these masks."""
+def kept_for(
+    term: Term, layout: Layout, masks: Mapping[str, Bool[np.ndarray, "..."]], over: range
+) -> Keep:
+    """Returns what the unedited runs of `over`, in the pool, keep for a term with these masks."""
     axes, per_position = layout.site(term.site).axes, term.arguments["per_position"]
     if not (positions := layout.positions):
         pooled = "position" in axes and not per_position
         return Keep(term.site, mean=(axes.index("position"),) if pooled else ())
-    lengths = positions.lengths[: positions.count]
+    lengths = positions.lengths[over]
     if SCORED in axes:
         if 1 == lengths.min() < lengths.max():
             positions.corrections.add(FIRST_TOKEN)
@@ -53,23 +55,23 @@ def kept_for(term: Term, layout: Layout, masks: Mapping[str, Bool[np.ndarray, ".
     return Keep(term.site, ragged=((axes.index("position"), prompt),), first_and_rest=True)
 
 
-def weights_of(keep: Keep, layout: Layout, count: int) -> Float[np.ndarray, "example"]:
+def weights_of(keep: Keep, layout: Layout, over: range) -> Float[np.ndarray, "example"]:
     """Returns each example's share of the mean."""
-    weights: Float[np.ndarray, "example"] = np.ones(count)
+    weights: Float[np.ndarray, "example"] = np.ones(len(over))
     if layout.positions and SCORED in layout.sites[keep.site].axes:
         # The readout of a prompt of one token reads a first token.
-        longer = layout.positions.lengths[:count] > 1
+        longer = layout.positions.lengths[over] > 1
         weights = 1.0 * longer if longer.any() else weights
     return weights / weights.sum()
 
 
 def finished(
-    keep: Keep, layout: Layout, average: Float[np.ndarray, "step *site"]
+    keep: Keep, layout: Layout, over: range, average: Float[np.ndarray, "step *site"]
 ) -> Float[np.ndarray, "step *site"]:
     """Turns the average of what the examples kept into the mean, in float32."""
     if keep.first_and_rest and (positions := layout.positions):
         # Each example kept a sum over its later tokens, so a longer prompt counts for more.
-        later = positions.lengths[: positions.count].mean() - 1
+        later = positions.lengths[over].mean() - 1
         axes_after = len(layout.sites[keep.site].axes) - 1 - keep.ragged[0][0]
         average = average / np.reshape([1, later or 1], (2, *[1] * axes_after))
     return average.astype(np.float32)

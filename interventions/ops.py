@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 Activation = Float[Array, "*axes"]
 
@@ -58,6 +58,35 @@ class Replace:
 
     def __call__(self, x: Activation, context: Context) -> Activation:
         return jnp.broadcast_to(0 if context.source is None else context.source, x.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ReplaceWithin:
+    """Returns x + ((source - x) Bᵀ) B, in float32, for orthonormal rows B."""
+
+    basis: Float[Array, "rank width"]
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        wide = x.astype(jnp.float32)
+        difference = Replace()(x, context) - wide
+        return wide + (difference @ self.basis.T) @ self.basis
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KnockOut:
+    """Returns attention weights without some keys, scaled to their former sum, in float32."""
+
+    keys: Bool[Array, "key"]
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        left, removed = (
+            jnp.where(keys, x, 0).astype(jnp.float32) for keys in (~self.keys, self.keys)
+        )
+        total, lost = left.sum(-1, keepdims=True), removed.sum(-1, keepdims=True)
+        # A query that lost nothing keeps its bits, and one that has no key left gets zeros.
+        return left + left / jnp.where(total > 0, total, 1) * lost
 
 
 @jax.tree_util.register_dataclass

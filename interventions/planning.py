@@ -94,7 +94,7 @@ def slot_for(bound: Bound, rank: int) -> Slot:
     leaves, structure = jax.tree.flatten(bound.op)
     own = (value_in(leaf, 0) for leaf in leaves)
     kinds = tuple((np.shape(leaf), _dtype(leaf)) for leaf in own)
-    return Slot(bound.site, rank, structure, kinds, bound.source)
+    return Slot(bound.site, rank, type(bound.op), structure, kinds, bound.source, bound.joint)
 
 
 class _Filling:
@@ -150,4 +150,4 @@ def _stop(bound: Bound, layout: Layout) -> int:
     if (latest := int(np.max(bound.source_step))) != SAME_STEP:
         return latest + 1
     mask = bound.masks.get(layout.step_axis)
-    return layout.steps if mask is None else int(steps_in(mask)[-1]) + 1
+    return layout.steps if mask is None else int(steps_in(mask).max(initial=0)) + 1

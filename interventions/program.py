@@ -15,7 +15,7 @@ from interventions import hosts
 from interventions.binding import Source
 from interventions.meshes import LANE, MODEL, mesh_of
 from interventions.records import Keep, Labelled, Metrics, Recording
-from interventions.sites import Model
+from interventions.sites import Model, Site
 from interventions.tap import Fusing, Tap
 
 WHOLE, BY_LANE, BY_STEP_AND_LANE = PartitionSpec(), PartitionSpec(LANE), PartitionSpec(None, LANE)
@@ -32,9 +32,13 @@ class Slot:
 
     site: str
     rank: int
+    # The op's class. JAX finds the structures of two dataclasses with as many fields equal.
+    kind: type
     structure: Any
     leaves: tuple[tuple[tuple[int, ...], str], ...]
     source: Source | None
+    # The axes of a set of places that narrows its selection.
+    joint: tuple[str, ...] = ()
 
     @property
     def run(self) -> str | None:
@@ -53,6 +57,7 @@ class Program:
     mesh: Mesh
     # A fingerprint of the model's code and settings.
     architecture: str
+    sites: tuple[tuple[str, Site], ...]
     recordings: tuple[Recording, ...] = ()
     metrics: Metrics | None = None
     by_step: bool = False

@@ -183,7 +183,9 @@ class _Call:
         for number, (term, one) in enumerate(zip(terms, bound, strict=True)):
             if one.source and one.source.run != "own":
                 under = term.arguments.get("under") or compose()
-                rows = self._own if one.donors is None else np.asarray(one.donors)
+                rows = np.asarray(
+                    one.source.over or self._own if one.donors is None else one.donors
+                )
                 run = runs.setdefault((under.terms, rows.tobytes()), (under.terms, rows, {}))
                 run[2][number] = one.source.keep
         for under_terms, rows, keeps in runs.values():
@@ -191,9 +193,10 @@ class _Call:
                 if terms[number].kind != "mean":
                     banks[number] = kept
                     continue
-                shares = means.weights_of(keeps[number], self._layout, len(rows))
+                over = range(rows[0], rows[-1] + 1)
+                shares = means.weights_of(keeps[number], self._layout, over)
                 average: Any = jnp.tensordot(shares, kept.astype(jnp.float32), 1)
-                averages[number] = means.finished(keeps[number], self._layout, average)
+                averages[number] = means.finished(keeps[number], self._layout, over, average)
         return banks, averages
 
     def _kept(

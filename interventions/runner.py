@@ -122,26 +122,27 @@ class Runner:
             for number, run in enumerate(self._runs)
             if run == "mean"
         }
-        count, numbers = job.examples.count, range(len(self._runs))
-        keeps = {number: self._program.keeps[self._program.kept_for(number)] for number in totals}
+        sources: dict[int, Any] = {n: self._program.slots[n].source for n in totals}
+        over = {n: source.over or range(job.examples.count) for n, source in sources.items()}
 
         def share_means() -> None:
-            found = [
-                means.finished(keeps[n], job.layout, totals[n]) if n in totals else None
-                for n in numbers
-            ]
+            found: list[Any] = [None] * len(self._runs)
+            for n, total in totals.items():
+                found[n] = means.finished(sources[n].keep, job.layout, over[n], total)
             self._shared = self._program.place(self._shared._replace(means=found), WHOLE)
 
-        weights = {n: means.weights_of(keep, job.layout, count) for n, keep in keeps.items()}
         share_means()
-        for first in range(0, count if totals else 0, lanes):
-            block = Block(first, min(lanes, count - first), lanes)
-            trace, _ = self._unedited(block.examples)
-            for number, total in totals.items():
-                kept = hosts.fetch(trace.of(self._program.kept_for(number)))[:, : block.size]
-                shares = weights[number][first:][: block.size]
-                total += np.tensordot(np.array(kept, np.float64), shares, (1, 0))
-            self._release()
+        for rows in dict.fromkeys(over.values()):
+            numbers = (number for number in totals if over[number] == rows)
+            weights = {n: means.weights_of(sources[n].keep, job.layout, rows) for n in numbers}
+            for first in range(0, len(rows), lanes):
+                block = Block(rows[first], min(lanes, len(rows) - first), lanes)
+                trace, _ = self._unedited(block.examples)
+                for number, shares in weights.items():
+                    kept = hosts.fetch(trace.of(self._program.kept_for(number)))[:, : block.size]
+                    own = shares[first:][: block.size]
+                    totals[number] += np.tensordot(np.array(kept, np.float64), own, (1, 0))
+                self._release()
         share_means()
         return self._shared
 

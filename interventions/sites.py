@@ -38,6 +38,11 @@ class Site:
     about: str = ""
     state: State | None = None
 
+    def __post_init__(self) -> None:
+        # Lists would make it unhashable.
+        for name in ("loops", "axes"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
 
 class Sites(dict[str, Site]):
     """A model's sites by name. It prints as a table."""

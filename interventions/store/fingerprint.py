@@ -95,6 +95,9 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
         keep = slot.source and slot.source.keep
         yield slot.site, slot.rank, type(op).__name__, slot.leaves, slot.run
         yield keep and (keep.site, keep.mean)
+        yield from slot.joint
+        if slot.source and (over := slot.source.over):
+            yield over.start, over.stop
         yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
         for number, bound in usage.bound.items():
             arrays = [*jax.tree.leaves(bound.op), *bound.masks.values(), bound.donors, bound.reads]

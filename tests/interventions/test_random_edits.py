@@ -1,5 +1,7 @@
 """Random compositions of edits, some by example, against a plain NumPy loop."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import interventions as iv
 from tests.support import Toy, toy, toy_by_hand, toy_sweep
 
 MODEL, DATA = toy(4)
+OTHERS = toy(3, seed=1)[1]
 SIZES = {"step": 5, "layer": 2, "position": 3, "width": 4}
 KINDS = ("zero", "add", "project_out", "apply", "patch", "restore", "mean", "freeze")
 
@@ -31,10 +34,20 @@ def random_term(rng):
     }.get(kind, {})
     if kind == "patch" and "step" in axes and rng.random() < 0.5:
         draws["source_step"] = lambda: int(rng.integers(5))
+    if kind == "patch" and rng.random() < 0.5:
+        draws["basis"] = lambda: rng.normal(size=(2, 4))
     own = {name: rng.random() < 0.5 for name in draws}
     values = {n: [draw() for _ in DATA] if own[n] else [draw()] * 4 for n, draw in draws.items()}
     given = {name: iv.per_example(x) if own[name] else x[0] for name, x in values.items()}
     given |= {"fn": scaled} if kind == "apply" else {}
+    if kind == "mean" and rng.random() < 0.5:
+        given["over"], values["over"] = OTHERS, [OTHERS] * 4
+    if rng.random() < 0.4:
+        joint = rng.permutation([axis for axis in axes if (axis, kind) != ("step", "freeze")])[:2]
+        members = {tuple(int(rng.integers(SIZES[axis])) for axis in joint) for _ in range(6)}
+        chosen, inverted = iv.places(joint.tolist(), members), rng.random() < 0.5
+        given["among"] = ~chosen if inverted else chosen
+        values["among"] = [lambda place: (tuple(map(place.get, joint)) in members) != inverted] * 4
     return (kind, site, values), getattr(iv, kind)(str(site), **given)
 
 
@@ -63,13 +76,20 @@ def by_hand(terms, example):
                 case "patch" | "restore":
                     donor = unedited[own.get("donor", example)]
                     new = donor[site, own.get("source_step", step), layer]
+                    basis = own.get("basis", np.eye(4))
+                    new = x + (new - x) @ np.linalg.pinv(basis) @ basis
                 case "mean":
-                    new = 0 * x + np.mean([run[site, step, layer] for run in unedited], (0, 1))
+                    runs = [toy_by_hand(other)[1] for other in own.get("over", DATA)]
+                    new = 0 * x + np.mean([run[site, step, layer] for run in runs], (0, 1))
                 case "freeze":
                     place = ("h_exit", None) if Toy.sites[site].state else (site, layer)
                     new = seen[place[0], own["step"], place[1]]
-            cells = np.ix_(own.get("position", range(3)), own.get("width", range(4)))
-            x[cells] = new[cells]
+            for cell in itertools.product(
+                own.get("position", range(3)), own.get("width", range(4))
+            ):
+                place = {"step": step, "layer": layer, "position": cell[0], "width": cell[1]}
+                if "among" not in own or own["among"](place):
+                    x[cell] = new[cell]
         return x
 
     return toy_by_hand(DATA[example], hook)
