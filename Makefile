@@ -36,6 +36,7 @@ benchmark: $(VENV)/.torch
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/device.py
+	$(BIN)/python benchmarks/coverage.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scanlens needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -52,15 +52,8 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
 
 
 def commit(source: str | os.PathLike[str]) -> str | None:
-    """Returns the commit that a hub id was last loaded from, or None for any other source.
-
-    The hub is asked only about an id that this process has not loaded or located yet.
-    """
-    if not (hub := _hub_id(source)):
-        return None
-    if hub.string not in _COMMITS:
-        locate(source, weights=False)
-    return _COMMITS[hub.string]
+    """Returns the commit that this process last loaded a hub id from; None for anything else."""
+    return _COMMITS.get(hub.string) if (hub := _hub_id(source)) else None
 
 
 def holds_decoder(path: Path) -> bool:

@@ -16,6 +16,7 @@ import pandas as pd
 
 import hrm_jax
 import interventions as iv
+from convert.sources import commit as hub_commit
 from experiments import cluster
 from interventions.identity import without_defaults
 from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
@@ -33,6 +34,8 @@ def describe(job: Mapping[str, Any], sources: Mapping[str, Any]) -> dict[str, An
     environment = {name: importlib.metadata.version(name) for name in ("scanlens", "jax", "flax")}
     environment["python"] = platform.python_version()
     environment["devices"] = f"{len(devices)} x {devices[0].device_kind}"
+    if commit := hub_commit(sources.get("model", "")):
+        sources = {**sources, "model_commit": commit}
     parts = {"job": job, "sources": sources, "environment": environment}
     return json.loads(json.dumps({"format_version": FORMAT_VERSION, **parts}))
 

@@ -20,7 +20,7 @@ from experiments import train
 from experiments.cli import main
 from hrm_jax import sudoku
 from hrm_jax.training import Trainer
-from tests.support import DATA
+from tests.support import DATA, assert_each_condition_matches
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
 FILES = {
@@ -59,7 +59,7 @@ def test_the_demo_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
         pd.read_csv(MODEL / "expected.csv", **text), on=["example", "edit", "site", "step"]
     )
     assert len(rows) == len(both) == 4 * 35
-    assert ((81 * both.cell_accuracy).round() == both.cells_right).mean() >= 0.98
+    assert_each_condition_matches(both, 81 * both.cell_accuracy)
 
     last = rows.query("site == 'z_H' and step == '15'").cell_accuracy.to_numpy()
     change = (last - rows.query("edit == 'none'").cell_accuracy).mean()

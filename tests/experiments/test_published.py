@@ -10,6 +10,8 @@ import xarray as xr
 import convert
 import interventions as iv
 import llm_jax
+from convert import sources
+from experiments import folders
 from experiments.cli import main
 from tests.decoders import GPT2
 
@@ -37,6 +39,7 @@ def test_the_command_gives_the_published_effects_of_heads(tmp_path, capsys):
     assert main(["patch", "--model", GPT2, *flags]) == 0
     result = xr.load_dataset(tmp_path / "results.nc")
     assert result.packed
+    assert folders.stored(tmp_path)["sources"]["model_commit"] == sources.locate(GPT2).name
     np.testing.assert_allclose(result.reference_logit_diff, BY_PROMPT, atol=1e-3)
     means = [result.reference_logit_diff.mean(), result.baseline_logit_diff.mean()]
     np.testing.assert_allclose(means, [3.5519, -3.5519], atol=1e-4)
