@@ -196,7 +196,7 @@ def _route(exact: xr.DataArray, effects: np.ndarray, word: str, newline: str) ->
     (_, seen), (word_least, _), (_, newline_most) = analysis.mean_interval(effects, within=POINTS)
     if seen < MARGIN and newline_most < word_least:
         return (
-            f"Route: direct. {last_read}. Patching it is worth at least {word_least:.0f} points, "
-            f"and patching the newline at most {newline_most:.0f}."
+            f"Route: direct. {last_read}, and patching it is worth at least {word_least:.0f} "
+            f"points, against at most {newline_most:.0f} for the newline."
         )
     return f"Route: undecided. {last_read}, but the newline's effect is inconclusive."
