@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 import interventions as iv
 from analysis import storage
 from analysis.origin import Origin
-from interventions.each import Each, for_each
+from interventions.language.each import Each, for_each
 from interventions.sites import Causal
 
 _ARRAYS = ("encoder", "encoder_bias", "decoder", "centre")

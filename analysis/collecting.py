@@ -13,11 +13,11 @@ from jaxtyping import Int
 import interventions as iv
 from analysis.activations import Activations, on_disk
 from analysis.origin import Origin
-from interventions.by_example import subset
-from interventions.examples import Examples, is_index
-from interventions.frame import BASELINE, TOKEN_INDEX
-from interventions.positions import Sequences, names_first_token
-from interventions.records import Record
+from interventions.language.by_example import subset
+from interventions.language.records import Record
+from interventions.planning.examples import Examples, is_index
+from interventions.planning.positions import Sequences, names_first_token
+from interventions.results.frame import BASELINE, TOKEN_INDEX
 from interventions.sites import require_model, step_axis
 
 _EXAMPLES_IN_A_SWEEP = 64

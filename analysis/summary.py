@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis import measures
-from interventions import results
+from interventions.results import dataset as results
 
 _CHANGES = ["change", "change_low", "change_high", "corrected_low", "corrected_high"]
 _COLUMNS = ["examples", "mean", "low", "high", *_CHANGES, "reason"]

@@ -11,7 +11,7 @@ import jax
 import tyro
 
 import convert
-from interventions.devices import size_in_bytes
+from interventions.devices.sizing import size_in_bytes
 
 _TINY = Path(__file__).parents[1] / "tests" / "data" / "format-1" / "decoder"
 

@@ -13,7 +13,8 @@ import jax
 from convert import huggingface, native, upstream, weights
 from convert.sources import holds_decoder, locate
 from hrm_jax import PuzzleModel, Reasoner
-from interventions import InputError, meshes, suggest
+from interventions import InputError, suggest
+from interventions.devices import meshes
 from llm_jax import Decoder
 from llm_jax.config import DType
 

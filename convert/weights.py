@@ -10,9 +10,10 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from hrm_jax import Config, PuzzleModel, build
-from interventions import InputError, hosts
-from interventions.meshes import Split
-from interventions.trees import digest, flatten
+from interventions import InputError
+from interventions.devices import hosts
+from interventions.devices.meshes import Split
+from interventions.store.trees import digest, flatten
 
 __all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten", "spread"]
 

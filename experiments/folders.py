@@ -18,8 +18,8 @@ import hrm_jax
 import interventions as iv
 from convert.sources import commit as hub_commit
 from experiments import cluster
-from interventions.identity import without_defaults
 from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
+from interventions.store.identity import without_defaults
 from interventions.store.streams import RECORDS
 
 FORMAT_VERSION = 1

@@ -16,7 +16,7 @@ from experiments import output, terminal
 from interventions.store import sealed
 from interventions.store.chunks import FORMAT_VERSION
 from interventions.store.folders import CHUNKS, write_whole
-from interventions.trees import digest
+from interventions.store.trees import digest
 
 Fitted = TypeVar("Fitted", analysis.Probes, analysis.Autoencoder)
 

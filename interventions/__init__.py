@@ -1,10 +1,14 @@
 """Sites, edits and records, and the engine that sweeps them. It knows no model."""
 
-from interventions.attribution import attribute
-from interventions.by_example import per_example
-from interventions.devices import use_cpu_cores
-from interventions.each import each
-from interventions.edits import (
+from interventions.calls.attribution import attribute
+from interventions.calls.lens import lens
+from interventions.calls.pure import advance, run
+from interventions.calls.sweep import estimate, sweep
+from interventions.devices.sizing import use_cpu_cores
+from interventions.errors import InputError, suggest
+from interventions.language.by_example import per_example
+from interventions.language.each import each
+from interventions.language.edits import (
     Edit,
     add,
     apply,
@@ -20,16 +24,12 @@ from interventions.edits import (
     restore,
     zero,
 )
-from interventions.errors import InputError, suggest
-from interventions.lens import lens
-from interventions.places import places
-from interventions.pure import advance, run
-from interventions.records import Labelled, record
-from interventions.results import table
+from interventions.language.places import places
+from interventions.language.records import Labelled, record
+from interventions.results.dataset import table
 from interventions.sites import Model, Site, State
 from interventions.store import Shelf
 from interventions.store.reading import merge, open_results
-from interventions.sweep import estimate, sweep
 from interventions.tap import Tap
 
 __all__ = [

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
-from interventions.meshes import MODEL
+from interventions.devices.meshes import MODEL
 
 # Several units in the last place of bfloat16, for outputs of size 1.
 _AGREES_WITHIN = 0.05

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from interventions.forward import Forward, from_banks
-from interventions.program import BY_LANE, WHOLE, Lane, Program, Shared
+from interventions.running.forward import Forward, from_banks
+from interventions.running.program import BY_LANE, WHOLE, Lane, Program, Shared
 from interventions.tap import Window
 from llm_jax.batch import Batch
 from llm_jax.sampling import Sampler

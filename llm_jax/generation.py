@@ -12,11 +12,11 @@ import xarray as xr
 from jaxtyping import Bool
 
 from interventions import Edit, InputError
-from interventions.driver import Progress, drive
-from interventions.job import Job, check_number, prepare
+from interventions.planning.job import Job, check_number, prepare
+from interventions.running.driver import Progress, drive
 from interventions.sites import require_model
 from interventions.store import Out
-from interventions.trees import digest
+from interventions.store.trees import digest
 from llm_jax.batch import Text
 from llm_jax.model import Decoder
 from llm_jax.prompts import Prompt, Prompts, encode

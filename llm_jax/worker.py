@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Bool
 
 from interventions import Labelled
-from interventions.devices import size_in_bytes
-from interventions.job import Job
-from interventions.program import BY_LANE, UNEDITED, Rows, Scores
-from interventions.runner import lanes_of, shared_of
+from interventions.devices.sizing import size_in_bytes
+from interventions.planning.job import Job
+from interventions.running.program import BY_LANE, UNEDITED, Rows, Scores
+from interventions.running.rows.worker import lanes_of, shared_of
 from llm_jax.decoding import Request, Written, decode, prefill
 from llm_jax.sampling import Sampler
 

@@ -5,7 +5,8 @@ import pytest
 
 import convert
 from hrm_jax import sudoku
-from interventions import InputError, devices
+from interventions import InputError
+from interventions.devices import sizing as devices
 from tests import decoders
 from tests.support import DATA
 

@@ -16,9 +16,9 @@ from experiments import arguments, cluster, flags, folders, loading, output, ter
 from experiments.sweep import inputs, report
 from experiments.sweep.spec import Spec
 from hrm_jax.grids import Grids
-from interventions import budget
-from interventions.costs import Estimate
-from interventions.results import tables
+from interventions.devices import budget
+from interventions.planning.costs import Estimate
+from interventions.results.dataset import tables
 from interventions.store.folders import CHUNKS
 from llm_jax import alignment
 

@@ -20,7 +20,8 @@ from hrm_jax.training.config import Run
 from hrm_jax.training.losses import Batch, supervise
 from hrm_jax.training.optimizers import schedule, sign_sgd_rows, weight_optimizer
 from hrm_jax.training.start import attend_to_units
-from interventions import InputError, hosts
+from interventions import InputError
+from interventions.devices import hosts
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("slot")
 

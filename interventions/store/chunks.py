@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from interventions.errors import InputError
-from interventions.frame import Frame
-from interventions.results import Piece
+from interventions.results.dataset import Piece
+from interventions.results.frame import Frame
 from interventions.store import sealed
 from interventions.store.fingerprint import explained, hashed
 from interventions.store.folders import CHUNKS, write_whole

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from interventions.by_example import PerExample
-from interventions.corrections import WIDE_SCORES
-from interventions.frame import Frame
-from interventions.functions import OPAQUE
-from interventions.job import Job
-from interventions.trees import digest
+from interventions.language.by_example import PerExample
+from interventions.planning.job import Job
+from interventions.results.frame import Frame
+from interventions.store.corrections import WIDE_SCORES
+from interventions.store.functions import OPAQUE
+from interventions.store.trees import digest
 
 # Fields that only some fingerprints have. The second is random, so that nothing ever matches it.
 CORRECTIONS, ONE_RUN = "corrections", "callbacks"

@@ -11,11 +11,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool
 
-from interventions import budget
+from interventions.devices import budget
+from interventions.devices.hosts import Hosts
 from interventions.errors import InputError
-from interventions.frame import Frame
-from interventions.hosts import Hosts
-from interventions.results import Piece, Results
+from interventions.results.dataset import Piece, Results
+from interventions.results.frame import Frame
 from interventions.store import streams
 from interventions.store.chunks import Chunk, Chunks
 from interventions.store.fingerprint import hashed

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import xarray as xr
 
+from interventions.devices.hosts import Hosts
 from interventions.errors import InputError
-from interventions.hosts import Hosts
-from interventions.results import Piece, Results
+from interventions.results.dataset import Piece, Results
 from interventions.store import journal, streams
 from interventions.store.chunks import Chunks
 

@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from interventions.errors import InputError
-from interventions.trees import digest
+from interventions.store.trees import digest
 
 
 class DamagedError(InputError):

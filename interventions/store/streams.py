@@ -10,8 +10,8 @@ import xarray as xr
 from jaxtyping import Bool
 
 from interventions.errors import InputError
-from interventions.frame import BASELINE, Frame, storable
-from interventions.results import Piece, Results
+from interventions.results.dataset import Piece, Results
+from interventions.results.frame import BASELINE, Frame, storable
 
 RECORDS = "records.zarr"
 

@@ -9,7 +9,7 @@ import analysis
 import interventions as iv
 import llm_jax
 from experiments.report import with_interval, without_intervals
-from interventions import results
+from interventions.results import dataset as results
 from tests.support import toy_sweep
 
 

@@ -15,7 +15,7 @@ from experiments.cli import main
 from experiments.hrm import command, protocol, targets
 from experiments.report import Report
 from hrm_jax import sudoku
-from interventions import runner
+from interventions.running.rows import worker as runner
 from tests.support import DATA
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"

@@ -14,7 +14,7 @@ import interventions as iv
 import llm_jax
 from experiments.cli import main
 from hrm_jax import cost, sudoku
-from interventions.frame import storable
+from interventions.results.frame import storable
 from llm_jax.pairs import read_either
 from tests.support import DATA
 

@@ -18,7 +18,7 @@ import interventions as iv
 import llm_jax
 from experiments import folders, loading
 from hrm_jax import layers
-from interventions.identity import Identity, is_built_in
+from interventions.store.identity import Identity, is_built_in
 from tests import stored_runs
 from tests.support import DATA
 

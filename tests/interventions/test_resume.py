@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 
 import interventions as iv
-from interventions import runner
+from interventions.running.rows import worker as runner
 from interventions.store import chunks, journal
 from tests.support import Stop, stop_after, toy, toy_by_hand, toy_metrics, toy_sweep
 
@@ -306,7 +306,7 @@ def test_records_stream_to_zarr_and_are_read_only_where_indexed(tmp_path):
 
 
 def test_sweeps_that_cannot_fit_are_refused_before_they_are_planned(tmp_path, monkeypatch):
-    monkeypatch.setattr("interventions.job.plan", planning_nothing(iv.job.plan))
+    monkeypatch.setattr("interventions.planning.job.plan", planning_nothing(iv.job.plan))
     grid = iv.noise("h", scale=iv.each(range(1000)), sample=iv.each(range(900)))
     with pytest.raises(iv.InputError, match="results would take"):
         toy_sweep(grid, examples=100_000)
@@ -327,7 +327,7 @@ def planning_nothing(plan):
 def test_a_grid_that_is_too_large_to_hold_is_made_as_it_is_needed(monkeypatch):
     edits = [*EDITS, iv.patch("h_exit", under=iv.zero("pre", step=iv.each, layer=0), step=iv.each)]
     held = toy_sweep(edits)
-    monkeypatch.setattr("interventions.lazy._HELD", 1)
+    monkeypatch.setattr("interventions.planning.lazy._HELD", 1)
     xr.testing.assert_identical(toy_sweep(edits), held)
 
 

@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 
 import interventions as iv
-from interventions import results, runner
+from interventions.results import dataset as results
+from interventions.running.rows import worker as runner
 from tests.support import collectives, toy, toy_by_hand, toy_metrics, toy_sweep
 
 X = toy()[1]
@@ -172,7 +173,7 @@ def test_progress_counts_up_to_its_total():
 
 def test_lanes_shrink_to_fit_memory(monkeypatch):
     def lanes(memory):
-        monkeypatch.setattr("interventions.job.memory_of", lambda devices: memory)
+        monkeypatch.setattr("interventions.planning.job.memory_of", lambda devices: memory)
         return iv.sweep(*toy(), EACH_STEP, metrics=toy_metrics).lanes
 
     assert lanes(10**9) > lanes(9000) >= lanes(3000) == 1

@@ -6,7 +6,7 @@ import scipy.special
 
 import interventions as iv
 import llm_jax
-from interventions.trees import digest
+from interventions.store.trees import digest
 from llm_jax import Pair
 from llm_jax.batch import Text, batch
 from tests.decoders import random_ids

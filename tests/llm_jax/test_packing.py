@@ -12,7 +12,7 @@ import xarray as xr
 import convert
 import interventions as iv
 import llm_jax
-from interventions.packed.program import read_pack, run_pack
+from interventions.running.packs.kernel import read_pack, run_pack
 from tests.decoders import random_ids, write_checkpoint
 
 WHOLE = iv.record("readout", mean="width")
@@ -108,7 +108,7 @@ def test_logits_are_built_only_where_they_are_scored(llama, monkeypatch):
         return read_pack(*arguments)
 
     spy.eval_shape = read_pack.eval_shape
-    monkeypatch.setattr("interventions.packed.runner.read_pack", spy)
+    monkeypatch.setattr("interventions.running.packs.worker.read_pack", spy)
     llm_jax.patch(llama, [llm_jax.Pair(*random_ids(17, 17), [5], [6])], layer=0)
     shapes = set(re.findall(r"tensor<([\dx]+)x300xf32>", texts[0]))
     assert shapes
@@ -159,6 +159,6 @@ def test_bfloat16_weights_are_widened_a_layer_at_a_time(tmp_path, monkeypatch):
         scratch.append(compiled.memory_analysis().temp_size_in_bytes)
         return compiled(*arguments[2:])
 
-    monkeypatch.setattr("interventions.packed.runner.run_pack", spy)
+    monkeypatch.setattr("interventions.running.packs.worker.run_pack", spy)
     llm_jax.patch(model, [llm_jax.Pair(*random_ids(5, 5), [5], [6])], layer=63)
     assert scratch[0] < sum(weight.nbytes for weight in jax.tree.leaves(model)) / 2

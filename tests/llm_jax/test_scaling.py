@@ -6,14 +6,15 @@ import jax
 import numpy as np
 import pytest
 import xarray as xr
+from interventions.packed import runner as packed
 
 import convert
 import interventions as iv
 import llm_jax
 from benchmarks.shapes import SHAPES
 from convert import weights
-from interventions import attention, meshes
-from interventions.packed import runner as packed
+from interventions import attention
+from interventions.devices import meshes
 from interventions.store import journal
 from tests import decoders
 from tests.support import Stop, collectives, stop_after
@@ -55,7 +56,7 @@ def test_each_device_loads_only_its_part(to, tmp_path, monkeypatch):
     convert.save(whole, tmp_path / "saved", to=to)
     model = convert.load(tmp_path / "saved", mesh=(2, 2))
     assert [s.data.shape for s in model.weights["up"][...].addressable_shards] == [(4, 20, 24)] * 4
-    monkeypatch.setattr("interventions.trees._BYTES_AT_ONCE", 3000)
+    monkeypatch.setattr("interventions.store.trees._BYTES_AT_ONCE", 3000)
     assert weights.digest(model) == weights.digest(jax.device_get(whole))
 
 
@@ -109,8 +110,8 @@ def test_decoder_sweeps_resume(method, gemma, tmp_path, monkeypatch):
         edit = iv.patch("resid_pre", donor=donor, layer=iv.each, position=iv.each)
         return iv.sweep(gemma, prompts(gemma, ids), edit, reference=donor, **options)
 
-    monkeypatch.setattr("interventions.devices._TOKENS_ON_CPU", (32, 64))
-    monkeypatch.setattr("interventions.devices._SEQUENCES_IN_A_PACK", 8)
+    monkeypatch.setattr("interventions.devices.sizing._TOKENS_ON_CPU", (32, 64))
+    monkeypatch.setattr("interventions.devices.sizing._SEQUENCES_IN_A_PACK", 8)
     monkeypatch.setattr(journal, "_SHORTEST_WAIT", 0)
     with pytest.raises(Stop):
         run(out=tmp_path, progress=stop_after(2))

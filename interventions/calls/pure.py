@@ -1,0 +1,224 @@
+"""`run` and `advance`: the edited forward pass as a pure function, for JAX to transform.
+
+Selections are resolved on the host as the function is traced. The weights, an edit's arrays, a
+carry, and examples that are arrays may all be traced.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from interventions.errors import InputError
+from interventions.language.by_example import PerExample
+from interventions.language.edits import Edit, Term, compose
+from interventions.language.records import Keep
+from interventions.planning import means
+from interventions.planning.binding import Bound, bind, check_fit, steps_in
+from interventions.planning.examples import Examples
+from interventions.planning.grid import donors_of, expand
+from interventions.planning.job import MOST_STEPS, check_number, check_precision
+from interventions.planning.layout import survey
+from interventions.planning.slots import slot_for
+from interventions.running.forward import Forward, from_banks
+from interventions.running.program import UNEDITED, Kept, Lane, Setting, Shared
+from interventions.sites import Model, require_model
+
+
+def run(
+    model: Model,
+    data: Any,
+    edit: Edit | None = None,
+    *,
+    objective: Callable[[Any, Any], PyTree] | None = None,
+    steps: int | None = None,
+    carry: PyTree = None,
+    start: int = 0,
+    seed: int = 0,
+    precision: str = "highest",
+) -> PyTree:
+    """Returns the model's outputs under one edit, with a leading example axis.
+
+    It is a pure function, so `jax.grad`, `jvp`, `vmap` and `jit` apply to it. It runs all the
+    examples at once on one device, and compiles at every call unless it is inside `jax.jit`.
+
+    Args:
+        model: As for `sweep`.
+        data: As for `sweep`.
+        edit: One condition, with no `each`.
+        objective: `fn(output, example)`, such as `data.objective`, to apply to each output.
+        steps: The step to stop before. By default the model's own number.
+        carry: The carry that enters step `start`, as `advance` returns it. Edits that read another
+            run, such as a donor's or a mean, still read one that begins at step 0.
+        start: The first step to run. It needs a carry unless it is 0.
+        seed: For `noise` and `resample`, which draw as they do in a sweep.
+        precision: As for `sweep`.
+    """
+
+    def finish(forward: Forward, last: PyTree) -> PyTree:
+        output, _ = forward.readout(last, jnp.int32(0))
+        return objective(output, forward.lane.example) if objective else output
+
+    return _Call(model, data, edit, steps, seed).each_example(finish, carry, start, precision)
+
+
+def advance(
+    model: Model,
+    data: Any,
+    edit: Edit | None = None,
+    *,
+    steps: int | None = None,
+    carry: PyTree = None,
+    start: int = 0,
+    seed: int = 0,
+    precision: str = "highest",
+) -> PyTree:
+    """Is `run` without the readout: it returns each example's carry as it enters step `steps`."""
+    call = _Call(model, data, edit, steps, seed)
+    return call.each_example(lambda forward, last: last, carry, start, precision)
+
+
+class _Call:
+    """A model, its data and an edit, checked against each other."""
+
+    def __init__(self, model: Model, data: Any, edit: Any, steps: int | None, seed: int) -> None:
+        require_model(model)
+        self._model, self._seed = model, seed
+        self._steps = model.num_steps if steps is None else steps
+        most = getattr(model, "most_steps", MOST_STEPS)
+        check_number("steps", self._steps, 0, most)
+        check_number("seed", seed, 0, 2**32 - 1)
+        self._edit = compose() if edit is None else edit
+        self._examples = Examples(model, data, donors_of(self._edit))
+        self._layout = survey(model, None, self._examples, max(self._steps, 1))
+        if expand(self._edit, self._layout, lambda count: None).shape:
+            raise InputError("run takes one condition. For several, use sweep, or jax.vmap.")
+        self._own = np.arange(self._examples.count)
+
+    def each_example(
+        self, finish: Callable[[Forward, PyTree], PyTree], carry: PyTree, start: int, precision: str
+    ) -> PyTree:
+        """Runs the steps from `start`, and returns `finish` of each example's last carry."""
+        check_precision(precision)
+        check_number("start", start, 0, self._steps)
+        self._check_carry(carry, start)
+        bound = self._bound(self._edit.terms)
+        for term, one in zip(self._edit.terms, bound, strict=True):
+            edited = steps_in(one.masks.get(self._layout.step_axis, np.ones(0, bool)))
+            too_early = np.min(one.source_step) < start if term.kind == "freeze" else False
+            if too_early or (len(edited) and edited[-1] < start):
+                raise InputError(f"{term!r} needs a step before start={start}.")
+
+        def from_start(forward: Forward, given: PyTree) -> PyTree:
+            first = self._model.init(forward.lane.example) if carry is None else given
+            return finish(forward, forward.steps(first, jnp.arange(start, self._steps))[0])
+
+        with jax.default_matmul_precision(precision):
+            return self._mapped(self._edit.terms, self._own, (), from_start, carry)
+
+    def _check_carry(self, carry: PyTree, start: int) -> None:
+        if carry is None:
+            if start:
+                raise InputError(f"start={start} needs the carry that enters it. See advance.")
+            return
+        like = jax.eval_shape(jax.vmap(self._model.init), self._examples.take(self._own))
+        given, wanted = (
+            str(jax.tree.map(lambda x: f"{jax.typeof(x).dtype}{list(x.shape)}", tree))
+            for tree in (carry, like)
+        )
+        if given != wanted:
+            raise InputError(f"The carry is {given}, and these examples need {wanted}.")
+
+    def _bound(self, terms: Sequence[Term]) -> list[Bound]:
+        bound = [bind(term, self._layout, self._examples, self._seed) for term in terms]
+        for term, one in zip(terms, bound, strict=True):
+            check_fit(term, one.one_op, self._layout)
+        return bound
+
+    def _mapped(
+        self,
+        terms: Sequence[Term],
+        rows: Int[np.ndarray, "example"],
+        keeps: Sequence[Keep],
+        body: Callable[[Forward, PyTree], PyTree],
+        given: PyTree = None,
+    ) -> PyTree:
+        """Calls `body` with the forward pass of each of these examples of the pool."""
+        bound, layout = self._bound(terms), self._layout
+        slots = [slot_for(one, rank) for rank, one in enumerate(bound)]
+        held = [slot.source.keep for slot in slots if slot.source and slot.run == "own"]
+        banks, averages = self._sources(terms, bound)
+        leaves = [jax.tree.leaves(one.op) for one in bound]
+        common = [[None if isinstance(x, PerExample) else x for x in own] for own in leaves]
+        shared = Shared(self._model, np.uint32(self._seed), common, averages)
+        selections = [selection.indices[rows] for selection in layout.recorded]
+        lanes = Lane(
+            self._examples.take(rows),
+            rows,
+            list(map(self._setting, bound)),
+            selections,
+            np.full(len(rows), UNEDITED),
+        )
+
+        def one_example(lane: Lane, banks: Sequence[Array | None], given: PyTree) -> PyTree:
+            # Closed-over NumPy arrays cannot be indexed by a traced step.
+            on_device = jax.tree.map(jnp.asarray, shared)
+            positions = jnp.arange(layout.positions.size) if layout.positions else None
+            kept = dict(enumerate(dict.fromkeys([*keeps, *held])))
+            return body(Forward(slots, on_device, lane, positions, from_banks(banks), kept), given)
+
+        return jax.vmap(one_example)(lanes, banks, given)
+
+    def _sources(
+        self, terms: Sequence[Term], bound: Sequence[Bound]
+    ) -> tuple[list[Array | None], list[Any]]:
+        """Returns, for each term, what the run that it reads has kept, and its mean."""
+        banks: list[Array | None] = [None] * len(bound)
+        averages: list[Any] = [None] * len(bound)
+        # Terms that read the same unedited examples share one run of them.
+        runs: dict[Any, tuple[Sequence[Term], np.ndarray, dict[int, Keep]]] = {}
+        for number, (term, one) in enumerate(zip(terms, bound, strict=True)):
+            if one.source and one.source.run != "own":
+                under = term.arguments.get("under") or compose()
+                rows = np.asarray(
+                    one.source.over or self._own if one.donors is None else one.donors
+                )
+                run = runs.setdefault((under.terms, rows.tobytes()), (under.terms, rows, {}))
+                run[2][number] = one.source.keep
+        for under_terms, rows, keeps in runs.values():
+            for number, kept in self._kept(under_terms, rows, keeps).items():
+                if terms[number].kind != "mean":
+                    banks[number] = kept
+                    continue
+                over = range(rows[0], rows[-1] + 1)
+                shares = means.weights_of(keeps[number], self._layout, over)
+                average: Any = jnp.tensordot(shares, kept.astype(jnp.float32), 1)
+                averages[number] = means.finished(keeps[number], self._layout, over, average)
+        return banks, averages
+
+    def _kept(
+        self, terms: Sequence[Term], rows: Int[np.ndarray, "example"], keeps: Mapping[int, Keep]
+    ) -> Kept:
+        distinct = list(dict.fromkeys(keeps.values()))
+        steps = self._layout.steps
+        kept = self._mapped(terms, rows, distinct, lambda forward, _: forward.whole(steps)[1])
+        return {number: kept[distinct.index(keep)] for number, keep in keeps.items()}
+
+    def _setting(self, bound: Bound) -> Setting:
+        """Returns how each example uses a term's slot."""
+        count, positions = self._examples.count, self._layout.positions
+        masks = {
+            axis: mask[:count] if mask.ndim == 2 else np.tile(mask, (count, 1))
+            for axis, mask in bound.masks.items()
+        }
+        varying = [
+            x.array if isinstance(x, PerExample) else None for x in jax.tree.leaves(bound.op)
+        ]
+        reads = bound.reads
+        if positions and reads is None:
+            reads = np.tile(np.arange(positions.size), (count, 1))
+        steps = np.broadcast_to(bound.source_step, count)
+        return Setting(np.ones(count, bool), masks, varying, steps, reads)

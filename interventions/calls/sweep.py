@@ -1,0 +1,211 @@
+"""`sweep`: run a model on examples under every condition of some edits."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from interventions import attention
+from interventions.devices import budget
+from interventions.devices.meshes import bytes_on_a_device
+from interventions.errors import InputError
+from interventions.language import records
+from interventions.language.edits import Edit
+from interventions.language.records import Metrics, Record, Recording
+from interventions.planning.costs import Estimate, step_flops
+from interventions.planning.job import Job, prepare
+from interventions.results.frame import Frame
+from interventions.running.driver import Progress, drive
+from interventions.running.packs.worker import PackedRunner, can_pack
+from interventions.running.rows.worker import Runner
+from interventions.running.scoring import measure
+from interventions.sites import Model
+from interventions.store.folders import CHUNKS, Out, folder_of
+from interventions.store.functions import keyed, traced
+from interventions.store.identity import is_built_in
+from interventions.store.journal import disk_needed, streams_to
+
+_MANY_CONDITIONS, _MANY_ROWS = 10_000, 1_000_000
+
+
+def sweep(
+    model: Model,
+    data: Any,
+    edits: Edit | Sequence[Edit] | None = None,
+    *,
+    record: str | Record | Sequence[str | Record] = (),
+    metrics: Metrics | None = None,
+    reference: Any = None,
+    steps: int | None = None,
+    by_step: bool = False,
+    halt: bool = False,
+    seed: int = 0,
+    precision: str = "highest",
+    lanes: int | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    progress: Progress | None = None,
+    out: Out = None,
+    shard: tuple[int, int] = (0, 1),
+) -> xr.Dataset:
+    """Runs every example unedited and under every condition, in one compiled program.
+
+    Each condition starts from the unedited run at the first step that it edits. Everything
+    is checked before anything is compiled.
+
+    Args:
+        model: Anything with `init`, `step`, `readout`, `sites` and `num_steps`.
+        data: Arrays with a leading example axis, such as `sudoku.Puzzles`; or prompts.
+        edits: One edit, whose `each` arguments become dimensions of the result; or a list,
+            whose conditions lie along `condition`; or None to run unedited.
+        record: Sites to keep, by name or as `record(...)`.
+        metrics: `fn(output, example, unedited_output)`, returning a dict of arrays for one
+            example. By default `data.metrics`.
+        reference: Examples to compare with, given like a donor. They run unedited, are scored
+            as `reference_<name>`, and their output is a fourth argument to `metrics`.
+        steps: How many steps to run. By default the model's own number.
+        by_step: Also score the output after every step, as `<metric>_by_step` (or `_by_layer`).
+        halt: Score the first step at which the model halts, and add `steps_run`.
+        seed: For `noise` and `resample`.
+        precision: Of float32 matrix products. Accelerators are faster below "highest".
+        lanes: Rows that each device runs at once. By default, chosen from its memory.
+        devices: By default, those that the weights are split over, or else all local devices.
+        progress: Called with the work done and the total.
+        out: A folder for finished chunks and streamed records. The same call resumes from it.
+        shard: `(i, n)` runs only part i, from 0, of n. `merge` joins their folders.
+
+    Returns:
+        Each metric and record over `example` and the conditions, and its unedited value
+        over `example` as `baseline_<name>`.
+    """
+    options: dict[str, Any] = {"steps": steps, "halt": halt, "seed": seed, "precision": precision}
+    options |= {"lanes": lanes, "devices": devices, "reference": reference, "shard": shard}
+    job = _job(model, data, edits, record, metrics, by_step, out, **options)
+    attrs = {
+        "halt": int(halt),
+        "packed": int(can_pack(job)),
+        "attention": job.program.kernel or "plain",
+    }
+    return drive(job, _worker, out=out, progress=progress, attrs=attrs)
+
+
+def estimate(
+    model: Model,
+    data: Any,
+    edits: Edit | Sequence[Edit] | None = None,
+    *,
+    record: str | Record | Sequence[str | Record] = (),
+    metrics: Metrics | None = None,
+    by_step: bool = False,
+    out: Out = None,
+    memory: int | None = None,
+    compile: bool = True,
+    **options: Any,
+) -> Estimate:
+    """Checks a sweep and says what it will cost. It runs nothing, and writes nothing.
+
+    The model may be an outline, with no values in its weights. `memory` plans for accelerators
+    of that many bytes, in place of the devices at hand. `compile` finds the program's memory.
+    The other arguments are those of `sweep`.
+    """
+    options = {"seed": 0, "precision": "highest", "lanes": None, "devices": None, **options}
+    job = _job(model, data, edits, record, metrics, by_step, out, memory=memory, **options)
+    worker = _worker(job)
+    frame, wanted = Frame.of(job, worker.score_shapes, streams=streams_to(out)), job.wanted()
+    return Estimate(
+        examples=len(job.own),
+        conditions=len(job.plan.order),
+        rows=int(np.count_nonzero(wanted)),
+        flops=round(worker.steps_computed * step_flops(job)),
+        mesh=(job.copies, job.program.mesh.size // job.copies),
+        lanes=worker.sizes[0],
+        weights=bytes_on_a_device(model, job.program.mesh),
+        device_memory=worker.device_memory() if compile else None,
+        available=job.room.memory,
+        host_memory=budget.in_memory(frame.fields, wanted.size),
+        disk=0 if out is None else disk_needed(frame, wanted),
+    )
+
+
+def _worker(job: Job) -> Runner | PackedRunner:
+    return PackedRunner(job) if can_pack(job) else Runner(job)
+
+
+def _job(
+    model: Model,
+    data: Any,
+    edits: Edit | Sequence[Edit] | None,
+    record: str | Record | Sequence[str | Record],
+    metrics: Metrics | None,
+    by_step: bool,
+    out: Out,
+    **options: Any,
+) -> Job:
+    """Returns a job that measures and records."""
+
+    def admit(examples: int, conditions: int) -> None:
+        """Sizes a large sweep's results from an unedited run's, since planning it takes long."""
+        if conditions > _MANY_CONDITIONS or examples * conditions > _MANY_ROWS:
+            bare = _job(
+                model, data, None, record, metrics, by_step, out, **options | {"shard": (0, 1)}
+            )
+            frame = Frame.of(bare, Runner(bare).score_shapes, streams=streams_to(out))
+            rows = examples * (conditions + len(frame.unedited))
+            budget.require_memory(budget.in_memory(frame.fields, rows))
+            if (folder := folder_of(out)) and not (folder / CHUNKS).exists():
+                rows //= options.get("shard", (0, 1))[1]
+                budget.require_disk(budget.on_disk(frame.fields, rows, rows), folder)
+
+    if not (metrics is None or callable(metrics)):
+        raise InputError(
+            f"metrics is a function of (output, example, unedited), not {metrics!r}. Leave it out "
+            "for the standard ones."
+        )
+    if isinstance(record, dict) or not (isinstance(record, Record) or np.iterable(record)):
+        raise InputError(f"record takes a site, a record(...), or a list of those; not {record!r}.")
+    job = prepare(model, data, edits, admit=admit if edits else None, **options)
+    requests = [record] if isinstance(record, str | Record) else record
+    recordings = tuple(records.resolve(request, job.layout, job.references) for request in requests)
+    own, reference = getattr(data, "metrics", None), options.get("reference")
+    if not (metrics or own or recordings):
+        raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
+    if reference is not None and getattr(reference, "metrics", own) != own:
+        raise InputError("The reference must be scored like the data: give both their answers.")
+    kernel = attention.kernel_for(job.program.mesh, job.layout.dtype)
+    program = dataclasses.replace(
+        job.program,
+        recordings=tuple(_keyed_record(each, job) for each in recordings),
+        metrics=_keyed_metrics(metrics or own, job),
+        by_step=by_step,
+        kernel=kernel,
+    )
+    watched = [slot.site for slot in program.slots] + [keep.site for keep in program.keeps]
+    if is_built_in(model) and all(job.layout.sites[site].loops for site in watched):
+        program = dataclasses.replace(program, condense=getattr(metrics or own, "condense", None))
+    return dataclasses.replace(job, program=program)
+
+
+def _keyed_metrics(metrics: Metrics | None, job: Job) -> Metrics | None:
+    def trace() -> str:
+        output, *others = [job.output()] * (2 + (job.references is not None))
+        return traced(functools.partial(measure, metrics), output, job.examples.take(0), *others)
+
+    return keyed(metrics, trace) if metrics else None
+
+
+def _keyed_record(recording: Recording, job: Job) -> Recording:
+    if (keep := recording.keep).fn is None:
+        return recording
+    x = job.layout.activations[keep.site]
+    selections = [selection.indices[0] for selection in job.layout.recorded]
+
+    def for_every_length(*given: Any) -> list[Any]:
+        argument = keep.argument(*given)
+        return [branch(argument) for branch in keep.branches(argument)]
+
+    call = for_every_length if keep.trimmed else keep
+    fn = keyed(keep.fn, lambda: traced(call, x, selections, job.shared.model))
+    return dataclasses.replace(recording, keep=dataclasses.replace(keep, fn=fn))

@@ -1,0 +1,1 @@
+"""Devices, hosts, and how much fits on them."""

@@ -1,0 +1,1 @@
+"""What users write: edits, records, and the marks that vary their arguments."""

@@ -1,0 +1,306 @@
+"""What a sweep keeps of a run: records of sites, and metrics with named axes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, Shaped
+
+from interventions.errors import InputError
+from interventions.language.by_example import PerExample
+from interventions.language.each import Each, brief
+from interventions.planning.layout import Layout
+from interventions.planning.positions import RAGGED, SCORED, Selection, selection_of
+from interventions.store.corrections import PROMPT_ONLY
+
+# For each axis: an index, which drops the axis; some indices; or None for all of it.
+Picks = tuple[int | tuple[int, ...] | None, ...]
+# Scores one example, given the output, the example, the unedited output and any reference's.
+Metrics = Callable[..., Mapping[str, Any]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    """A metric that is not a scalar, with the names of its axes."""
+
+    values: Shaped[Array, "..."]
+    axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """A request to keep a site's activations. Made by `record`."""
+
+    site: str
+    name: str
+    mean: tuple[str, ...]
+    fn: Callable[[Array], Array] | None
+    where: Mapping[str, Any]
+    # Whether the model's lens turns the last axis into log-probabilities before `fn`.
+    decoded: bool = False
+
+    def __repr__(self) -> str:
+        given = {"name": self.name != self.site and self.name, "mean": self.mean, "fn": self.fn}
+        given = {name: value for name, value in given.items() if value} | dict(self.where)
+        shown = [f"{name}={brief(value)}" for name, value in given.items()]
+        return f"record({', '.join([repr(self.site), *shown])})"
+
+
+def record(
+    site: str,
+    *,
+    name: str | None = None,
+    mean: str | Sequence[str] = (),
+    fn: Callable[[Array], Array] | None = None,
+    **where: Any,
+) -> Record:
+    """Keeps a site's activations, after any edits there, in float32.
+
+    Of prompts it keeps the prompt alone, unless `position`, `key` or `scored` asks for more. A
+    position that a prompt lacks is NaN, and neither `mean` nor `fn` sees it. A mean over positions
+    leaves out the first token, unless `position` names 0.
+
+    Args:
+        site: What to keep.
+        name: The variable in the result; by default the site's name.
+        mean: Axes of the activation to average over, on the device.
+        fn: A JAX function to apply to the selected and averaged activation, on the device.
+        **where: Selectors, as for edits. One number drops the axis, as in NumPy.
+    """
+    return Record(site, name or site, (mean,) if isinstance(mean, str) else tuple(mean), fn, where)
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    """What the program keeps at each visit to a site. `Keep(site)` is the whole activation.
+
+    Attributes:
+        picks: The same selection in every example, after that of `ragged`.
+        mean: The axes to average over, among those that `picks` leaves.
+        ragged: For each axis whose selection differs by example, its place among the site's axes
+            and the number of its selection in `Layout.recorded`.
+        decoded: Whether the model's lens comes before `fn`.
+        trimmed: Like `ragged`, for the axes of `fn`'s argument whose lengths differ by example.
+        lengths: The combinations of their lengths that occur.
+        first_and_rest: Keep just two values along the ragged axis: the first, and the others' sum.
+    """
+
+    site: str
+    picks: Picks = ()
+    mean: tuple[int, ...] = ()
+    fn: Callable[[Array], Array] | None = None
+    ragged: tuple[tuple[int, int], ...] = ()
+    decoded: bool = False
+    trimmed: tuple[tuple[int, int], ...] = ()
+    lengths: tuple[tuple[int, ...], ...] = ()
+    first_and_rest: bool = False
+
+    def __call__(
+        self,
+        x: Shaped[Array, "*axes"],
+        selections: Sequence[Int[Array, "selected"]] = (),
+        model: Any = None,
+    ) -> Shaped[Array, "..."]:
+        x = self.argument(x, selections, model)
+        if not self.trimmed:
+            return jnp.asarray(self.fn(x.astype(jnp.float32))) if self.fn else x
+        own = jnp.stack([(selections[number] >= 0).sum() for _, number in self.trimmed])
+        branches = self.branches(x)
+
+        # Lanes take turns, since under vmap each would run the branches of all lengths.
+        @jax.custom_batching.sequential_vmap
+        def for_its_length(which: Int[Array, ""], x: Array) -> Array:
+            return jax.lax.switch(which, branches, x)
+
+        return for_its_length((np.array(self.lengths) == own).all(1).argmax(), x)
+
+    def argument(
+        self, x: Shaped[Array, "*axes"], selections: Sequence[Int[Array, "selected"]], model: Any
+    ) -> Shaped[Array, "..."]:
+        """Returns the selected and averaged activation, with NaN for padding."""
+        x = gather(x, self.ragged, selections)
+        if self.first_and_rest:
+            first, rest = jnp.split(x, [1], axis := self.ragged[0][0])
+            x = jnp.concatenate([first, jnp.nansum(rest, axis, keepdims=True)], axis)
+        x = take(x, self.picks)
+        if self.mean:
+            x = (jnp.nanmean if self.ragged else jnp.mean)(x.astype(jnp.float32), self.mean)
+        return model.lens(x) if self.decoded else x
+
+    def branches(self, like: Shaped[Array, "..."]) -> list[Callable[[Array], Array]]:
+        """Returns `fn` for each of `lengths`. Results of unequal shapes are padded with NaN."""
+
+        def on_real_tokens(lengths: tuple[int, ...], x: Array) -> Array:
+            for (axis, _), length in zip(self.trimmed, lengths, strict=True):
+                x = jax.lax.slice_in_dim(x, 0, length, axis=axis)
+            return jnp.asarray(self.fn(x) if self.fn else x)
+
+        def padded(branch: Callable[[Array], Array], x: Array) -> Array:
+            y = branch(x).astype(jnp.float32)
+            ends = [(0, most - size) for most, size in zip(largest, y.shape, strict=True)]
+            return jnp.pad(y, ends, constant_values=np.nan)
+
+        branches = [functools.partial(on_real_tokens, lengths) for lengths in self.lengths]
+        shapes = {jax.eval_shape(branch, like).shape for branch in branches}
+        if len(set(map(len, shapes))) > 1:
+            raise InputError(
+                f"The fn of a record of {self.site!r} must return the same number of axes for "
+                f"prompts of every length. It returns the shapes {sorted(shapes)[:4]}."
+            )
+        largest = np.max(list(shapes), 0)
+        return [functools.partial(padded, b) if len(shapes) > 1 else b for b in branches]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """A record checked against a model.
+
+    Attributes:
+        loops: What it picks along the site's loops, after `ragged_loops`, as in `Keep`.
+        coords: The indices along each axis that it keeps.
+        tokens: If it holds single tokens, the number of their selection in `Layout.recorded`.
+    """
+
+    name: str
+    keep: Keep
+    loops: Picks
+    coords: tuple[tuple[str, tuple[int, ...]], ...]
+    tokens: int | None
+    ragged_loops: tuple[tuple[int, int], ...]
+
+
+def gather(
+    x: Shaped[Array, "..."],
+    ragged: Sequence[tuple[int, int]],
+    selections: Sequence[Int[Array, "selected"]],
+) -> Shaped[Array, "..."]:
+    """Picks this example's own selections along some axes. Padding, which is -1, gives NaN."""
+    for axis, number in ragged:
+        indices = jnp.where(selections[number] < 0, x.shape[axis], selections[number])
+        x = jnp.take(x.astype(jnp.float32), indices, axis, mode="fill", fill_value=np.nan)
+    return x
+
+
+def take(x: Shaped[Array, "..."], picks: Picks) -> Shaped[Array, "..."]:
+    """Picks along the leading axes of x, each on its own."""
+    for axis, pick in reversed(list(enumerate(picks))):
+        if pick is not None:
+            x = jnp.take(x, np.array(pick), axis=axis)
+    return x
+
+
+def resolve(
+    request: Record | str, layout: Layout, references: Int[np.ndarray, "example"] | None = None
+) -> Recording:
+    """Checks a record, or the name of a site to keep whole. `references` are recorded too."""
+    request = request if isinstance(request, Record) else record(request)
+    site, positions = layout.site(request.site), layout.positions
+    picks: dict[str, int | tuple[int, ...]] = {}
+    coords, ragged, counts = {}, {}, {}
+    for axis in dict.fromkeys([*layout.sizes[request.site], *request.where]):
+        size = layout.size(request.site, axis)
+        selector = request.where.get(axis)
+        selector = selector.values if isinstance(selector, Each) else selector
+        single = isinstance(selector, int | np.integer)
+        if positions and selector is None and axis in (*RAGGED, SCORED):
+            selector = [0] if axis == SCORED else "prompt"
+            if (positions.extents > positions.lengths).any():
+                positions.corrections.add(PROMPT_ONLY)
+        if selection := _by_example(request, axis, selector, layout):
+            ragged[axis] = layout.keep(selection)
+            counts[axis] = _counts(selection, layout.examples.count, references)
+            indices = tuple(range(counts[axis].max()))
+            single |= (callable(selector) or isinstance(selector, PerExample)) and len(indices) == 1
+            labels = _labels(selector, len(indices))
+        else:
+            indices = labels = tuple(layout.indices(request.site, axis, selector).tolist())
+        if axis in request.where or axis in ragged or len(indices) < size:
+            picks[axis] = indices[0] if single else indices
+        if not single:
+            coords[axis] = labels
+    left = [axis for axis in site.axes if axis in coords]
+    if wrong := [axis for axis in request.mean if axis not in left]:
+        raise InputError(
+            f"Cannot average {request.site!r} over {wrong[0]!r}. Choose from: {', '.join(left)}."
+        )
+    keep = Keep(
+        request.site,
+        tuple(map(picks.get, site.axes)),
+        tuple(sorted({left.index(axis) for axis in request.mean})),
+        request.fn,
+        tuple(
+            (site.axes.index(axis), number) for axis, number in ragged.items() if axis in site.axes
+        ),
+        request.decoded,
+    )
+    # The lens reads one token at a time, so padding cannot reach its other results.
+    seen = [axis for axis in left if axis not in request.mean]
+    uneven = [axis for axis in seen if axis in counts and np.ptp(counts[axis])]
+    if uneven and request.fn and not request.decoded:
+        if positions:
+            positions.corrections.add(PROMPT_ONLY)
+        lengths = np.unique(np.column_stack([counts[axis] for axis in uneven]), axis=0)
+        trimmed = tuple((seen.index(axis), ragged[axis]) for axis in uneven)
+        keep = dataclasses.replace(
+            keep, trimmed=trimmed, lengths=tuple(map(tuple, lengths.tolist()))
+        )
+    # What `fn` returns has axes that we cannot name.
+    gone = site.axes[-1:] if request.decoded else site.axes if request.fn else request.mean
+    by_token = not request.fn and "position" not in request.mean
+    return Recording(
+        request.name,
+        keep,
+        tuple(map(picks.get, site.loops)),
+        tuple((axis, indices) for axis, indices in coords.items() if axis not in gone),
+        ragged.get("position") if by_token else None,
+        tuple((site.loops.index(axis), n) for axis, n in ragged.items() if axis in site.loops),
+    )
+
+
+def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Selection | None:
+    """Returns a record's selection in each sequence, or None on an axis that they all share."""
+    if isinstance(selector, PerExample) and not (layout.ragged(axis) or layout.pads(axis)):
+        own = layout.each_examples(request.site, axis, selector)
+        pool: list[Any] = [
+            own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()
+        ]
+        return selection_of(pool, layout.size(request.site, axis), selector.name, False)
+    if not (positions := layout.positions):
+        return None
+    if axis == "position" and axis in request.mean:
+        return positions.for_mean(selector)
+    if axis in RAGGED:
+        return positions.select(selector, argument=axis)
+    rows = layout.scored_rows(request.site, selector) if layout.pads(axis) else []
+    if len(set(map(len, rows))) < 2:
+        return None
+    positions.corrections.add(PROMPT_ONLY)
+    return selection_of(rows, layout.size(request.site, axis), axis, False)
+
+
+def _counts(
+    selection: Selection, count: int, references: Int[np.ndarray, "example"] | None
+) -> Int[np.ndarray, "sequence"]:
+    """Returns how many places are selected in each example, and then in each reference."""
+    counts = (selection.indices >= 0).sum(1)
+    own = counts[:count]
+    if references is None:
+        return own
+    if not counts[references].all():
+        raise InputError(f"A record selects {selection.label!r}, which a reference does not have.")
+    return np.concatenate([own, counts[references]])
+
+
+def _labels(selector: Any, count: int) -> tuple[int, ...]:
+    """Numbers the places that are kept as the selector does or, if it has no numbers, from 0."""
+    if isinstance(selector, list | tuple | range | np.ndarray) and np.ndim(selector):
+        return tuple(map(int, selector) if np.asarray(selector).dtype.kind == "i" else range(count))
+    if isinstance(selector, slice) and (step := selector.step or 1) > 0:
+        return tuple((selector.start or 0) + step * place for place in range(count))
+    first = int(selector == "after_first")
+    return tuple(range(first, first + count))

@@ -1,0 +1,279 @@
+"""Positions in sequences of mixed lengths: a selector is resolved for each sequence."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from jaxtyping import Bool, Int, PyTree
+
+from interventions.errors import InputError
+from interventions.language.by_example import PerExample, owners_of
+from interventions.language.each import Label, brief
+from interventions.store.corrections import FIRST_TOKEN
+
+# The axes that run along a sequence.
+RAGGED = ("position", "key")
+# The axis of a readout: the prompt's last position, and then those of any continuation.
+SCORED = "scored"
+# Lengths are rounded up, so that similar data shares a compiled program.
+_ROUND_TO = 8
+_COLLECTIONS = (list, tuple, range, set)
+
+
+@runtime_checkable
+class Sequences(Protocol):
+    """Examples for a causal model: each is a prompt, perhaps followed by a continuation."""
+
+    @property
+    def ids(self) -> Sequence[Sequence[int]]:
+        """Each prompt's tokens. Numbered positions count in these."""
+
+    @property
+    def extents(self) -> Int[np.ndarray, "example"]:
+        """Each length, with the continuation."""
+
+    def arrays(self, size: int, *others: Any) -> PyTree:
+        """Returns these examples and then the others, padded on the right to `size` positions."""
+
+    def __getitem__(self, example: int) -> "Sequences":
+        """Returns a set of one."""
+
+    def show(self, example: int) -> str:
+        """Returns a prompt's tokens, for a message."""
+
+
+class Selection(NamedTuple):
+    """A selector's positions in each sequence of the pool, in order and padded with -1."""
+
+    indices: Int[np.ndarray, "sequence selected"]
+    found: Bool[np.ndarray, "sequence"]
+    mask: Bool[np.ndarray, "sequence position"]
+    label: Label
+    # Whether it means the same token in sequences of different lengths.
+    anchored: bool
+    # Whether each example has a selector of its own.
+    by_example: bool = False
+
+
+def selection_of(rows: Sequence[Any], size: int, label: Label, anchored: bool) -> Selection:
+    """Returns the selection of these indices in each sequence, along an axis of `size` places."""
+    indices = np.full((len(rows), max(1, *map(len, rows))), -1, np.int32)
+    mask = np.zeros((len(rows), size), bool)
+    for number, row in enumerate(rows):
+        indices[number, : len(row)], mask[number, row] = row, True
+    return Selection(indices, indices[:, 0] >= 0, mask, label, anchored)
+
+
+def names_first_token(selector: Any) -> bool:
+    """Says whether a selector asks for position 0 by its number."""
+    if isinstance(selector, np.ndarray | np.generic):
+        selector = selector.tolist()
+    if isinstance(selector, _COLLECTIONS):
+        return any(map(names_first_token, selector))
+    return (selector.start if isinstance(selector, slice) else selector) == 0
+
+
+class Positions:
+    """Resolves selectors in a pool: the sweep's examples, then each set of donors.
+
+    Attributes:
+        corrections: Those of `interventions.corrections` that these selections have called on.
+    """
+
+    def __init__(self, sets: Sequence[Sequences]) -> None:
+        self._sets = sets
+        self._ids = [ids for each in sets for ids in each.ids]
+        self.count = len(sets[0].ids)
+        self.lengths = np.array([len(ids) for ids in self._ids])
+        self.extents = np.concatenate([each.extents for each in sets])
+        self.size = -(-int(self.extents.max()) // _ROUND_TO) * _ROUND_TO
+        self.corrections: set[str] = set()
+        self._cache: dict[Any, tuple[Any, Any]] = {}
+
+    def select(
+        self, selector: Any, *, swept: bool = False, argument: str = "position"
+    ) -> Selection:
+        """Resolves a selector. Only a swept index may be missing from some of the examples."""
+        selection = self._selection(selector, argument)
+        found = selection.found[: self.count]
+        if not (found.any() if swept and isinstance(selection.label, int) else found.all()):
+            self._refuse(selection, int(found.argmin()), argument)
+        return selection
+
+    def for_mean(self, selector: Any) -> Selection:
+        """Resolves a selector whose tokens are averaged. The first token counts only if named.
+
+        Its activations are often a hundred times as large as any other's. A selection that holds
+        nothing else keeps it.
+        """
+        whole = self.select(selector)
+        if names_first_token(selector) or not (whole.mask[:, 0] & (whole.mask.sum(1) > 1)).any():
+            return whole
+        self.corrections.add(FIRST_TOKEN)
+        if (key := ("mean", id(whole))) not in self._cache:
+            rows = [row[row > 0] if (row > 0).any() else row[row == 0] for row in whole.indices]
+            self._cache[key] = None, selection_of(rows, self.size, whole.label, whole.anchored)
+        return self._cache[key][1]
+
+    def label(self, selector: Any, argument: str) -> Label:
+        """Returns a selection as results show it."""
+        return self._selection(selector, argument).label
+
+    def align(
+        self, selection: Selection, source: Any, donors: Int[np.ndarray, "example"]
+    ) -> Int[np.ndarray, "example position"] | None:
+        """Returns the donor's position to read for each position; None if they are the same."""
+        ours = slice(self.count)
+        if source is None:
+            unequal = self.lengths[donors] != self.lengths[ours]
+            # Another of the sweep's examples says for itself where the selection is.
+            unequal &= (donors >= self.count) | (not selection.by_example)
+            if unequal.any() and not selection.anchored:
+                self._refuse_unequal(int(unequal.argmax()), donors)
+        theirs = selection if source is None else self._selection(source, "source_position")
+        if (key := ("align", id(selection), id(theirs), id(donors))) not in self._cache:
+            self._cache[key] = donors, self._align(selection, theirs, donors, source is not None)
+        return self._cache[key][1]
+
+    def shared(self, donors: Int[np.ndarray, "example"]) -> Int[np.ndarray, "example"]:
+        """Returns how many tokens each example and its donor start with in common."""
+
+        def common(example: int, donor: int) -> int:
+            if donor == example:
+                return self.size
+            pairs = enumerate(zip(self._ids[example], self._ids[donor], strict=False))
+            return next((i for i, (a, b) in pairs if a != b), self.lengths[[example, donor]].min())
+
+        if (key := ("shared", id(donors))) not in self._cache:
+            self._cache[key] = donors, np.array([common(*pair) for pair in enumerate(donors)])
+        return self._cache[key][1]
+
+    def _align(
+        self, ours: Selection, theirs: Selection, donors: np.ndarray, explicit: bool
+    ) -> Int[np.ndarray, "example position"] | None:
+        identity = np.arange(self.size, dtype=np.int32)
+        sources = np.tile(identity, (self.count, 1))
+        for example in np.flatnonzero(ours.found[: self.count]).tolist():
+            if not theirs.found[donor := donors[example]]:
+                self._refuse(theirs, donor, "source_position" if explicit else "position")
+            write, read = (i[i >= 0] for i in (ours.indices[example], theirs.indices[donor]))
+            if len(read) != len(write) and not (explicit and len(read) == 1):
+                raise InputError(
+                    f"position={ours.label!r} selects {len(write)} tokens of example {example} but "
+                    f"{len(read)} of its donor, counting any that follow the prompt. Select as "
+                    f"many in each, such as position='prompt'.\n{self._both(example, donor)}"
+                )
+            sources[example, write] = read
+        return None if (sources == identity).all() else sources
+
+    def _selection(self, selector: Any, argument: str) -> Selection:
+        plain = selector is None or type(selector) in (int, str, range, slice)
+        if (key := repr(selector) if plain else id(selector)) not in self._cache:
+            rows, label, anchored = self._resolve(selector, argument)
+            # Holding on to the selector keeps its id from being reused.
+            selection = selection_of(rows, self.size, label, anchored)
+            self._cache[key] = selector, selection._replace(by_example=type(selector) is PerExample)
+        return self._cache[key][1]
+
+    def _resolve(self, selector: Any, argument: str) -> tuple[list[list[int]], Label, bool]:
+        """Returns the positions in each sequence (none if it lacks any), a label and `anchored`."""
+        lengths, extents = self.lengths.tolist(), self.extents.tolist()
+        if isinstance(selector, np.ndarray | np.generic):
+            selector = selector.tolist()
+        match selector:
+            case None | "all":
+                return [list(range(extent)) for extent in extents], "all", False
+            case PerExample():
+                return self._resolve_each(selector, argument)
+            case "prompt":
+                return [list(range(length)) for length in lengths], selector, False
+            case "continuation":
+                return [list(range(*e)) for e in zip(lengths, extents, strict=True)], selector, True
+            case "after_first":
+                return [list(range(1, extent)) for extent in extents], selector, False
+            case int() if not isinstance(selector, bool):
+                return [_within([selector], n) for n in lengths], selector, selector < 0
+            case slice(start=start, stop=stop, step=step):
+                reach = max(abs(start or 0), abs(stop or 0))
+                rows = [list(range(n)[selector]) if reach <= n else [] for n in lengths]
+                ends = (start, stop) if step is None else (start, stop, step)
+                label = ":".join("" if end is None else str(end) for end in ends)
+                return rows, label, (start or 0) < 0 and (stop or -1) < 0
+            case list() | tuple() | range() | set() if 0 < len(selector) <= 2 * self.size:
+                if any(isinstance(x, _COLLECTIONS) or np.ndim(x) for x in selector):
+                    raise InputError(
+                        f"{argument}={brief(selector)} is a list of lists. A flat list selects "
+                        "its members in every prompt. For other positions in each prompt, write "
+                        "per_example([...]); for a condition of each list, each([...])."
+                    )
+                members = sorted(selector) if isinstance(selector, set) else selector
+                parts, labels, anchors = zip(
+                    *(self._resolve(member, argument) for member in members), strict=True
+                )
+                rows = [
+                    [*itertools.chain(*row)] if all(row) else [] for row in zip(*parts, strict=True)
+                ]
+                label_ = labels[0] if len(labels) == 1 else " ".join(map(str, labels))
+                return rows, label_, all(anchors)
+            case _ if callable(selector):
+                found = [[np.ravel(row).tolist() for row in selector(each)] for each in self._sets]
+                whole = all(type(i) is int for rows in found for row in rows for i in row)
+                if not whole or list(map(len, found)) != [len(each.ids) for each in self._sets]:
+                    raise InputError(f"{argument}={selector!r} must give each prompt's indices.")
+                rows = list(map(_within, (row for rows in found for row in rows), lengths))
+                return rows, getattr(selector, "__name__", str(selector)), True
+        raise InputError(
+            f"{argument}={selector!r} is not a selection in these prompts. Give an index from "
+            "either end, a slice, holding(text), a list of those, 'prompt', 'continuation', "
+            "'after_first' or each."
+        )
+
+    def _resolve_each(
+        self, selector: PerExample, argument: str
+    ) -> tuple[list[list[int]], Label, bool]:
+        """Resolves each example's own selector in it, and in its donor from any other set."""
+        selector.require(self.count, argument)
+        owners = owners_of(self.count, [len(each.ids) for each in self._sets[1:]])
+        sequences = (each[i] for each in self._sets for i in range(len(each.ids)))
+        rows, anchors = list[list[int]](), list[bool]()
+        for owner, sequence in zip(owners.tolist(), sequences, strict=True):
+            if owner < 0:
+                rows.append([])
+                continue
+            (row,), _, anchored = Positions([sequence])._resolve(selector.values[owner], argument)
+            rows.append(row)
+            anchors.append(anchored)
+        return rows, selector.name, all(anchors)
+
+    def _refuse(self, selection: Selection, sequence: int, argument: str) -> None:
+        whose = f"example {sequence}" if sequence < self.count else "a donor"
+        raise InputError(
+            f"{argument}={selection.label!r} is not in {whose}, whose "
+            f"{self.lengths[sequence]} tokens are:\n  {self._show(sequence)}"
+        )
+
+    def _refuse_unequal(self, example: int, donors: Int[np.ndarray, "example"]) -> None:
+        ours, theirs = (self._ids[i][::-1] for i in (example, donors[example]))
+        tail = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 1)
+        raise InputError(
+            f"Example {example} has {len(ours)} tokens and its donor has {len(theirs)}, so the "
+            f"same position is not the same place in both.\n{self._both(example, donors[example])}"
+            "\nTo align them, reword one until the lengths match; or count positions from the "
+            f"end, such as the last {max(tail, 1)} (--last); or choose them by text."
+        )
+
+    def _both(self, example: int, donor: int) -> str:
+        return f"  example: {self._show(example)}\n  donor:   {self._show(donor)}"
+
+    def _show(self, sequence: int) -> str:
+        for each in self._sets:
+            if sequence < len(each.ids):
+                break
+            sequence -= len(each.ids)
+        return each.show(sequence)
+
+
+def _within(indices: Sequence[int], length: int) -> list[int]:
+    inside = all(-length <= index < length for index in indices)
+    return [index % length for index in indices] if inside else []

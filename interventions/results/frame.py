@@ -1,0 +1,190 @@
+"""The axes and labels of a sweep's results, apart from their values."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Bool
+
+from interventions.errors import InputError
+from interventions.language.each import Label
+from interventions.planning.grid import Grid
+from interventions.planning.job import Job
+from interventions.planning.layout import Layout
+from interventions.running.program import REFERENCE, UNEDITED, Scores
+
+BASELINE, TOKEN_INDEX = "baseline_", "_token_index"
+# A streamed row is a file, and a smaller one than this would waste its block of the disk.
+_FEWEST_BYTES_STREAMED = 2048
+
+
+class Field(NamedTuple):
+    """One metric or record of one row. A streamed one is kept on disk, not in memory."""
+
+    axes: Sequence[str]
+    shape: Sequence[int]
+    dtype: str
+    streamed: bool
+
+    @property
+    def bytes(self) -> int:
+        """Its size in a row."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """A row for each example and column. The columns are the conditions, then `unedited`.
+
+    Attributes:
+        grid: The length of each dimension that the conditions span.
+        unedited: The prefix in a result's name of each column that is not a condition.
+        present: False where a prompt lacks a condition's position. None if none does.
+        edited: False for a run with no edits, whose one condition is the baseline.
+    """
+
+    examples: int
+    grid: Mapping[str, int]
+    unedited: Mapping[str, int]
+    fields: Mapping[str, Field]
+    coords: Mapping[str, xr.Variable]
+    present: Bool[np.ndarray, "example condition"] | None
+    edited: bool
+
+    @classmethod
+    def of(cls, job: Job, shapes: Scores, *, streams: bool) -> "Frame":
+        """Returns the frame of a job whose chunks have these scores."""
+        count, conditions = job.examples.count, range(len(job.grid.conditions))
+        coords = _labels(job.grid, job.layout)
+        fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
+        coords |= _token_indices(job, fields)
+        present = None
+        if job.examples.positions:
+            rows = (job.plan.present(condition, count) for condition in conditions)
+            present = np.fromiter(rows, np.dtype((bool, (count,))), len(conditions)).T
+            present = None if present.all() else present
+        unedited = {BASELINE: UNEDITED}
+        unedited |= {} if job.references is None else {"reference_": REFERENCE}
+        edited = bool(job.grid.shape or job.program.slots)
+        return cls(count, job.grid.shape, unedited, fields, coords, present, edited)
+
+    @property
+    def conditions(self) -> int:
+        """How many there are."""
+        return math.prod(self.grid.values())
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """The examples and the columns."""
+        return self.examples, self.conditions + len(self.unedited)
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns it as JSON values and arrays."""
+        arrays = {} if self.present is None else {"present": self.present}
+        # Those that run over the examples would outgrow a file's header.
+        arrays |= {f"coords.{n}": x.values for n, x in self.coords.items() if "example" in x.dims}
+        coords = {
+            name: (x.dims, x.shape, [] if "example" in x.dims else x.values.ravel().tolist())
+            for name, x in self.coords.items()
+        }
+        return vars(self) | {"coords": coords, "present": None}, arrays
+
+    @classmethod
+    def restored(cls, values: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Frame":
+        """Undoes `stored`."""
+        coords = {
+            name: xr.Variable(dims, arrays.get(f"coords.{name}", _array(labels)).reshape(shape))
+            for name, (dims, shape, labels) in values["coords"].items()
+        }
+        fields = {name: Field(*field) for name, field in values["fields"].items()}
+        return cls(
+            **{**values, "coords": coords, "fields": fields, "present": arrays.get("present")}
+        )
+
+
+def fields_of(
+    recordings: Sequence[Any], shapes: Scores, coords: dict[str, xr.Variable], *, streams: bool
+) -> dict[str, Field]:
+    """Describes each result, and adds its axes to `coords`.
+
+    They are named `at_step` and so on, apart from the `step` that is edited.
+    """
+    fields: dict[str, Field] = {}
+
+    def add(name: str, x: Any, labelled: Iterable[tuple[str, Sequence[int]]], large: bool) -> None:
+        if name in fields:
+            raise InputError(f"Two results are named {name!r}. Give a record a name.")
+        axes: list[str] = []
+        for axis, indices in labelled:
+            shared = f"at_{axis}"
+            agrees = np.array_equal(coords.get(shared, indices), indices)
+            axes.append(shared if agrees and shared not in axes else f"{name}_{axis}")
+            coords[axes[-1]] = xr.Variable(axes[-1:], np.array(indices))
+        axes += [f"{name}_{i}" for i in range(x.ndim - 1 - len(axes))]
+        field = Field(axes, x.shape[1:], str(x.dtype), False)
+        large &= x.dtype.kind == "f" and field.bytes >= _FEWEST_BYTES_STREAMED
+        fields[name] = field._replace(streamed=large)
+
+    for name, metric in shapes.metrics.items():
+        sizes = map(range, metric.values.shape[1:])
+        add(name, metric.values, zip(metric.axes, sizes, strict=False), False)
+    for recording in recordings:
+        add(recording.name, shapes.records[recording.name], recording.coords, streams)
+    axes = itertools.chain(*(field.axes for field in fields.values()))
+    if clash := fields.keys() & {"example", *coords, *axes}:
+        raise InputError(f"{clash.pop()!r} names both a result and a coordinate. Rename one.")
+    return fields
+
+
+def _token_indices(job: Job, fields: Mapping[str, Field]) -> dict[str, xr.Variable]:
+    """Returns `<record>_token_index`: the token of its prompt that each place holds, or -1.
+
+    A record of one token of each prompt has it only if that is the first token in just some.
+    """
+    coords, rows = {}, {"": np.arange(job.examples.count), "reference_": job.references}
+    for recording, prefix in itertools.product(job.program.recordings, rows):
+        if recording.tokens is None or rows[prefix] is None or not job.examples.positions:
+            continue
+        name, axes = prefix + recording.name + TOKEN_INDEX, dict(recording.coords)
+        indices = job.layout.recorded[recording.tokens].indices[rows[prefix]]
+        if "position" in axes:
+            axis = fields[recording.name].axes[list(axes).index("position")]
+            coords[name] = xr.Variable(("example", axis), indices[:, : len(axes["position"])])
+        elif indices[:, 0].any() and not indices[:, 0].all():
+            coords[name] = xr.Variable("example", indices[:, 0])
+    return coords
+
+
+def _labels(grid: Grid, layout: Layout) -> dict[str, xr.Variable]:
+    """Returns each column of the conditions as a coordinate, over the dimensions it varies on."""
+    coords, columns = {}, dict[str, list[Label]]()
+    for number, condition in enumerate(grid.conditions):
+        for name, text in condition.labels(layout).items():
+            if name not in columns:
+                columns[name] = [""] * len(grid.conditions)
+            columns[name][number] = text
+    for name, column in zip(columns, map(_array, columns.values()), strict=True):
+        label = xr.Variable(tuple(grid.shape), column.reshape(tuple(grid.shape.values())))
+        for dimension in grid.shape.keys() - {"condition", name}:
+            if (label == (first := label.isel({dimension: 0}))).all():
+                label = first
+        coords[name] = label
+    if "condition" in grid.shape:
+        coords["condition"] = xr.Variable("condition", np.arange(len(grid.conditions)))
+    return coords
+
+
+def _array(labels: Sequence[Label]) -> np.ndarray:
+    """Keeps numbers as numbers beside text, so that both `== 3` and `== "all"` work."""
+    mixed = len({isinstance(label, str) for label in labels}) > 1
+    return np.array(labels, object if mixed else None)
+
+
+def storable(result: xr.Dataset) -> xr.Dataset:
+    """Turns coordinates that mix numbers and "all" into text, as files have no type for them."""
+    mixed = {name: label for name, label in result.coords.items() if label.dtype == object}
+    return result.assign_coords({name: label.astype(str) for name, label in mixed.items()})

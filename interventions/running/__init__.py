@@ -1,0 +1,1 @@
+"""The edited forward pass, and the schedules that run it on the devices."""

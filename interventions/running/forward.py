@@ -1,0 +1,142 @@
+"""The edited forward pass of one example. Every kind of run is a schedule over this.
+
+A schedule decides which examples, steps and tokens to compute, and where a donor's activations are
+found. What happens at a site is the same in all: each slot there edits the activation in turn, and
+then anything that records or reads the site keeps it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from interventions.language.records import Keep
+from interventions.running.editing import Editor, settled
+from interventions.running.program import Kept, Lane, Shared, Slot
+from interventions.sites import step_axis
+from interventions.tap import Coordinates, Fusing, Tap, Window
+
+# Returns the value that a slot reads from another run. It is given the slot's editor, this run's
+# activation at the site before any edit there, and the loop indices.
+Reader = Callable[[Editor, Array, Coordinates], Array | None]
+
+
+def from_banks(banks: Sequence[Array | None]) -> Reader:
+    """Returns a reader of what other runs have kept: for each slot, an array over their steps."""
+    return lambda editor, x, at: editor.source(at, banks[editor.number])
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """One example's way through a model, under the edits that its lane switches on.
+
+    Attributes:
+        positions: The tokens that the activations hold, if the example is a sequence.
+        read: Finds the values of donors.
+        keeps: What to keep, by number. It must include what any `freeze` holds.
+        skipped: Slots that do not act, by number.
+        gates: For some slots, an array over the site's loops and axes that replaces the slot's
+            masks. The activation becomes x + gate * (edited - x), which can be differentiated.
+    """
+
+    slots: Sequence[Slot]
+    shared: Shared
+    lane: Lane
+    positions: Int[Array, "position"] | None
+    read: Reader
+    keeps: Mapping[int, Keep] = dataclasses.field(default_factory=dict)
+    skipped: Collection[int] = ()
+    gates: Mapping[int, Float[Array, "*site"]] = dataclasses.field(default_factory=dict)
+    fusing: Fusing | None = None
+
+    def tap(
+        self, step: Int[Array, ""], *, held: Kept | None = None, window: Window | None = None
+    ) -> Tap:
+        """Returns the tap for one step, or for the readout. `held` has each freeze's value."""
+
+        def visit(site: str, x: Array, at: Coordinates) -> tuple[Array, Kept]:
+            x = self._edited(site, x, at, held or {})
+            keeps = {number: keep for number, keep in self.keeps.items() if keep.site == site}
+            x = settled(x) if keeps else x
+            selections, model = self.lane.selections, self.shared.model
+            return x, {number: keep(x, selections, model) for number, keep in keeps.items()}
+
+        at = {step_axis(self.shared.model.sites): step}
+        return Tap(visit, at, window=window, fusing=self.fusing)
+
+    def step(self, carry: PyTree, index: Int[Array, ""], held: Kept) -> tuple[PyTree, Kept]:
+        """Returns the carry that leaves one step, and what was kept in it."""
+        tap = self.tap(index, held=held)
+        return self.shared.model.step(carry, self.lane.example, index, tap), tap.kept
+
+    def readout(self, carry: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Kept]:
+        """Returns the output, and what was kept on the way. `index` counts the readouts."""
+        tap = self.tap(index)
+        return self.shared.model.readout(carry, self.lane.example, tap), tap.kept
+
+    def steps(self, carry: PyTree, indices: Int[Array, "step"]) -> tuple[PyTree, Kept]:
+        """Runs some steps, and stacks what each kept. Gradients flow through all of them."""
+
+        # Each step is run again on the way back, so that only the carries are held.
+        @jax.checkpoint
+        def one(state: tuple[PyTree, Kept], index: Array) -> tuple[Any, Kept]:
+            carry, kept = self.step(state[0], index, state[1])
+            return (carry, self.hold(index, state[1], kept)), kept
+
+        held: Kept = {}
+        if self.frozen:
+            unedited = dataclasses.replace(self, skipped=range(len(self.slots)))
+            _, like = jax.eval_shape(lambda: unedited.step(carry, jnp.int32(0), {}))
+            held = {slot: jnp.zeros_like(like[number]) for slot, number in self.frozen.items()}
+        (carry, _), kept = jax.lax.scan(one, (carry, held), indices)
+        return carry, kept
+
+    def whole(self, steps: int) -> tuple[PyTree, Kept]:
+        """Runs from the start to the output. What the readout kept counts as one step's."""
+        carry, kept = self.steps(self.shared.model.init(self.lane.example), jnp.arange(steps))
+        output, last = self.readout(carry, jnp.int32(0))
+        return output, kept | {number: x[None] for number, x in last.items()}
+
+    @property
+    def frozen(self) -> dict[int, int]:
+        """For each slot that freezes, the number of the keep whose value it holds."""
+        numbers = {keep: number for number, keep in self.keeps.items()}
+        return {
+            number: numbers[slot.source.keep]
+            for number, slot in enumerate(self.slots)
+            if slot.source and slot.run == "own" and number not in self.skipped
+        }
+
+    def hold(self, index: Int[Array, ""], held: Kept, kept: Kept) -> Kept:
+        """Returns `held`, having taken the values that are frozen after this step."""
+        return {
+            slot: jnp.where(index == self.lane.settings[slot].source_step, kept[number], held[slot])
+            for slot, number in self.frozen.items()
+        }
+
+    def _edited(self, site: str, x: Array, at: Coordinates, held: Kept) -> Array:
+        slots = {n: slot for n, slot in enumerate(self.slots) if slot.site == site}
+        # A donor's value and this run's must be rounded alike, or a null patch has an effect.
+        x = unedited = settled(x) if any(slot.run == "donor" for slot in slots.values()) else x
+        for number, slot in slots.items():
+            if number in self.skipped:
+                continue
+            setting = self.lane.settings[number]
+            editor = Editor(self.shared, number, slot, setting, self.lane.index, self.positions)
+            if slot.source and slot.run == "own":
+                loops = self.shared.model.sites[slot.source.keep.site].loops
+                source: Any = held[number][tuple(at[loop] for loop in loops[1:])]
+            elif slot.run in ("donor", "edited"):
+                source = self.read(editor, unedited, at)
+            else:
+                source = editor.source(at, None)
+            if number in self.gates:
+                gate = self.gates[number][tuple(at[loop] for loop in editor.site.loops)]
+                edited = editor.edited(x, at, source).astype(x.dtype).astype(jnp.float32)
+                x = (x + gate * (edited - x)).astype(x.dtype)
+            else:
+                x = editor.put(x, at, source)
+        return x

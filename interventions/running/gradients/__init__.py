@@ -1,0 +1,1 @@
+"""The schedule of attribution: one backward pass serves many conditions."""

@@ -1,0 +1,256 @@
+"""Feeds the program block after block, keeping each block's baseline on the devices."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int, PyTree
+
+from interventions.devices import hosts
+from interventions.devices.meshes import mesh_of
+from interventions.devices.sizing import size_in_bytes
+from interventions.planning import means
+from interventions.planning.costs import device_memory
+from interventions.planning.job import Job
+from interventions.running.program import (
+    BY_LANE,
+    BY_STEP_AND_LANE,
+    REFERENCE,
+    UNEDITED,
+    WHOLE,
+    Lane,
+    Rows,
+    Scores,
+    Shared,
+    Trace,
+)
+from interventions.running.rows.blocks import Block, blocks
+from interventions.running.rows.kernel import run_chunk
+
+Indices = Int[np.ndarray, "lane"]
+
+
+class Runner:
+    """A worker that runs whole examples."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._program, self._plan = job, job.program, job.plan
+        self._shared = job.shared
+        self._runs = [slot.run for slot in job.program.slots]
+        self._traces: dict[bytes, Trace] = {}
+        # Traces that may still be read, and those whose buffers the next calls can take.
+        self._live, self._spare = list[Trace](), list[Trace]()
+        one_each = lanes_of(job, np.zeros(job.copies, int), np.full(job.copies, UNEDITED))
+        self.trace_shapes, self.score_shapes = run_chunk.eval_shape(
+            job.program,
+            job.shared,
+            np.zeros(2, np.int32),
+            one_each,
+            None,
+            [None] * len(self._runs),
+            [] if job.references is None else [None],
+            None,
+        )
+        # Alive at once: a blank trace, the baseline's, a chunk's, a reference's, and the donors'
+        # of two chunks.
+        traces = 3 + (job.references is not None) + 2 * sum(map(bool, self._runs))
+        per_lane = traces * size_in_bytes(self.trace_shapes) + size_in_bytes(one_each)
+        widest = max(map(size_in_bytes, job.layout.activations.values()))
+        lanes = job.room.lanes(widest=widest, per_lane=per_lane // job.copies, given=job.lanes)
+        self.sizes, self._all_lanes = (lanes,), lanes * job.copies
+        # The program's own count covers the baseline, one trace to write, and the donors' banks.
+        self._held_apart = (traces - 2) * size_in_bytes(self.trace_shapes) // job.copies * lanes
+        self._blocks = blocks(job.own, self._all_lanes, job.plan, job.program.steps)
+        self.work = sum(block.cost(job.plan, job.program.steps) for block in self._blocks)
+
+    @property
+    def steps_computed(self) -> float:
+        """Steps of one example, in all lanes, without the donors' runs."""
+        references = (self._job.references is not None) * len(self._blocks) * self._program.steps
+        return (self.work + references) * self._all_lanes
+
+    def launch(self, todo: Bool[np.ndarray, "example column"]) -> Iterator[tuple[Any, int]]:
+        steps, references = self._program.steps, self._job.references
+        self.share()
+        for block in self._blocks:
+            examples, own = block.examples, block.examples[: block.size]
+            if not todo[own].any():
+                yield None, block.cost(self._plan, steps)
+                continue
+            self._traces, known, outputs = {}, {}, []
+            self._release()
+            if references is not None:
+                trace, scores = self._unedited(references[examples], REFERENCE)
+                known[references[examples].tobytes()], outputs = trace, [trace.output]
+                yield Rows(own, np.full(block.size, REFERENCE), scores), 0
+            baseline, scores = self._unedited(examples, outputs=outputs)
+            yield Rows(own, np.full(block.size, UNEDITED), scores), steps
+            known.setdefault(examples.tobytes(), baseline)
+            for conditions, start in block.chunks(self._plan):
+                used = conditions != UNEDITED
+                if not todo[examples[used], conditions[used]].any():
+                    yield None, steps - start
+                    continue
+                # The next chunk often wants this one's donors too.
+                earlier, self._traces = self._traces | known, {}
+                self._release(*earlier.values())
+                _, scores = self._edited(examples, conditions, earlier, outputs)
+                yield Rows(examples[used], conditions[used], scores), steps - start
+
+    def rows(self, outputs: Rows) -> Iterator[Rows]:
+        yield outputs
+
+    def device_memory(self) -> int:
+        """Compiles its program, and returns what a device needs. Weights may be mere outlines."""
+        return device_memory(self._lowered()) + self._held_apart
+
+    def _lowered(self) -> jax.stages.Lowered:
+        program, lanes = self._program, np.zeros(self._all_lanes, int)
+        trace = self._in_all_lanes()
+        shared = described(self._job, trace)
+        outputs = [] if self._job.references is None else [trace.output]
+        given = self._arguments((0, 0), lanes, lanes + UNEDITED, trace, [trace] * len(self._runs))
+        return run_chunk.lower(program, shared, *given, outputs, trace)
+
+    def share(self) -> Shared:
+        """Puts the weights on the devices, and finds the means that edits need."""
+        job, lanes = self._job, self._all_lanes
+        self._blank = self._zeros()
+        totals = {
+            number: np.zeros(np.delete(self._blank.of(self._program.kept_for(number)).shape, 1))
+            for number, run in enumerate(self._runs)
+            if run == "mean"
+        }
+        sources: dict[int, Any] = {n: self._program.slots[n].source for n in totals}
+        over = {n: source.over or range(job.examples.count) for n, source in sources.items()}
+
+        def share_means() -> None:
+            found: list[Any] = [None] * len(self._runs)
+            for n, total in totals.items():
+                found[n] = means.finished(sources[n].keep, job.layout, over[n], total)
+            self._shared = self._program.place(self._shared._replace(means=found), WHOLE)
+
+        share_means()
+        for rows in dict.fromkeys(over.values()):
+            numbers = (number for number in totals if over[number] == rows)
+            weights = {n: means.weights_of(sources[n].keep, job.layout, rows) for n in numbers}
+            for first in range(0, len(rows), lanes):
+                block = Block(rows[first], min(lanes, len(rows) - first), lanes)
+                trace, _ = self._unedited(block.examples)
+                for number, shares in weights.items():
+                    kept = hosts.fetch(trace.of(self._program.kept_for(number)))[:, : block.size]
+                    own = shares[first:][: block.size]
+                    totals[number] += np.tensordot(np.array(kept, np.float64), own, (1, 0))
+                self._release()
+        share_means()
+        return self._shared
+
+    def _in_all_lanes(self) -> Trace:
+        def widened(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(x), self._all_lanes, *x.shape[2:]), x.dtype)
+
+        return self._program.place(jax.tree.map(widened, self.trace_shapes), BY_STEP_AND_LANE)
+
+    def _zeros(self) -> Trace:
+        return jax.tree.map(hosts.zeros, self._in_all_lanes())
+
+    def _release(self, *needed: Trace) -> None:
+        """Gives up all traces but these."""
+        kept = {id(trace): trace for trace in needed}
+        self._spare += [trace for trace in self._live if id(trace) not in kept]
+        self._live = list(kept.values())
+
+    def _edited(
+        self,
+        examples: Indices,
+        conditions: Indices,
+        earlier: dict[bytes, Trace],
+        outputs: list[PyTree],
+    ) -> tuple[Trace, Scores]:
+        """Runs a chunk, after the runs that it reads."""
+        sources = []
+        for usage in self._plan.usages:
+            if ((unders := usage.unders(conditions)) != UNEDITED).any():
+                sources.append(self._edited(examples, unders, earlier, outputs)[0])
+                continue
+            donors = usage.donors(conditions, examples)
+            if (key := donors.tobytes()) not in self._traces:
+                self._traces[key] = earlier.get(key) or self._unedited(donors)[0]
+            sources.append(self._traces[key])
+        used = conditions[conditions != UNEDITED]
+        span = self._plan.starts[used].min(), self._plan.stops[used].max()
+        return self._call(span, examples, conditions, earlier[examples.tobytes()], sources, outputs)
+
+    def _unedited(
+        self, examples: Indices, role: int = UNEDITED, outputs: list[PyTree] | None = None
+    ) -> tuple[Trace, Scores]:
+        blank = self._blank
+        if outputs is None:
+            outputs = [] if self._job.references is None else [blank.output]
+        span, conditions = (0, self._program.steps), np.full(len(examples), role)
+        return self._call(span, examples, conditions, blank, [blank] * len(self._runs), outputs)
+
+    def _call(
+        self,
+        span: tuple[int, int],
+        examples: Indices,
+        conditions: Indices,
+        baseline: Trace,
+        sources: list[Trace],
+        outputs: list[PyTree],
+    ) -> tuple[Trace, Scores]:
+        given = self._arguments(span, examples, conditions, baseline, sources)
+        spare = self._spare.pop() if self._spare else self._zeros()
+        trace, scores = run_chunk(self._program, self._shared, *given, outputs, spare)
+        self._live.append(trace)
+        return trace, scores
+
+    def _arguments(
+        self,
+        span: tuple[int, int],
+        examples: Indices,
+        conditions: Indices,
+        baseline: Trace,
+        sources: list[Trace],
+    ) -> tuple[Any, ...]:
+        program = self._program
+        lanes = program.place(lanes_of(self._job, examples, conditions), BY_LANE)
+        banks = [
+            trace.of(program.kept_for(number)) if run in ("donor", "edited") else None
+            for number, (run, trace) in enumerate(zip(self._runs, sources, strict=True))
+        ]
+        return np.array(span, np.int32), lanes, baseline, banks
+
+
+def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
+    """Returns the lanes that run these examples under these conditions."""
+    settings = [usage.settings(conditions, examples) for usage in job.plan.usages]
+    selections = [selection.indices[examples] for selection in job.layout.recorded]
+    return Lane(job.examples.take(examples), examples, settings, selections, conditions)
+
+
+def shared_of(job: Job) -> Shared:
+    """Puts the weights on the devices, with any means, for a run of another kind."""
+    if any(slot.run == "mean" for slot in job.program.slots):
+        plain = dataclasses.replace(job.program, metrics=None)
+        return Runner(dataclasses.replace(job, program=plain, lanes=None)).share()
+    return job.program.place(job.shared, WHOLE)
+
+
+def described(job: Job, trace: Trace | None = None) -> Shared:
+    """Returns the shapes and layouts of what `shared_of` returns, given those of a trace."""
+    found: list[Any] = [None] * len(job.program.slots)
+    for number in (n for n, slot in enumerate(job.program.slots) if slot.run == "mean"):
+        trace = trace or Runner(job).trace_shapes
+        steps, _, *shape = trace.of(job.program.kept_for(number)).shape
+        found[number] = jax.ShapeDtypeStruct((steps, *shape), np.float32)
+
+    def describe(x: Any) -> jax.ShapeDtypeStruct:
+        layout = x.sharding if mesh_of(x) else None
+        return jax.ShapeDtypeStruct(
+            x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=layout
+        )
+
+    return job.program.place(jax.tree.map(describe, job.shared._replace(means=found)), WHOLE)
