@@ -12,8 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 import interventions as iv
 from analysis import storage
 from analysis.origin import Origin
-from interventions.language.each import Each, for_each
-from interventions.sites import Causal
+from interventions.extend import Causal, Each, for_each
 
 _ARRAYS = ("encoder", "encoder_bias", "decoder", "centre")
 

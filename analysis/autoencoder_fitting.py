@@ -15,7 +15,7 @@ from analysis import geometry
 from analysis.activations import Activations
 from analysis.autoencoder import Autoencoder
 from interventions import InputError
-from interventions.settings import Settings
+from interventions.extend import Settings
 
 Batch = Float[np.ndarray, "row width"]
 

@@ -13,12 +13,18 @@ from jaxtyping import Int
 import interventions as iv
 from analysis.activations import Activations, on_disk
 from analysis.origin import Origin
-from interventions.language.by_example import subset
-from interventions.language.records import Record
-from interventions.planning.examples import Examples, is_index
-from interventions.planning.positions import Sequences, names_first_token
-from interventions.results.frame import BASELINE, TOKEN_INDEX
-from interventions.sites import require_model, step_axis
+from interventions.extend import (
+    BASELINE,
+    TOKEN_INDEX,
+    Examples,
+    Record,
+    Sequences,
+    is_index,
+    names_first_token,
+    require_model,
+    step_axis,
+    subset,
+)
 
 _EXAMPLES_IN_A_SWEEP = 64
 # These read or number other examples, so a block at a time would not be the same edit.

@@ -15,7 +15,7 @@ from analysis import measures
 from analysis.display import Plot
 from analysis.statistics import without_intervals
 from interventions import InputError, suggest
-from interventions.results.dataset import describe, swept
+from interventions.extend import describe, swept
 
 _MOST_LABELS, _LONGEST_TOKEN, _MOST_MARKED = 64, 14, 20_000
 # Of the scale's end. Paler cells read as zero with or without colour.

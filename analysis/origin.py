@@ -9,10 +9,7 @@ from typing import Any
 import pydantic_core
 
 import interventions as iv
-from interventions.language.each import Each
-from interventions.settings import Settings
-from interventions.sites import require_model
-from interventions.store.identity import Identity
+from interventions.extend import Each, Identity, Settings, require_model
 
 # Files saved by scanlens 0.1.0 name a model by a hash of all these fields, defaults included.
 _FORMER_FIELDS = {

@@ -24,7 +24,7 @@ from analysis.probes import (
     logits,
 )
 from interventions import InputError
-from interventions.settings import Settings
+from interventions.extend import Settings
 
 MOST_CLASSES = 300_000
 

@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Int
 
 from interventions import InputError
-from interventions.results.frame import BASELINE, TOKEN_INDEX
+from interventions.extend import BASELINE, TOKEN_INDEX
 
 _STEP_AXES = ("_step", "_layer")
 

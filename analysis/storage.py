@@ -9,7 +9,7 @@ import numpy as np
 
 from analysis.origin import Origin
 from interventions import InputError
-from interventions.store import sealed
+from interventions.extend import sealed
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]

@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis import measures
-from interventions.results import dataset as results
+from interventions.extend import scalar_metrics, tidy, to_rows
 
 _CHANGES = ["change", "change_low", "change_high", "corrected_low", "corrected_high"]
 _COLUMNS = ["examples", "mean", "low", "high", *_CHANGES, "reason"]
@@ -21,12 +21,12 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
 
     A dimension that was added to the result, as by `xr.concat`, becomes a column.
     """
-    result = results.tidy(result)
+    result = tidy(result)
     parts = [
-        results.flatten(result, _unedited(result, metric), _edited(result, metric))
+        to_rows(result, _unedited(result, metric), _edited(result, metric))
         .assign(metric=metric)
         .pipe(_metric_before_figures)
-        for metric in results.scalar_metrics(result)
+        for metric in scalar_metrics(result)
         if result[metric].dtype.kind in "biuf"
     ]
     if not parts:

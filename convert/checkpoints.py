@@ -14,7 +14,7 @@ from convert import huggingface, native, upstream, weights
 from convert.sources import holds_decoder, locate
 from hrm_jax import PuzzleModel, Reasoner
 from interventions import InputError, suggest
-from interventions.devices import meshes
+from interventions.extend import meshes
 from llm_jax import Decoder
 from llm_jax.config import DType
 

@@ -15,7 +15,7 @@ from convert.limits import limit
 from convert.native import DESCRIPTION
 from convert.transformers_reference import Trace
 from interventions import Tap
-from interventions.planning.job import check_number
+from interventions.extend import check_number
 from llm_jax import Decoder
 from llm_jax.batch import Batch, Text, batch
 

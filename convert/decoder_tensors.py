@@ -14,8 +14,7 @@ from convert import decoder_layouts, weights
 from convert.decoder_layouts import Tensor
 from convert.weight_files import FLOATS, Stored
 from interventions import InputError
-from interventions.devices import hosts
-from interventions.devices.meshes import Split
+from interventions.extend import Split, hosts
 from llm_jax import Config, Decoder
 
 _ALIGNMENT = 64

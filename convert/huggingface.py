@@ -11,7 +11,7 @@ from convert import decoder_config, decoder_tensors, weight_files
 from convert.decoder_config import CONFIG, read_json
 from convert.weight_files import FLOATS, SAFETENSORS
 from interventions import InputError
-from interventions.devices.meshes import Split
+from interventions.extend import Split
 from llm_jax import Decoder
 from llm_jax.vocabulary import VOCABULARY_FILES, Vocabulary
 

@@ -17,7 +17,7 @@ from convert import decoder_tensors, huggingface, weights
 from convert.weight_files import Stored
 from hrm_jax import Config, PuzzleModel
 from interventions import InputError
-from interventions.devices.meshes import Split
+from interventions.extend import Split
 from llm_jax import Decoder
 from llm_jax.vocabulary import Vocabulary
 

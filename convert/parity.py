@@ -8,7 +8,7 @@ from convert.checkpoints import PathLike, load
 from convert.sources import locate
 from hrm_jax.base import Example
 from interventions import InputError
-from interventions.planning.job import check_number
+from interventions.extend import check_number
 from llm_jax import Decoder
 from llm_jax.config import DType
 

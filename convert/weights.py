@@ -11,9 +11,7 @@ from jaxtyping import PyTree
 
 from hrm_jax import Config, PuzzleModel, build
 from interventions import InputError
-from interventions.devices import hosts
-from interventions.devices.meshes import Split
-from interventions.store.trees import digest, flatten
+from interventions.extend import Split, digest, flatten, hosts
 
 __all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten", "spread"]
 

@@ -10,9 +10,7 @@ import jax
 
 import interventions as iv
 from experiments import arguments
-from interventions.devices import meshes
-from interventions.devices.hosts import Hosts
-from interventions.devices.sizing import cpu_count_is_set
+from interventions.extend import Hosts, cpu_count_is_set, meshes
 
 # Seconds without a sign of life, after which a process counts as dead and the others stop.
 _HEARTBEAT = 60

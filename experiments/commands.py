@@ -32,7 +32,7 @@ from experiments.rhyme import command as rhyme
 from experiments.sweep import command as sweeps
 from hrm_jax import maze, sudoku, tasks
 from hrm_jax.grids import Grids
-from interventions.results.dataset import tables
+from interventions.extend import tables
 
 _CACHE_BYTES = 1_000_000_000
 

@@ -18,9 +18,7 @@ import hrm_jax
 import interventions as iv
 from convert.sources import commit as hub_commit
 from experiments import cluster
-from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
-from interventions.store.identity import without_defaults
-from interventions.store.streams import RECORDS
+from interventions.extend import CHUNKS, LOCK, RECORDS, locked, without_defaults, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

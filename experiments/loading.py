@@ -8,7 +8,7 @@ from convert import sources, weights
 from experiments import arguments, terminal
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
-from interventions.store.identity import Identity
+from interventions.extend import Identity
 from llm_jax import Decoder
 
 

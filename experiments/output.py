@@ -15,7 +15,7 @@ import xarray as xr
 from experiments import terminal
 from experiments.folders import FORMAT_VERSION
 from experiments.report import Report
-from interventions.results.frame import storable
+from interventions.extend import storable
 
 # Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[-+]?\d+)?\Z)(\s*[=+@\uff1d\uff0b\uff20\uff0d-]|[\t\r])")

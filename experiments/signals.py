@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
-    from interventions.devices.hosts import Hosts
+    from interventions.extend import Hosts
 
 # Asking the other processes makes this one wait for its devices, so it is not done every time.
 _CALLS_BETWEEN_ASKING = 10

@@ -16,7 +16,7 @@ from hrm_jax import tasks
 from hrm_jax.grids import Grids
 from hrm_jax.training import Run, Trainer, TrainState
 from interventions import InputError, suggest
-from interventions.devices.hosts import fetch
+from interventions.extend import fetch
 
 CONFIGS = Path(hrm_jax.__file__).parent / "configs"
 LOG = "log.csv"

@@ -13,10 +13,7 @@ import xarray as xr
 import analysis
 import interventions as iv
 from experiments import output, terminal
-from interventions.store import sealed
-from interventions.store.chunks import FORMAT_VERSION
-from interventions.store.folders import CHUNKS, write_whole
-from interventions.store.trees import digest
+from interventions.extend import CHUNKS, FORMAT_VERSION, digest, sealed, write_whole
 
 Fitted = TypeVar("Fitted", analysis.Probes, analysis.Autoencoder)
 

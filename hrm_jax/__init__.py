@@ -5,7 +5,7 @@ from hrm_jax.baselines import Baseline, build
 from hrm_jax.config import Config
 from hrm_jax.model import Carry, Reasoner
 from hrm_jax.viewer import watch
-from interventions.store.identity import declare_built_in
+from interventions.extend import declare_built_in
 
 __all__ = ["Baseline", "Carry", "Config", "Output", "PuzzleModel", "Reasoner", "build", "watch"]
 

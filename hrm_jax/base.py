@@ -14,7 +14,7 @@ from hrm_jax.config import Config
 from hrm_jax.layers import Hidden, linear, matrix, truncated_normal
 from hrm_jax.sites import site_table
 from interventions import InputError, Site, Tap
-from interventions.sites import Sites, overview
+from interventions.extend import Sites, overview
 
 # By the number of tokens: those of Sudoku and of mazes. Token 0 is padding.
 _MARKS = {11: "?.123456789", 6: "?# SGo"}

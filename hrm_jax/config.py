@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from interventions.settings import Settings
+from interventions.extend import Settings
 
 DType = Literal["float32", "bfloat16"]
 _ONE_PASS = {"H_cycles": 1, "L_cycles": 1, "steps": 1}

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from hrm_jax.base import Output
-from interventions.store.functions import known_as
+from interventions.extend import known_as
 
 MOST_PUZZLES = 10_000_000
 

@@ -14,7 +14,7 @@ from hrm_jax import maze
 from hrm_jax.grids import Grids
 from hrm_jax.sudoku.scoring import in_violation
 from interventions import InputError
-from interventions.results.dataset import describe, swept
+from interventions.extend import describe, swept
 
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader("hrm_jax"), autoescape=True)
 _MOST_CELLS = 3_000_000

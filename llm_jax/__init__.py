@@ -1,6 +1,6 @@
 """One decoder for GPT-2, Pythia, Llama, Qwen and Gemma, with prompts, patching and generation."""
 
-from interventions.store.identity import declare_built_in
+from interventions.extend import declare_built_in
 from llm_jax.config import Config
 from llm_jax.generation import generate
 from llm_jax.model import Decoder, Output

@@ -9,9 +9,7 @@ import numpy as np
 import xarray as xr
 
 import interventions as iv
-from interventions.language.each import Each
-from interventions.language.edits import Term
-from interventions.planning.positions import Positions
+from interventions.extend import Each, Positions, Term
 from llm_jax.encoder import Encoded, Encoder
 from llm_jax.model import Decoder
 from llm_jax.pairs import Pair

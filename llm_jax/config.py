@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from interventions.settings import Settings
+from interventions.extend import Settings
 from llm_jax.families import FEATURES, Family, Features
 
 DType = Literal["float32", "bfloat16", "float16"]

@@ -12,9 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from interventions.running.forward import Forward, from_banks
-from interventions.running.program import BY_LANE, WHOLE, Lane, Program, Shared
-from interventions.tap import Window
+from interventions.extend import BY_LANE, WHOLE, Forward, Lane, Program, Shared, Window, from_banks
 from llm_jax.batch import Batch
 from llm_jax.sampling import Sampler
 

@@ -12,11 +12,16 @@ import xarray as xr
 from jaxtyping import Bool
 
 from interventions import Edit, InputError
-from interventions.planning.job import Job, check_number, prepare
-from interventions.running.driver import Progress, drive
-from interventions.sites import require_model
-from interventions.store import Out
-from interventions.store.trees import digest
+from interventions.extend import (
+    Job,
+    Out,
+    Progress,
+    check_number,
+    digest,
+    drive,
+    prepare,
+    require_model,
+)
 from llm_jax.batch import Text
 from llm_jax.model import Decoder
 from llm_jax.prompts import Prompt, Prompts, encode

@@ -17,7 +17,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from interventions import InputError, Site, Tap
-from interventions.sites import Sites, overview
+from interventions.extend import Sites, overview
 from llm_jax import rope
 from llm_jax.batch import Batch
 from llm_jax.config import Config

@@ -8,8 +8,7 @@ import numpy as np
 import xarray as xr
 
 import interventions as iv
-from interventions.language.each import Each
-from interventions.planning.positions import Positions
+from interventions.extend import Each, Positions
 from llm_jax.alignment import Direction, Paired, pair_up
 from llm_jax.encoder import Encoder
 from llm_jax.model import Decoder

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from interventions import InputError
-from interventions.store.functions import known_as
+from interventions.extend import known_as
 from llm_jax.batch import Batch, Target
 from llm_jax.model import Output
 

@@ -9,10 +9,16 @@ import numpy as np
 from jaxtyping import Bool
 
 from interventions import Labelled
-from interventions.devices.sizing import size_in_bytes
-from interventions.planning.job import Job
-from interventions.running.program import BY_LANE, UNEDITED, Rows, Scores
-from interventions.running.rows.worker import lanes_of, shared_of
+from interventions.extend import (
+    BY_LANE,
+    UNEDITED,
+    Job,
+    Rows,
+    Scores,
+    lanes_of,
+    shared_of,
+    size_in_bytes,
+)
 from llm_jax.decoding import Request, Written, decode, prefill
 from llm_jax.sampling import Sampler
 

@@ -16,10 +16,7 @@ from experiments import arguments, cluster, flags, folders, loading, output, ter
 from experiments.sweep import inputs, report
 from experiments.sweep.spec import Spec
 from hrm_jax.grids import Grids
-from interventions.devices import budget
-from interventions.planning.costs import Estimate
-from interventions.results.dataset import tables
-from interventions.store.folders import CHUNKS
+from interventions.extend import CHUNKS, Estimate, budget, tables
 from llm_jax import alignment
 
 _FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out", "fields")

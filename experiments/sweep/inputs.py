@@ -12,7 +12,7 @@ from experiments.flags import FlagError
 from experiments.sweep.spec import Spec
 from experiments.sweep.tables import Reader
 from hrm_jax import tasks
-from interventions.store.trees import digest
+from interventions.extend import digest
 from llm_jax import alignment, pairs
 from llm_jax.encoder import Encoder
 

@@ -11,7 +11,7 @@ from experiments import patching_report, solve
 from experiments.report import CORRECTED, Report, Section, without_intervals
 from hrm_jax.grids import Grids
 from interventions import InputError
-from interventions.results.dataset import describe
+from interventions.extend import describe
 from llm_jax.alignment import prompt_names
 
 _STRONGEST, _MOST_PLOTS, _MOST_PLOTTED = 10, 3, 20_000

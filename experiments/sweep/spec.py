@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 from experiments import flags
-from interventions.settings import Settings
+from interventions.extend import Settings
 from llm_jax.alignment import Direction
 from llm_jax.config import DType
 

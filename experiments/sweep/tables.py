@@ -12,7 +12,7 @@ import interventions as iv
 import llm_jax
 from experiments import flags
 from hrm_jax.files import mapped_array
-from interventions.language.records import Record
+from interventions.extend import Record
 
 # Each edit's own keys, and those that it cannot do without.
 _EDITS: dict[str, tuple[str, ...]] = {

@@ -11,7 +11,7 @@ from hrm_jax.grids import MOST_PUZZLES
 from hrm_jax.maze.mazes import Mazes
 from hrm_jax.maze.paths import END, OPEN, START, WALL, Maze, graph, solve
 from interventions import InputError
-from interventions.planning.job import check_number
+from interventions.extend import check_number
 
 LONGEST_SIDE = 100
 # Near the share at which the open cells fall apart, where paths are longest.

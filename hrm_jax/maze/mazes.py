@@ -12,7 +12,7 @@ from hrm_jax.base import Output
 from hrm_jax.grids import Grids, share_right
 from hrm_jax.maze.paths import END, OPEN, PATH, START
 from interventions import Labelled
-from interventions.store.functions import known_as
+from interventions.extend import known_as
 
 
 @known_as("maze")

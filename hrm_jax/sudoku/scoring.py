@@ -9,7 +9,7 @@ from hrm_jax.base import Output
 from hrm_jax.grids import Grids, share_right
 from hrm_jax.sudoku.board import UNITS, UNITS_OF_CELL
 from interventions import Labelled
-from interventions.store.functions import known_as
+from interventions.extend import known_as
 
 
 def answer(output: Output) -> Int[Array, "81"]:

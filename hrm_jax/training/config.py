@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from hrm_jax.config import Config
-from interventions.settings import Settings
+from interventions.extend import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

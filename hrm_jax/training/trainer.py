@@ -21,7 +21,7 @@ from hrm_jax.training.losses import Batch, supervise
 from hrm_jax.training.optimizers import schedule, sign_sgd_rows, weight_optimizer
 from hrm_jax.training.start import attend_to_units
 from interventions import InputError
-from interventions.devices import hosts
+from interventions.extend import hosts
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("slot")
 

@@ -208,13 +208,13 @@ def _table(whole: xr.Dataset, part: xr.Dataset) -> pd.DataFrame:
     """Returns the unedited rows of a result, and the edited rows of a part of it."""
     if not (metrics := scalar_metrics(whole)):
         return pd.DataFrame(columns=["example", "edit", "site"])
-    rows = flatten(part, xr.Dataset({n: whole[BASELINE + n] for n in metrics}), part[metrics])
+    rows = to_rows(part, xr.Dataset({n: whole[BASELINE + n] for n in metrics}), part[metrics])
     # Joining results of different sizes pads them with NaN.
     joined = set(swept(whole)) & set(whole[BASELINE + metrics[0]].dims)
     return rows.dropna(how="all", subset=metrics, ignore_index=True) if joined else rows
 
 
-def flatten(result: xr.Dataset, unedited: xr.Dataset, edited: xr.Dataset) -> pd.DataFrame:
+def to_rows(result: xr.Dataset, unedited: xr.Dataset, edited: xr.Dataset) -> pd.DataFrame:
     """Returns the rows of `unedited`, as edit "none", then those of `edited` with their labels.
 
     The two have the same variables, over some of the dimensions of `result`.

@@ -15,7 +15,7 @@ from experiments.cli import main
 from experiments.hrm import command, protocol, targets
 from experiments.report import Report
 from hrm_jax import sudoku
-from interventions.running.rows import worker as runner
+from interventions.running.rows import worker
 from tests.support import DATA
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
@@ -182,10 +182,10 @@ def test_a_study_that_is_run_again_computes_no_chunk_and_fits_nothing(whole, mon
     def refuse(*arguments, **options):
         raise AssertionError("This was done before.")
 
-    launch, before = runner.Runner.launch, rows_of(whole / "sae")
+    launch, before = worker.Runner.launch, rows_of(whole / "sae")
     # Activations are not kept, so their unedited run is the one thing that is done again.
     monkeypatch.setattr(
-        runner.Runner,
+        worker.Runner,
         "launch",
         lambda self, todo: refuse() if self._program.slots else launch(self, todo),
     )

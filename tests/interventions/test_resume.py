@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 
 import interventions as iv
-from interventions.running.rows import worker as runner
+from interventions.running.rows import worker
 from interventions.store import chunks, journal
 from tests.support import Stop, stop_after, toy, toy_by_hand, toy_metrics, toy_sweep
 
@@ -40,7 +40,7 @@ def every_chunk_is_committed(monkeypatch):
 @pytest.fixture
 def launched(monkeypatch):
     """Grows by the (example, condition) of each edited row that is sent to a device."""
-    rows, lanes_of = [], runner.lanes_of
+    rows, lanes_of = [], worker.lanes_of
 
     def spy(job, examples, conditions):
         rows.extend(
@@ -48,7 +48,7 @@ def launched(monkeypatch):
         )
         return lanes_of(job, examples, conditions)
 
-    monkeypatch.setattr(runner, "lanes_of", spy)
+    monkeypatch.setattr(worker, "lanes_of", spy)
     return rows
 
 
@@ -219,7 +219,7 @@ def test_no_effect_is_measured_against_a_baseline_that_rounded_differently(tmp_p
     null = functools.partial(toy_sweep, iv.add("h", np.zeros(4), step=iv.each), examples=16)
     with pytest.raises(Stop):
         null(out=tmp_path, progress=stop_after(9))
-    run_chunk = runner.run_chunk
+    run_chunk = worker.run_chunk
 
     def on_another_machine(*arguments):
         trace, scores = run_chunk(*arguments)
@@ -227,7 +227,7 @@ def test_no_effect_is_measured_against_a_baseline_that_rounded_differently(tmp_p
 
     on_another_machine.eval_shape = run_chunk.eval_shape
     first = null()
-    monkeypatch.setattr(runner, "run_chunk", on_another_machine)
+    monkeypatch.setattr(worker, "run_chunk", on_another_machine)
     with pytest.warns(UserWarning, match="16 rows are computed again"):
         result = null(out=tmp_path)
     assert (result.y == result.baseline_y).all()
@@ -270,7 +270,7 @@ def test_a_merge_refuses_gaps_overlaps_and_strangers(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*round differently")
 def test_chunks_shrink_when_a_device_runs_out_of_memory(whole, tmp_path, monkeypatch):
-    run_chunk, calls = runner.run_chunk, []
+    run_chunk, calls = worker.run_chunk, []
 
     def cramped(program, shared, span, lanes, *rest):
         calls.append(len(lanes.index))
@@ -279,7 +279,7 @@ def test_chunks_shrink_when_a_device_runs_out_of_memory(whole, tmp_path, monkeyp
         return run_chunk(program, shared, span, lanes, *rest)
 
     cramped.eval_shape, room = run_chunk.eval_shape, 8
-    monkeypatch.setattr(runner, "run_chunk", cramped)
+    monkeypatch.setattr(worker, "run_chunk", cramped)
     with pytest.warns(UserWarning, match="smaller chunks"):
         interrupted(tmp_path, 9, lanes=4)
     calls.clear()
@@ -306,7 +306,7 @@ def test_records_stream_to_zarr_and_are_read_only_where_indexed(tmp_path):
 
 
 def test_sweeps_that_cannot_fit_are_refused_before_they_are_planned(tmp_path, monkeypatch):
-    monkeypatch.setattr("interventions.planning.job.plan", planning_nothing(iv.job.plan))
+    monkeypatch.setattr("interventions.planning.job.plan", planning_nothing(iv.planning.job.plan))
     grid = iv.noise("h", scale=iv.each(range(1000)), sample=iv.each(range(900)))
     with pytest.raises(iv.InputError, match="results would take"):
         toy_sweep(grid, examples=100_000)

@@ -12,7 +12,7 @@ import pytest
 
 import interventions as iv
 from interventions.results import dataset as results
-from interventions.running.rows import worker as runner
+from interventions.running.rows import worker
 from tests.support import collectives, toy, toy_by_hand, toy_metrics, toy_sweep
 
 X = toy()[1]
@@ -64,14 +64,14 @@ def test_a_sweep_compiles_once_and_other_values_need_no_more(compilations):
 
 
 def test_devices_exchange_nothing_and_reuse_their_buffers(monkeypatch):
-    programs, run_chunk = [], runner.run_chunk
+    programs, run_chunk = [], worker.run_chunk
 
     def spy(*arguments):
         programs[:] = programs or [run_chunk.lower(*arguments).compile().as_text()]
         return run_chunk(*arguments)
 
     spy.eval_shape = run_chunk.eval_shape
-    monkeypatch.setattr(runner, "run_chunk", spy)
+    monkeypatch.setattr(worker, "run_chunk", spy)
     assert toy_sweep([iv.resample("h"), iv.mean("pre")], halt=True).devices == "4 x cpu"
     # The carry and the output take over the buffers of the spare trace.
     assert programs[0].partition("\n")[0].count("-alias)") >= 2

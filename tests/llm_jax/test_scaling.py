@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 import xarray as xr
-from interventions.packed import runner as packed
 
 import convert
 import interventions as iv
@@ -15,6 +14,7 @@ from benchmarks.shapes import SHAPES
 from convert import weights
 from interventions import attention
 from interventions.devices import meshes
+from interventions.running.packs import worker as packed
 from interventions.store import journal
 from tests import decoders
 from tests.support import Stop, collectives, stop_after

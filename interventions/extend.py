@@ -1,0 +1,112 @@
+"""What models, studies and new kinds of run may use of the engine, beyond its public names.
+
+No other package imports any other module of `interventions`, and `make lint` holds them to that.
+These names may change between releases.
+"""
+
+from interventions.devices import budget, hosts, meshes
+from interventions.devices.hosts import Hosts, fetch
+from interventions.devices.meshes import Split
+from interventions.devices.sizing import cpu_count_is_set, size_in_bytes
+from interventions.language.by_example import subset
+from interventions.language.each import Each, for_each
+from interventions.language.edits import Term
+from interventions.language.records import Record
+from interventions.planning.costs import Estimate
+from interventions.planning.examples import Examples, is_index
+from interventions.planning.job import Job, check_number, prepare
+from interventions.planning.positions import Positions, Sequences, names_first_token
+from interventions.results.dataset import describe, scalar_metrics, swept, tables, tidy, to_rows
+from interventions.results.frame import BASELINE, TOKEN_INDEX, storable
+from interventions.running.driver import Progress, drive
+from interventions.running.forward import Forward, from_banks
+from interventions.running.program import (
+    BY_LANE,
+    UNEDITED,
+    WHOLE,
+    Lane,
+    Program,
+    Rows,
+    Scores,
+    Shared,
+)
+from interventions.running.rows.worker import lanes_of, shared_of
+from interventions.settings import Settings
+from interventions.sites import Causal, Sites, overview, require_model, step_axis
+from interventions.store import Out, sealed
+from interventions.store.chunks import FORMAT_VERSION
+from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
+from interventions.store.functions import known_as
+from interventions.store.identity import Identity, declare_built_in, without_defaults
+from interventions.store.streams import RECORDS
+from interventions.store.trees import digest, flatten
+from interventions.tap import Window
+
+__all__ = [
+    "BASELINE",
+    "BY_LANE",
+    "CHUNKS",
+    "FORMAT_VERSION",
+    "LOCK",
+    "RECORDS",
+    "TOKEN_INDEX",
+    "UNEDITED",
+    "WHOLE",
+    "Causal",
+    "Each",
+    "Estimate",
+    "Examples",
+    "Forward",
+    "Hosts",
+    "Identity",
+    "Job",
+    "Lane",
+    "Out",
+    "Positions",
+    "Program",
+    "Progress",
+    "Record",
+    "Rows",
+    "Scores",
+    "Sequences",
+    "Settings",
+    "Shared",
+    "Sites",
+    "Split",
+    "Term",
+    "Window",
+    "budget",
+    "check_number",
+    "cpu_count_is_set",
+    "declare_built_in",
+    "describe",
+    "digest",
+    "drive",
+    "fetch",
+    "flatten",
+    "for_each",
+    "from_banks",
+    "hosts",
+    "is_index",
+    "known_as",
+    "lanes_of",
+    "locked",
+    "meshes",
+    "names_first_token",
+    "overview",
+    "prepare",
+    "require_model",
+    "scalar_metrics",
+    "sealed",
+    "shared_of",
+    "size_in_bytes",
+    "step_axis",
+    "storable",
+    "subset",
+    "swept",
+    "tables",
+    "tidy",
+    "to_rows",
+    "without_defaults",
+    "write_whole",
+]
