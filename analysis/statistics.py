@@ -28,6 +28,10 @@ FEWEST_DIFFERING = 5
 # Each value that differs, after the first two, shrinks by this the change that a row may have
 # missed. It is the chance that one draw misses a kind of example that makes up a fifth of all.
 _MISSED = 0.8
+# With fewer examples than this, an unbounded metric's tails are taken to be longer than they look.
+_SHOWS_THE_TAILS = 96
+# A divergence can span orders of magnitude, and fewer values than this in all do not bound it.
+_FEWEST_OF_A_DISTANCE = 32
 # Values are tied if they differ by this share of their size, or by this share of a known range.
 _ROUNDING, _NEGLIGIBLE = 1e-6, 1e-3
 
@@ -140,14 +144,26 @@ def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
 
     That is at its least and greatest values, or further out if few of its values differ: a row
     of ties may have missed a change as large as the range allows or, if no range is known, as
-    large as any row shows. Each value that differs makes that less likely.
+    large as any row shows. Each value that differs makes that less likely. With no range, a small
+    sample may also have missed its own tails.
     """
     if math.isfinite(within[1] - within[0]):
         down, up = rows.doubt * np.abs([rows.median - end for end in within])
     else:
-        down = up = _borrowed(rows)
+        down, up = (np.maximum(_borrowed(rows), _beyond(rows, within, side)) for side in (-1, 1))
     lowest, highest = np.clip([rows.median - down, rows.median + up], *within)
     return np.array([np.minimum(lowest, rows.least), np.maximum(highest, rows.most)])
+
+
+def _beyond(rows: _Rows, within: Range, side: int) -> Float[np.ndarray, "*batch"]:
+    """Returns how far a small sample's tail on one side may reach, by its own largest deviation."""
+    factor = np.maximum(_SHOWS_THE_TAILS / rows.count - 1, 0)
+    if math.isfinite(within[side > 0]):
+        factor = 0 * factor
+    elif not math.isfinite(within[side < 0]):
+        # A distance, which has one end, is skewed by nature. A signed value is far less so.
+        factor = np.sqrt(factor)
+    return factor * np.maximum(rows.most - rows.median, rows.median - rows.least)
 
 
 def _borrowed(rows: _Rows) -> Float[np.ndarray, "*batch"]:
@@ -191,12 +207,16 @@ def _reasons(rows: _Rows, within: Range) -> dict[str, Bool[np.ndarray, "*batch"]
         and differing < FEWEST_DIFFERING
         and differing <= rows.count.sum() / 2
     )
+    is_distance = math.isfinite(within[0]) and not math.isfinite(within[1])
     return {
         "no example has a value": rows.count == 0,
         "there is only one example": rows.count == 1,
         "some values are infinite": ~np.isfinite(rows.mean),
         "every example has the same value": no_scale & (rows.differing == 0),
         "too few examples differ from the rest": no_scale & (rows.differing > 0),
+        "there are too few examples for so skewed a metric": (
+            (rows.count > 0) & is_distance & (rows.count.sum() < _FEWEST_OF_A_DISTANCE)
+        ),
     }
 
 

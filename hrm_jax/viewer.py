@@ -49,6 +49,8 @@ def watch(result: xr.Dataset, puzzles: Grids) -> View:
         raise InputError("watch needs each step's answer. Sweep puzzles with by_step=True.")
     result = result if "example" in result.dims else result.expand_dims("example")
     examples, grid = result.example.values, swept(result)
+    if joined := set(grid) & set(result.baseline_answer_by_step.dims):
+        raise InputError(f"watch shows one model. Select along {', '.join(joined)} first.")
     if not isinstance(puzzles, Grids) or examples.max() >= len(puzzles):
         raise InputError("Give watch all the puzzles that the sweep ran on.")
     if result.answer_by_step.size > _MOST_CELLS:

@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import analysis
 import convert
@@ -90,6 +91,8 @@ def test_boards_step_and_mark_givens_violations_and_changes(browse):
         assert marked(edited, kind) == np.flatnonzero(cells).tolist() != []
     with pytest.raises(iv.InputError, match="not the puzzles"):
         hrm_jax.watch(result, puzzles[[1, 0]])
+    with pytest.raises(iv.InputError, match="Select along model first"):
+        hrm_jax.watch(xr.concat([result, result], "model"), puzzles)
 
 
 def test_a_maze_is_drawn_too(browse):

@@ -19,14 +19,14 @@ def holds(found, truth):
 
 def test_each_end_is_students_with_pseudo_examples_at_the_extreme():
     # At this rate there are exactly two, which can really be added.
-    rate, x = 2 * scipy.stats.norm.sf(2), np.random.default_rng(0).exponential(size=30)
+    rate, x = 2 * scipy.stats.norm.sf(2), np.random.default_rng(0).exponential(size=100)
     found = statistics.estimate_mean(x, UNBOUNDED, rate).estimate
     for end, extreme, quantile in (
         (found.low, x.min(), rate / 2),
         (found.high, x.max(), 1 - rate / 2),
     ):
         more = np.append(x, [extreme] * 2)
-        student = scipy.stats.t(29, more.mean(), more.std(ddof=1) / np.sqrt(30))
+        student = scipy.stats.t(99, more.mean(), more.std(ddof=1) / np.sqrt(100))
         assert end == pytest.approx(student.ppf(quantile))
     assert found.mean == pytest.approx(x.mean())
 
@@ -50,6 +50,8 @@ def test_a_yes_or_no_share_gets_the_exact_interval(yes):
         ("cell_accuracy", SHARE),
         ("change in logit_diff", UNBOUNDED),
         ("change in kl", (0, np.inf)),
+        ("GPT-2's change in logit_diff", UNBOUNDED),
+        ("GPT-2's change in kl", (-1e-6, np.inf)),
     ],
 )
 def test_intervals_cover_in_samples_from_real_sweeps(name, within, size):
@@ -64,6 +66,19 @@ def test_intervals_cover_in_samples_from_real_sweeps(name, within, size):
         normal = 2 * 1.96 * np.std(samples, -1, ddof=1) / np.sqrt(size)
         widths = np.array([found.high - found.low for found in alone])
         assert np.median(widths[normal > 0] / normal[normal > 0]) <= 1.5
+
+
+@pytest.mark.parametrize("size", [8, 32])
+@pytest.mark.parametrize("name", ["change in logit_diff", "change in kl"])
+def test_so_does_a_condition_alone_unless_its_interval_is_withheld(name, size):
+    within, rng = (0, np.inf) if "kl" in name else UNBOUNDED, np.random.default_rng(0)
+    for population in POPULATIONS[name].astype(float):
+        found = [
+            analysis.mean_interval(x, within=within) for x in rng.choice(population, (300, size))
+        ]
+        _, low, high = np.array(found).T
+        assert ((low > population.mean()) | (high < population.mean())).mean() <= 0.08
+        assert np.isnan(low).all() == ((name, size) == ("change in kl", 8))
 
 
 @pytest.mark.parametrize("size", [8, 32, 96])

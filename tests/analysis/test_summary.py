@@ -30,9 +30,9 @@ def made(**arrays):
 
 def test_changes_are_paired():
     rng = np.random.default_rng(0)
-    before = rng.normal(0, 100, 30)
+    before = rng.normal(0, 200, 100)
     summary = analysis.summarise(
-        made(x=before[:, None] + rng.normal(5, 1, (30, 2)), baseline_x=before)
+        made(x=before[:, None] + rng.normal(5, 1, (100, 2)), baseline_x=before)
     )
     assert summary.edit.tolist() == ["none", "patch", "patch"]
     assert (summary.high - summary.low > 50).all()
