@@ -132,6 +132,7 @@ def estimate_mean(
     lowest, highest = _extremes(rows, within)
     low = _end(rows, lowest, -1, error_rate)
     high = _end(rows, highest, +1, error_rate)
+    low, high = _with_tails(low, high, rows, within, error_rate)
     if rows.yes_or_no.any():
         low, high = np.where(
             rows.yes_or_no, _clopper_pearson(rows, within, error_rate), (low, high)
@@ -144,26 +145,35 @@ def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
 
     That is at its least and greatest values, or further out if few of its values differ: a row
     of ties may have missed a change as large as the range allows or, if no range is known, as
-    large as any row shows. Each value that differs makes that less likely. With no range, a small
-    sample may also have missed its own tails.
+    large as any row shows. Each value that differs makes that less likely.
     """
     if math.isfinite(within[1] - within[0]):
         down, up = rows.doubt * np.abs([rows.median - end for end in within])
     else:
-        down, up = (np.maximum(_borrowed(rows), _beyond(rows, within, side)) for side in (-1, 1))
+        down = up = _borrowed(rows)
     lowest, highest = np.clip([rows.median - down, rows.median + up], *within)
     return np.array([np.minimum(lowest, rows.least), np.maximum(highest, rows.most)])
 
 
-def _beyond(rows: _Rows, within: Range, side: int) -> Float[np.ndarray, "*batch"]:
-    """Returns how far a small sample's tail on one side may reach, by its own largest deviation."""
-    factor = np.maximum(_SHOWS_THE_TAILS / rows.count - 1, 0)
-    if math.isfinite(within[side > 0]):
-        factor = 0 * factor
-    elif not math.isfinite(within[side < 0]):
-        # A distance, which has one end, is skewed by nature. A signed value is far less so.
-        factor = np.sqrt(factor)
-    return factor * np.maximum(rows.most - rows.median, rows.median - rows.least)
+def _with_tails(
+    low: Float[np.ndarray, "*batch"],
+    high: Float[np.ndarray, "*batch"],
+    rows: _Rows,
+    within: Range,
+    error_rate: float,
+) -> tuple[Float[np.ndarray, "*batch"], Float[np.ndarray, "*batch"]]:
+    """Widens the ends that have no bound, for the tails that a small sample may have missed."""
+    factor, rate = np.maximum(_SHOWS_THE_TAILS / rows.count - 1, 0), error_rate
+    if not any(map(math.isfinite, within)):
+        # A signed value is far less skewed than a distance. Its corrected interval has more
+        # pseudo-examples already, and correcting this too would hide most real effects.
+        factor, rate = np.sqrt(factor), max(error_rate, ERROR_RATE)
+    reach = factor * np.maximum(rows.most - rows.median, rows.median - rows.least)
+    if math.isinf(within[0]):
+        low = np.minimum(low, _end(rows, np.minimum(rows.median - reach, rows.least), -1, rate))
+    if math.isinf(within[1]):
+        high = np.maximum(high, _end(rows, np.maximum(rows.median + reach, rows.most), +1, rate))
+    return low, high
 
 
 def _borrowed(rows: _Rows) -> Float[np.ndarray, "*batch"]:
@@ -256,8 +266,10 @@ def estimate_ratio(
     errors = _Rows.of(residual, UNBOUNDED)
     # A change that the numerator may have missed would be in the residual too.
     (lowest, highest), missed = _extremes(errors, UNBOUNDED), _borrowed(above)
-    down = -_end(errors, np.minimum(lowest, -missed), -1, error_rate)
-    up = _end(errors, np.maximum(highest, missed), +1, error_rate)
+    low = _end(errors, np.minimum(lowest, -missed), -1, error_rate)
+    high = _end(errors, np.maximum(highest, missed), +1, error_rate)
+    low, up = _with_tails(low, high, errors, UNBOUNDED, error_rate)
+    down = -low
     margin = below.mean - _end(below, below.least, -1, error_rate)
     products = np.nansum(residual * (denominator - below.mean[..., None]), -1)
     correlation = np.nan_to_num(products / np.sqrt(errors.squares * below.squares)).clip(-1, 1)

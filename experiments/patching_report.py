@@ -125,7 +125,8 @@ def _certainty(cells: pd.DataFrame, pairs: int) -> str:
         return without_intervals(cells)
     clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())
     text = (
-        f"{clear:,} of {len(cells):,} cells differ from 0 over {pairs:,} pairs, after correction."
+        f"Over {pairs:,} pairs, {clear:,} of {len(cells):,} cells clearly differ from 0 after "
+        "correction. More pairs may show more."
     )
     text = f"{text} {without_intervals(cells)}".strip()
     if (fewest := cells.examples.min()) < pairs:
