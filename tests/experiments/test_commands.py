@@ -65,7 +65,7 @@ def test_the_demo_writes_upstreams_numbers_in_every_file(tmp_path, capsys):
     change = (last - rows.query("edit == 'none'").cell_accuracy).mean()
     summary = pd.read_csv("out/summary.csv", **text)
     row = summary.query("site == 'z_H' and step == '15' and metric == 'cell_accuracy'").iloc[0]
-    assert row.change_low < row.change == pytest.approx(change, abs=1e-6)
+    assert float(row.change_low) < row.change == pytest.approx(change, abs=1e-6)
     stored = xr.load_dataset("out/results.nc")
     np.testing.assert_allclose(stored.cell_accuracy.sel(site="z_H", step="15"), last, atol=1e-6)
 
