@@ -2,13 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-core parity lint benchmark
+.PHONY: demo test test-all test-core parity lint benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/scanlens demo
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Compiling is most of the tests' time. XLA's older code generator halves it, if XLA still has it.
+OLDER := --xla_cpu_use_fusion_emitters=false
+IF_KNOWN = $(shell XLA_FLAGS=$(OLDER) $(BIN)/python -c 'import jax; jax.devices("cpu")' >/dev/null 2>&1 && echo $(OLDER))
+
+# The unit and property tests.
 test: $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 XLA_FLAGS='--xla_backend_optimization_level=0 $(IF_KNOWN)' $(PYTEST) -m 'not slow'
+
+# Those, and then the studies, the manual, the notebooks, real models and killed processes.
+test-all: test
+	OMP_NUM_THREADS=1 XLA_FLAGS=--xla_backend_optimization_level=1 $(PYTEST) -m slow
 
 # The quick tests that depend most on the version of JAX. They need no torch.
 test-core: $(VENV)/.test

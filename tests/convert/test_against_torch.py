@@ -28,6 +28,7 @@ def test_the_pytorch_version_matches_upstream(name):
             np.testing.assert_allclose(found, expected[quantity][step], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_released_size_matches_pytorch_at_every_step(tmp_path, puzzles):
     model = Reasoner(Config(), nnx.Rngs(0))
     rng = np.random.default_rng(0)

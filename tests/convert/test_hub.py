@@ -82,6 +82,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body * (self.command == "GET"))
 
 
+@pytest.mark.slow
 def test_hub_ids_and_revisions_load_without_torch_and_then_from_the_cache(tmp_path, llama_folder):
     def load(*names):
         own = {

@@ -115,6 +115,7 @@ def history(puzzles):
     return trainer, states, logs
 
 
+@pytest.mark.slow
 def test_the_loss_falls(history):
     _, _, logs = history
     assert logs[-1]["token_loss"] < 0.85 * logs[0]["token_loss"]
@@ -161,6 +162,7 @@ def test_the_saved_model_averages_weights_but_not_the_table_or_the_start(history
     np.testing.assert_allclose(abs(models[1]["puzzle_table"]), 1e-2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_devices_and_microbatches_do_not_change_the_run(history, puzzles):
     _, states, logs = history
     trainer = Trainer(tiny_run(objective={"exploration": 0}, microbatch=1), puzzles, jax.devices())

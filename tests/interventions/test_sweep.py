@@ -181,6 +181,7 @@ def test_lanes_shrink_to_fit_memory(monkeypatch):
         lanes(100)
 
 
+@pytest.mark.slow
 def test_use_cpu_cores_makes_a_device_of_each_core_unless_jax_has_started():
     def devices(script):
         script = f"import jax, interventions as iv; {script}; print(jax.device_count('cpu'))"

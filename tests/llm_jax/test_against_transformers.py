@@ -109,6 +109,7 @@ def test_shards_that_torch_saved_load_as_safetensors_do(tmp_path):
     assert convert.verify(tmp_path, length=8).ok.all()
 
 
+@pytest.mark.slow
 def test_smollm2_matches_in_logits_and_greedy_text(smol):
     folder = smol.vocabulary.folder
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
@@ -128,6 +129,7 @@ def test_smollm2_matches_in_logits_and_greedy_text(smol):
         assert written.text[example, 0] == tokenizer.decode(new, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_smollm2_reproduces_the_reference_grid(smol):
     grid = json.loads((DATA / "ioi-grid.json").read_text())
     result = llm_jax.patch(smol, [llm_jax.Pair(*(grid[name] for name in llm_jax.Pair._fields))])
