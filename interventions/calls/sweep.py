@@ -13,11 +13,11 @@ from interventions import attention
 from interventions.devices import budget
 from interventions.devices.meshes import bytes_on_a_device
 from interventions.errors import InputError
-from interventions.language import records
 from interventions.language.edits import Edit
 from interventions.language.records import Metrics, Record, Recording
 from interventions.planning.costs import Estimate, step_flops
 from interventions.planning.job import Job, prepare
+from interventions.planning.recordings import resolve
 from interventions.results.frame import Frame
 from interventions.running.driver import Progress, drive
 from interventions.running.packs.worker import PackedRunner, can_pack
@@ -168,7 +168,7 @@ def _job(
         raise InputError(f"record takes a site, a record(...), or a list of those; not {record!r}.")
     job = prepare(model, data, edits, admit=admit if edits else None, **options)
     requests = [record] if isinstance(record, str | Record) else record
-    recordings = tuple(records.resolve(request, job.layout, job.references) for request in requests)
+    recordings = tuple(resolve(request, job.layout, job.references) for request in requests)
     own, reference = getattr(data, "metrics", None), options.get("reference")
     if not (metrics or own or recordings):
         raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
