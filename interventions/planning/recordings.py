@@ -36,7 +36,8 @@ def resolve(
             ragged[axis] = layout.keep(selection)
             counts[axis] = _counts(selection, layout.examples.count, references)
             indices = tuple(range(counts[axis].max()))
-            single |= (callable(selector) or isinstance(selector, PerExample)) and len(indices) == 1
+            if (callable(selector) or isinstance(selector, PerExample)) and len(indices) == 1:
+                single = axis not in request.mean
             labels = _labels(selector, len(indices))
         else:
             indices = labels = tuple(layout.indices(request.site, axis, selector).tolist())

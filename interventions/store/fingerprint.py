@@ -96,6 +96,8 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
         yield slot.site, slot.rank, type(op).__name__, slot.leaves, slot.run
         yield keep and (keep.site, keep.mean)
         yield from slot.joint
+        if keep and keep.first_and_rest:
+            yield "first and rest"
         if slot.source and (over := slot.source.over):
             yield over.start, over.stop
         yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")

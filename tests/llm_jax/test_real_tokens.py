@@ -42,6 +42,7 @@ def recorded(llama, prompts):
         iv.record(**z, name="named", position=slice(0, None), mean="position"),
         iv.record(**z, name="last", fn=lambda x: x[-1, 0]),
         iv.record(**z, name="spread", head=0, fn=lambda x: x - x.mean(0)),
+        iv.record(**z, name="one", position=iv.per_example([1, 4, 0, 2]), mean="position"),
         iv.record(**z, name="at_end", position=-1),
         iv.record("pattern", layer=1, head=0),
         iv.record(
@@ -71,6 +72,7 @@ def test_a_record_holds_the_prompt_alone(recorded, alone, prompts):
 def test_a_mean_over_positions_has_the_first_token_only_if_named_or_alone(recorded, alone):
     for example, z in enumerate(alone[0]):
         np.testing.assert_allclose(recorded.pooled[example], z[len(z) > 1 :].mean(0), atol=1e-5)
+        np.testing.assert_allclose(recorded.one[example], z[[1, 4, 0, 2][example]], atol=1e-5)
         np.testing.assert_allclose(recorded.named[example], z.mean(0), atol=1e-5)
 
 
