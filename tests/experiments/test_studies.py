@@ -16,7 +16,7 @@ from experiments.hrm import command, protocol, targets
 from experiments.report import Report
 from hrm_jax import sudoku
 from interventions.running.rows import worker
-from tests.support import DATA
+from tests.support import DATA, assert_each_condition_matches
 
 MODEL, PUZZLES = DATA / "hrm-trained", DATA / "hrm-trained" / "puzzles.csv"
 FILES = {"manifest.json", "report.html", "results.csv", "results.nc", "summary.csv", "verdicts.csv"}
@@ -75,11 +75,8 @@ def test_the_studies_give_upstreams_numbers(whole, name, edit):
     ours = rows_of(whole / name)
     both = expected.merge(ours, on=[c for c in expected if c in ours])
     assert len(both) == len(expected) > 0
+    assert_each_condition_matches(both, 81 * both.cell_accuracy)
     same = (81 * both.cell_accuracy).round() == both.cells_right
-    by_condition = same.groupby([both[name] for name in ("site", "step", "source_step")])
-    # Rounding may send one unsolved puzzle another way, but never a whole condition.
-    assert (by_condition.size() == COUNT - 1).all()
-    assert (by_condition.sum() >= COUNT - 2).all()
     assert same.mean() >= 0.98
 
 
