@@ -19,7 +19,6 @@ from interventions.extend import (
     Examples,
     Record,
     Sequences,
-    is_index,
     names_first_token,
     require_model,
     step_axis,
@@ -129,8 +128,9 @@ class _Blocks:
         self._references, self._reference_of = None, np.arange(self.count)
         if reference is not None:
             places = examples.donors(reference)
-            self._references = data if is_index(reference) else reference
-            self._reference_of = places if is_index(reference) else places - self.count
+            is_own = places[0] < self.count
+            self._references = data if is_own else reference
+            self._reference_of = places if is_own else places - self.count
         # Every block also runs the prompts that reach furthest, and then drops their results.
         extras = set[int]()
         if positions := examples.positions:

@@ -13,7 +13,7 @@ from interventions.language.each import Each, for_each
 from interventions.language.edits import Term
 from interventions.language.records import Record
 from interventions.planning.costs import Estimate
-from interventions.planning.examples import Examples, is_index
+from interventions.planning.examples import Examples
 from interventions.planning.job import Job, check_number, prepare
 from interventions.planning.positions import Positions, Sequences, names_first_token
 from interventions.results.dataset import describe, scalar_metrics, swept, tables, tidy, to_rows
@@ -87,7 +87,6 @@ __all__ = [
     "for_each",
     "from_banks",
     "hosts",
-    "is_index",
     "known_as",
     "lanes_of",
     "locked",

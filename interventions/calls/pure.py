@@ -183,9 +183,8 @@ class _Call:
         for number, (term, one) in enumerate(zip(terms, bound, strict=True)):
             if one.source and one.source.run != "own":
                 under = term.arguments.get("under") or compose()
-                rows = np.asarray(
-                    one.source.over or self._own if one.donors is None else one.donors
-                )
+                averaged = one.source.over or self._own
+                rows = np.asarray(averaged if one.donors is None else one.donors)
                 run = runs.setdefault((under.terms, rows.tobytes()), (under.terms, rows, {}))
                 run[2][number] = one.source.keep
         for under_terms, rows, keeps in runs.values():

@@ -91,14 +91,14 @@ class Examples:
     def _locate(self, donor: Any) -> Int[np.ndarray, "example"]:
         if donor is None:
             return np.arange(self.count)
-        if isinstance(donor, PerExample) and not is_index(donor := donor.array):
+        if isinstance(donor, PerExample) and not _is_index(donor := donor.array):
             raise InputError("A donor for each example is an index. Or give the donors' data.")
         if self._is_a_set(donor):
             rows = self.rows_of(donor)
             if len(rows) not in (1, self.count):
                 raise InputError(f"There are {len(rows)} donors for {self.count} examples.")
             return np.broadcast_to(np.array(rows), self.count)
-        if not is_index(donor):
+        if not _is_index(donor):
             raise InputError(f"A donor is an index, or examples like the sweep's; got {donor!r}.")
         indices = np.asarray(donor).astype(int)
         if indices.shape not in ((), (self.count,)):
@@ -111,7 +111,7 @@ class Examples:
         if self.positions:
             return id(given) in self._sets
         like_ours = len({jax.tree.structure(tree) for tree in (given, self._pool)}) == 1
-        return like_ours and not is_index(given) and not np.isscalar(given)
+        return like_ours and not _is_index(given) and not np.isscalar(given)
 
     def _checked(self, data: PyTree) -> PyTree:
         data = jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), data)
@@ -137,7 +137,7 @@ def _length(data: PyTree) -> int:
     return len(jax.tree.leaves(data)[0])
 
 
-def is_index(value: Any) -> bool:
+def _is_index(value: Any) -> bool:
     """Says whether a donor is given as one example's number, or as a number for each."""
     if not isinstance(value, int | list | range | np.generic | np.ndarray | jax.Array):
         return False

@@ -21,7 +21,10 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("analysis.collecting._EXAMPLES_IN_A_SWEEP", 8)
 
 
-@pytest.mark.parametrize("reference", [0, -1, np.arange(18)[::-1], toy(18, 1)[1], toy(1, 2)[1]])
+@pytest.mark.parametrize(
+    "reference",
+    [0, -1, iv.per_example(range(17, -1, -1)), np.arange(18)[::-1], toy(18, 1)[1], toy(1, 2)[1]],
+)
 def test_a_reference_means_the_same_in_every_block(reference):
     options = {"metrics": lambda y, x, u, other: {"far": (y - other).sum()}, "reference": reference}
     whole = iv.sweep(*toy(18), lanes=2, **options)
