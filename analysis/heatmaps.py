@@ -15,7 +15,7 @@ from analysis import measures
 from analysis.display import Plot
 from analysis.statistics import without_intervals
 from interventions import InputError, suggest
-from interventions.extend import describe, swept
+from interventions.extend import ceil_div, describe, swept
 
 _MOST_LABELS, _LONGEST_TOKEN, _MOST_MARKED = 64, 14, 20_000
 # Of the scale's end. Paler cells read as zero with or without colour.
@@ -60,7 +60,7 @@ def heatmaps(
     means, lows, highs = (
         found[name].values.reshape(len(panels), -1, columns) for name in ("mean", "low", "high")
     )
-    rows, down = means.shape[1], -(-len(panels) // across)
+    rows, down = means.shape[1], ceil_div(len(panels), across)
     width = np.clip(2.5 + 0.4 * columns * across, 7, 14 if columns <= _MOST_LABELS else 9.6)
     first = measure.values.isel({by: 0} if by else {})
     names = [labels(first, axis) for axis in axes]
@@ -113,9 +113,9 @@ def signed(
 
 def label_axes(panel: Axes, axes: Sequence[str], names: Sequence[list[str]], most: int) -> None:
     """Names a heatmap's one or two axes, and labels at most so many columns."""
-    every = -(-len(names[-1]) // most)
+    every = ceil_div(len(names[-1]), most)
     slant: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
-    every = every if max(map(len, names[-1])) > 3 else -(-len(names[-1]) // (most // 2))
+    every = every if max(map(len, names[-1])) > 3 else ceil_div(len(names[-1]), most // 2)
     slant = slant if max(map(len, names[-1])) > 3 else {}
     panel.set_xticks(range(0, len(names[-1]), every), names[-1][::every], parse_math=False, **slant)
     panel.set(xlabel=axes[-1], yticks=[])

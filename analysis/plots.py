@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from analysis.display import Plot
 from analysis.statistics import Estimate
+from interventions.extend import ceil_div
 
 # Told apart by marker as well as by colour.
 STYLES = (
@@ -30,7 +31,7 @@ def panels_for(
     count: int, *, columns: int = 2, sharey: bool = False
 ) -> tuple[Plot, list[mpl.axes.Axes]]:
     """Returns a figure as wide as a report, and its panels in rows."""
-    rows, columns = -(-count // columns), min(count, columns)
+    rows, columns = ceil_div(count, columns), min(count, columns)
     figure = Plot((9.6, 3.4 + 2.5 * (rows - 1)))
     panels = list(figure.subplots(rows, columns, sharey=sharey, squeeze=False).flat)
     while len(panels) > count:
@@ -70,7 +71,7 @@ def change_by_step(summary: pd.DataFrame, titles: Mapping[str, str]) -> Plot:
             beside = np.full(len(mean), apart + (number - 0.5) * apart / 40)
             panel.vlines(beside, low, high, color=colour)
             panel.plot(beside, mean, color=colour, marker=marker, markersize=5, linestyle="")
-        ticks = range(0, last + 1, -(-(last + 1) // 6))
+        ticks = range(0, last + 1, ceil_div(last + 1, 6))
         panel.set_xticks([*ticks, apart], [*map(str, ticks), "all"])
         panel.set(title=title, xlabel="Edited step", ylabel="Change (points)")
     panels[0].legend(frameon=False)

@@ -13,6 +13,7 @@ from analysis.measures import Measure
 from analysis.plots import STYLES, panels_for
 from analysis.statistics import Estimate
 from interventions import InputError, suggest
+from interventions.extend import ceil_div
 
 _FAVOURITES = (
     "top_token",
@@ -136,7 +137,7 @@ def _curves(measure: Measure, axis: str, by: str | None, label: str, changes: bo
         panel.vlines(x[apart], low[apart], high[apart], color=colour)
         panel.plot(x[apart], mean[apart], linestyle="", **style)
     if apart.any() or (x % 1).any():
-        shown = np.concatenate([line[:: -(-len(line) // 9)], np.flatnonzero(apart)])
+        shown = np.concatenate([line[:: ceil_div(len(line), 9)], np.flatnonzero(apart)])
         panel.set_xticks(x[shown], [str(labels[index]) for index in shown], parse_math=False)
     if changes:
         panel.axhline(0, color="#555555", linewidth=0.8)

@@ -24,7 +24,7 @@ from analysis.probes import (
     logits,
 )
 from interventions import InputError
-from interventions.extend import Settings
+from interventions.extend import Settings, ceil_div
 
 MOST_CLASSES = 300_000
 
@@ -86,7 +86,7 @@ def fit_probes(
     }
     used = examples_in(train)
     _, _, positions, width = activations.values.shape
-    size = min(-(-recipe.rows // positions), int(used.sum()))
+    size = min(ceil_div(recipe.rows, positions), int(used.sum()))
     # With these weights, the expected loss of an update is each probe's mean over its labels.
     weights = np.array([1 / np.maximum(count.sum(1), 1) for count in counts.values()], np.float32)
     weights *= 1 if recipe.full_batch else used.sum() / size

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from interventions.extend import Settings
+from interventions.extend import Settings, ceil_div, round_up
 
 DType = Literal["float32", "bfloat16"]
 _ONE_PASS = {"H_cycles": 1, "L_cycles": 1, "steps": 1}
@@ -99,7 +99,7 @@ class Config(Settings):
     @property
     def first_cell(self) -> int:
         """The position of cell 0, which is the length of the prefix."""
-        return self.prefix or -(-self.puzzle_width // self.width)
+        return self.prefix or ceil_div(self.puzzle_width, self.width)
 
     @property
     def length(self) -> int:
@@ -108,4 +108,4 @@ class Config(Settings):
 
     def neurons(self, width: int) -> int:
         """The inner width of a gated MLP on `width` channels, a multiple of 256."""
-        return -(-round(self.expansion * width * 2 / 3) // 256) * 256
+        return round_up(round(self.expansion * width * 2 / 3), 256)

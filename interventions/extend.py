@@ -18,6 +18,7 @@ from interventions.planning.job import Job, check_number, prepare
 from interventions.planning.positions import Positions, Sequences, names_first_token
 from interventions.results.dataset import describe, scalar_metrics, swept, tables, tidy, to_rows
 from interventions.results.frame import BASELINE, TOKEN_INDEX, storable
+from interventions.rounding import ceil_div, round_up
 from interventions.running.driver import Progress, drive
 from interventions.running.forward import Forward, from_banks
 from interventions.running.program import (
@@ -76,6 +77,7 @@ __all__ = [
     "Term",
     "Window",
     "budget",
+    "ceil_div",
     "check_number",
     "cpu_count_is_set",
     "declare_built_in",
@@ -95,6 +97,7 @@ __all__ = [
     "overview",
     "prepare",
     "require_model",
+    "round_up",
     "scalar_metrics",
     "sealed",
     "shared_of",

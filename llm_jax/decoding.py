@@ -12,7 +12,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from interventions.extend import BY_LANE, WHOLE, Forward, Lane, Program, Shared, Window, from_banks
+from interventions.extend import (
+    BY_LANE,
+    WHOLE,
+    Forward,
+    Lane,
+    Program,
+    Shared,
+    Window,
+    ceil_div,
+    from_banks,
+    round_up,
+)
 from llm_jax.batch import Batch
 from llm_jax.sampling import Sampler
 
@@ -112,10 +123,12 @@ class _Pass:
     def forward(self) -> Forward:
         """It keeps, by slot, what it would give as a donor."""
         slots = self.program.slots
-        keeps = {n: s.source.keep for n, s in enumerate(slots) if s.source and s.run == "donor"}
-        skipped = [number for number in keeps if self.donors[number] is None]
+        captures = {
+            n: s.source.capture for n, s in enumerate(slots) if s.source and s.run == "donor"
+        }
+        skipped = [number for number in captures if self.donors[number] is None]
         read = from_banks(self.donors)
-        return Forward(slots, self.shared, self.lane, self.positions, read, keeps, skipped)
+        return Forward(slots, self.shared, self.lane, self.positions, read, captures, skipped)
 
 
 class _State(NamedTuple):
@@ -155,7 +168,7 @@ class _Writer:
         count, at = len(state.done), jnp.int32(0) if index is None else index
         size = min(self.block, count)
         # Places past the live sequences hold `count`, and what is computed for them is dropped.
-        (live,) = jnp.nonzero(~state.done, size=-(-count // size) * size, fill_value=count)
+        (live,) = jnp.nonzero(~state.done, size=round_up(count, size), fill_value=count)
 
         def advance(number: Array, state: _State) -> _State:
             rows = jax.lax.dynamic_slice_in_dim(live, number * size, size)
@@ -174,7 +187,7 @@ class _Writer:
                 state.done.at[rows].set(jnp.asarray(self.request.stops)[token], mode="drop"),
             )
 
-        return jax.lax.fori_loop(0, -(-(~state.done).sum() // size), advance, state)
+        return jax.lax.fori_loop(0, ceil_div((~state.done).sum(), size), advance, state)
 
     def _next(self, index: Array | None, state: _State, row: Array) -> tuple[Array, Array, Cache]:
         """Returns a sequence's next token, its log-probability, and its last token's cache."""

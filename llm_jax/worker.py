@@ -15,7 +15,9 @@ from interventions.extend import (
     Job,
     Rows,
     Scores,
+    ceil_div,
     lanes_of,
+    round_up,
     shared_of,
     size_in_bytes,
 )
@@ -40,14 +42,16 @@ class Generator:
         stacked = 3 * activations["k"] + sum(
             2 * activations[s.site] for s in job.program.slots if s.run
         )
-        self._block, held = job.room.sequences(
+        self._block, held = job.device_budget.sequences(
             per_sequence=2 * job.program.steps * stacked + sum(activations.values())
         )
-        self._turn = -(-samples // -(-samples // held))
-        needed = -(-self.work // job.copies)
+        self._turn = ceil_div(samples, ceil_div(samples, held))
+        needed = ceil_div(self.work, job.copies)
         suits = 1 << ((held // self._turn).bit_length() - 1)
         lanes = (
-            job.room.halved(job.lanes) if job.lanes else min(suits, 1 << (needed - 1).bit_length())
+            job.device_budget.halved(job.lanes)
+            if job.lanes
+            else min(suits, 1 << (needed - 1).bit_length())
         )
         self.sizes = (lanes, self._turn, self._block)
         blank: Any = np.zeros((1, samples, most), np.float32)
@@ -56,7 +60,7 @@ class Generator:
     def launch(self, todo: Bool[np.ndarray, "example column"]) -> Iterator[tuple[Any, int]]:
         job, program, shared = self._job, self._job.program, shared_of(self._job)
         positions: Any = job.examples.positions
-        size = min(-(-int(positions.lengths.max()) // 8) * 8, positions.size)
+        size = min(round_up(int(positions.lengths.max()), 8), positions.size)
         lanes = self.sizes[0] * job.copies
         read = functools.partial(prefill, program, size, shared)
 
@@ -73,14 +77,14 @@ class Generator:
                 yield None, used
                 continue
             donors = [
-                read(placed(usage.donors(conditions, examples), unedited), nothing).kept[number]
-                if usage.slot.run == "donor"
+                read(placed(slot_plan.donors(conditions, examples), unedited), nothing).kept[number]
+                if slot_plan.slot.run == "donor"
                 else None
-                for number, usage in enumerate(job.plan.usages)
+                for number, slot_plan in enumerate(job.plan.slot_plans)
             ]
             own = placed(examples, conditions)
             prefilled = read(own, donors)._replace(kept={})
-            turns = np.arange(-(-self._samples // self._turn) * self._turn).reshape(-1, self._turn)
+            turns = np.arange(round_up(self._samples, self._turn)).reshape(-1, self._turn)
             sizes, live = (self._most, self._block), program.place(rows < self.work, BY_LANE)
             parts = [
                 decode(program, *sizes, shared, request, own, prefilled, live)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from analysis import AutoencoderRecipe, ProbeRecipe
+from interventions.extend import ceil_div
 
 # The paper's own line between a change that matters and one that does not, in points.
 MARGIN = 1.0
@@ -46,7 +47,7 @@ class Protocol:
         size: dict[str, Any] = {"features": 4 * width, "k": max(width // 8, 1)}
         if self.sae_updates:
             return AutoencoderRecipe(**size, updates=self.sae_updates)
-        updates = 50 * -(-vectors // 4096)
+        updates = 50 * ceil_div(vectors, 4096)
         return AutoencoderRecipe(
             **size, updates=updates, batch=4096, lr=3e-4, anneal=False, redraws=9
         )

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int, PyTree
 from interventions.errors import InputError
 from interventions.language.by_example import PerExample
 from interventions.language.edits import Edit, Term, compose
-from interventions.language.records import Keep
+from interventions.language.records import Capture
 from interventions.planning import means
 from interventions.planning.binding import Bound, bind, check_fit, steps_in
 from interventions.planning.examples import Examples
@@ -24,7 +24,7 @@ from interventions.planning.job import MOST_STEPS, check_number, check_precision
 from interventions.planning.layout import survey
 from interventions.planning.slots import slot_for
 from interventions.running.forward import Forward, from_banks
-from interventions.running.program import UNEDITED, Kept, Lane, Setting, Shared
+from interventions.running.program import UNEDITED, Kept, Lane, Shared, SlotInputs
 from interventions.sites import Model, require_model
 
 
@@ -142,14 +142,14 @@ class _Call:
         self,
         terms: Sequence[Term],
         rows: Int[np.ndarray, "example"],
-        keeps: Sequence[Keep],
+        captures: Sequence[Capture],
         body: Callable[[Forward, PyTree], PyTree],
         given: PyTree = None,
     ) -> PyTree:
         """Calls `body` with the forward pass of each of these examples of the pool."""
         bound, layout = self._bound(terms), self._layout
         slots = [slot_for(one, rank) for rank, one in enumerate(bound)]
-        held = [slot.source.keep for slot in slots if slot.source and slot.run == "own"]
+        held = [slot.source.capture for slot in slots if slot.source and slot.run == "own"]
         banks, averages = self._sources(terms, bound)
         leaves = [jax.tree.leaves(one.op) for one in bound]
         common = [[None if isinstance(x, PerExample) else x for x in own] for own in leaves]
@@ -167,7 +167,7 @@ class _Call:
             # Closed-over NumPy arrays cannot be indexed by a traced step.
             on_device = jax.tree.map(jnp.asarray, shared)
             positions = jnp.arange(layout.positions.size) if layout.positions else None
-            kept = dict(enumerate(dict.fromkeys([*keeps, *held])))
+            kept = dict(enumerate(dict.fromkeys([*captures, *held])))
             return body(Forward(slots, on_device, lane, positions, from_banks(banks), kept), given)
 
         return jax.vmap(one_example)(lanes, banks, given)
@@ -179,34 +179,37 @@ class _Call:
         banks: list[Array | None] = [None] * len(bound)
         averages: list[Any] = [None] * len(bound)
         # Terms that read the same unedited examples share one run of them.
-        runs: dict[Any, tuple[Sequence[Term], np.ndarray, dict[int, Keep]]] = {}
+        runs: dict[Any, tuple[Sequence[Term], np.ndarray, dict[int, Capture]]] = {}
         for number, (term, one) in enumerate(zip(terms, bound, strict=True)):
             if one.source and one.source.run != "own":
                 under = term.arguments.get("under") or compose()
                 averaged = one.source.over or self._own
                 rows = np.asarray(averaged if one.donors is None else one.donors)
                 run = runs.setdefault((under.terms, rows.tobytes()), (under.terms, rows, {}))
-                run[2][number] = one.source.keep
-        for under_terms, rows, keeps in runs.values():
-            for number, kept in self._kept(under_terms, rows, keeps).items():
+                run[2][number] = one.source.capture
+        for under_terms, rows, captures in runs.values():
+            for number, kept in self._kept(under_terms, rows, captures).items():
                 if terms[number].kind != "mean":
                     banks[number] = kept
                     continue
                 over = range(rows[0], rows[-1] + 1)
-                shares = means.weights_of(keeps[number], self._layout, over)
+                shares = means.weights_of(captures[number], self._layout, over)
                 average: Any = jnp.tensordot(shares, kept.astype(jnp.float32), 1)
-                averages[number] = means.finished(keeps[number], self._layout, over, average)
+                averages[number] = means.finished(captures[number], self._layout, over, average)
         return banks, averages
 
     def _kept(
-        self, terms: Sequence[Term], rows: Int[np.ndarray, "example"], keeps: Mapping[int, Keep]
+        self,
+        terms: Sequence[Term],
+        rows: Int[np.ndarray, "example"],
+        captures: Mapping[int, Capture],
     ) -> Kept:
-        distinct = list(dict.fromkeys(keeps.values()))
+        distinct = list(dict.fromkeys(captures.values()))
         steps = self._layout.steps
         kept = self._mapped(terms, rows, distinct, lambda forward, _: forward.whole(steps)[1])
-        return {number: kept[distinct.index(keep)] for number, keep in keeps.items()}
+        return {number: kept[distinct.index(capture)] for number, capture in captures.items()}
 
-    def _setting(self, bound: Bound) -> Setting:
+    def _setting(self, bound: Bound) -> SlotInputs:
         """Returns how each example uses a term's slot."""
         count, positions = self._examples.count, self._layout.positions
         masks = {
@@ -220,4 +223,4 @@ class _Call:
         if positions and reads is None:
             reads = np.tile(np.arange(positions.size), (count, 1))
         steps = np.broadcast_to(bound.source_step, count)
-        return Setting(np.ones(count, bool), masks, varying, steps, reads)
+        return SlotInputs(np.ones(count, bool), masks, varying, steps, reads)

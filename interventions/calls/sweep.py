@@ -124,7 +124,7 @@ def estimate(
         lanes=worker.sizes[0],
         weights=bytes_on_a_device(model, job.program.mesh),
         device_memory=worker.device_memory() if compile else None,
-        available=job.room.memory,
+        available=job.device_budget.memory,
         host_memory=budget.in_memory(frame.fields, wanted.size),
         disk=0 if out is None else disk_needed(frame, wanted),
     )
@@ -182,7 +182,7 @@ def _job(
         by_step=by_step,
         kernel=kernel,
     )
-    watched = [slot.site for slot in program.slots] + [keep.site for keep in program.keeps]
+    watched = [slot.site for slot in program.slots] + [capture.site for capture in program.captures]
     if is_built_in(model) and all(job.layout.sites[site].loops for site in watched):
         program = dataclasses.replace(program, condense=getattr(metrics or own, "condense", None))
     return dataclasses.replace(job, program=program)
@@ -197,15 +197,15 @@ def _keyed_metrics(metrics: Metrics | None, job: Job) -> Metrics | None:
 
 
 def _keyed_record(recording: Recording, job: Job) -> Recording:
-    if (keep := recording.keep).fn is None:
+    if (capture := recording.capture).fn is None:
         return recording
-    x = job.layout.activations[keep.site]
+    x = job.layout.activations[capture.site]
     selections = [selection.indices[0] for selection in job.layout.recorded]
 
     def for_every_length(*given: Any) -> list[Any]:
-        argument = keep.argument(*given)
-        return [branch(argument) for branch in keep.branches(argument)]
+        argument = capture.argument(*given)
+        return [branch(argument) for branch in capture.branches(argument)]
 
-    call = for_every_length if keep.trimmed else keep
-    fn = keyed(keep.fn, lambda: traced(call, x, selections, job.shared.model))
-    return dataclasses.replace(recording, keep=dataclasses.replace(keep, fn=fn))
+    call = for_every_length if capture.trimmed else capture
+    fn = keyed(capture.fn, lambda: traced(call, x, selections, job.shared.model))
+    return dataclasses.replace(recording, capture=dataclasses.replace(capture, fn=fn))

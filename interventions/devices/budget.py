@@ -8,6 +8,7 @@ import psutil
 
 from interventions.errors import InputError
 from interventions.results.frame import Field
+from interventions.rounding import ceil_div
 
 # A stored row also has its example and its column, and a streamed field has a checksum.
 _INDEX_BYTES, _CHECKSUM_BYTES = 8, 4
@@ -22,7 +23,7 @@ def in_memory(fields: Mapping[str, Field], rows: int) -> int:
 def on_disk(fields: Mapping[str, Field], rows: int, streamed_rows: int) -> int:
     """Returns the bytes that these rows take in an output folder."""
     blocks = sum(
-        -(-(f.bytes + _CHECKSUM_BYTES) // _DISK_BLOCK) for f in fields.values() if f.streamed
+        ceil_div(f.bytes + _CHECKSUM_BYTES, _DISK_BLOCK) for f in fields.values() if f.streamed
     )
     return in_memory(fields, rows) + rows * _INDEX_BYTES + streamed_rows * blocks * _DISK_BLOCK
 

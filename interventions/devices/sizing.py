@@ -56,7 +56,7 @@ def cpu_count_is_set() -> bool:
     return flagged or jax.config.values["jax_num_cpu_devices"] > 0
 
 
-class Room(NamedTuple):
+class DeviceBudget(NamedTuple):
     """What one device has for rows of work.
 
     Attributes:

@@ -72,8 +72,8 @@ def record(
 
 
 @dataclasses.dataclass(frozen=True)
-class Keep:
-    """What the program keeps at each visit to a site. `Keep(site)` is the whole activation.
+class Capture:
+    """What the program keeps at each visit to a site. `Capture(site)` is the whole activation.
 
     Attributes:
         picks: The same selection in every example, after that of `ragged`.
@@ -157,13 +157,13 @@ class Recording:
     """A record checked against a model.
 
     Attributes:
-        loops: What it picks along the site's loops, after `ragged_loops`, as in `Keep`.
+        loops: What it picks along the site's loops, after `ragged_loops`, as in `Capture`.
         coords: The indices along each axis that it keeps.
         tokens: If it holds single tokens, the number of their selection in `Layout.recorded`.
     """
 
     name: str
-    keep: Keep
+    capture: Capture
     loops: Picks
     coords: tuple[tuple[str, tuple[int, ...]], ...]
     tokens: int | None

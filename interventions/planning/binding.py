@@ -12,7 +12,7 @@ from interventions.language import ops
 from interventions.language.by_example import PerExample, value_in
 from interventions.language.edits import Term
 from interventions.language.places import AMONG
-from interventions.language.records import Keep
+from interventions.language.records import Capture
 from interventions.planning import means
 from interventions.planning.examples import Examples
 from interventions.planning.layout import Layout
@@ -29,7 +29,7 @@ class Source:
     """
 
     run: Literal["donor", "mean", "edited", "own"]
-    keep: Keep
+    capture: Capture
     # For a mean, the examples of the pool that it is over, unless they are the sweep's own.
     over: range | None = None
 
@@ -100,27 +100,27 @@ def _bind(term: Term, layout: Layout, examples: Examples, seed: int) -> Bound:
     match term.kind:
         case "mean":
             over = None if given["over"] is None else examples.rows_of(given["over"])
-            keep = means.kept_for(term, layout, masks, over or range(examples.count))
-            return replace(Source("mean", keep, over))
+            capture = means.kept_for(term, layout, masks, over or range(examples.count))
+            return replace(Source("mean", capture, over))
         case "resample":
             donors = examples.others(seed, given["sample"])
-            return replace(Source("donor", Keep(name)), donors=donors)
+            return replace(Source("donor", Capture(name)), donors=donors)
         case "restore":
-            return replace(Source("donor", Keep(name)), donors=examples.donors(None))
+            return replace(Source("donor", Capture(name)), donors=examples.donors(None))
         case "patch":
-            source = Source("edited" if given["under"] else "donor", Keep(name))
+            source = Source("edited" if given["under"] else "donor", Capture(name))
             return replace(source, _source_step(term, layout), examples.donors(given["donor"]))
         case "reset":
             if not site.state:
                 states = ", ".join(other for other, s in layout.sites.items() if s.state)
                 raise InputError(f"Only a state can be reset, not {name!r}. Choose from: {states}.")
-            return replace(Source("donor", Keep(site.state.entry)), 0, examples.donors(None))
+            return replace(Source("donor", Capture(site.state.entry)), 0, examples.donors(None))
         case "freeze":
             if steps not in term.where:
                 raise InputError(f"freeze needs the {steps} whose value it holds, as in {steps}=3.")
             step = layout.index(name, steps, term.where[steps])
             masks[steps] = np.arange(layout.steps) > np.expand_dims(step, -1)
-            return replace(Source("own", Keep(site.state.exit if site.state else name)), step)
+            return replace(Source("own", Capture(site.state.exit if site.state else name)), step)
         case "project_out":
             op = ops.ProjectOut(given["basis"])
         case "knock_out":

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int, PyTree
 
 from interventions.devices import meshes
 from interventions.devices.hosts import Hosts
-from interventions.devices.sizing import Room, memory_of
+from interventions.devices.sizing import DeviceBudget, memory_of
 from interventions.errors import InputError, suggest
 from interventions.language.edits import Edit, compose
 from interventions.planning.examples import Examples
@@ -44,7 +44,7 @@ class Job:
     program: Program
     shared: Shared
     lanes: int | None
-    room: Room
+    device_budget: DeviceBudget
     shard: tuple[int, int]
     own: range
 
@@ -68,7 +68,7 @@ class Job:
 
     def halved(self, times: int) -> "Job":
         """Returns the job with chunks that have been halved this often."""
-        return dataclasses.replace(self, room=self.room._replace(halvings=times))
+        return dataclasses.replace(self, device_budget=self.device_budget._replace(halvings=times))
 
     def wanted(self) -> Bool[np.ndarray, "example column"]:
         """Marks this shard's rows. The unedited columns follow the conditions."""
@@ -139,18 +139,28 @@ def prepare(
     grid = expand(edits, layout, lambda count: admit(examples.count, count) if admit else None)
     planned = plan(grid.conditions, layout, examples, seed=seed, halt=halt, gradients=gradients)
     own, planned = _part(shard, examples.count, planned)
-    slots = tuple(usage.slot for usage in planned.usages)
+    slots = tuple(slot_plan.slot for slot_plan in planned.slot_plans)
     mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
     sites = tuple(layout.sites.items())
     program = Program(steps, size, slots, precision, mesh, architecture, sites, halt=halt)
-    leaves = [usage.shared for usage in planned.usages]
+    leaves = [slot_plan.shared for slot_plan in planned.slot_plans]
     shared = Shared(model, np.uint32(seed), leaves, [None] * len(slots))
     on_cpu = not memory and mesh.devices.flat[0].platform == "cpu"
     memory = memory or memory_of(list(mesh.devices.flat))
-    room = Room(on_cpu, memory, meshes.bytes_on_a_device(shared, mesh))
+    device_budget = DeviceBudget(on_cpu, memory, meshes.bytes_on_a_device(shared, mesh))
     return Job(
-        examples, references, layout, grid, planned, program, shared, lanes, room, shard, own
+        examples,
+        references,
+        layout,
+        grid,
+        planned,
+        program,
+        shared,
+        lanes,
+        device_budget,
+        shard,
+        own,
     )
 
 

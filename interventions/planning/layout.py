@@ -48,7 +48,7 @@ class Layout:
         """What resolves positions, if the examples are sequences."""
         return self.examples.positions
 
-    def keep(self, selection: Selection) -> int:
+    def register(self, selection: Selection) -> int:
         """Returns the number under which a lane finds a selection that is recorded."""
         if not any(selection is other for other in self.recorded):
             self.recorded.append(selection)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from interventions.errors import InputError
 from interventions.language.edits import Term
-from interventions.language.records import Keep
+from interventions.language.records import Capture
 from interventions.planning.layout import Layout
 from interventions.planning.positions import SCORED
 from interventions.store.corrections import FIRST_TOKEN, PROMPT_ONLY
@@ -19,46 +19,46 @@ from interventions.store.corrections import FIRST_TOKEN, PROMPT_ONLY
 
 def kept_for(
     term: Term, layout: Layout, masks: Mapping[str, Bool[np.ndarray, "..."]], over: range
-) -> Keep:
+) -> Capture:
     """Returns what the unedited runs of `over`, in the pool, keep for a term with these masks."""
     axes, per_position = layout.site(term.site).axes, term.arguments["per_position"]
     if not (positions := layout.positions):
         pooled = "position" in axes and not per_position
-        return Keep(term.site, mean=(axes.index("position"),) if pooled else ())
+        return Capture(term.site, mean=(axes.index("position"),) if pooled else ())
     lengths = positions.lengths[over]
     if SCORED in axes:
         if 1 == lengths.min() < lengths.max():
             positions.corrections.add(FIRST_TOKEN)
         if layout.sizes[term.site][SCORED] == 1:
-            return Keep(term.site)
+            return Capture(term.site)
         if per_position:
             raise InputError("A mean per scored position needs answers and foils of one token.")
         positions.corrections.add(PROMPT_ONLY)
         axis = axes.index(SCORED)
-        return Keep(term.site, picks=(*[None] * axis, (0,)), mean=(axis,))
+        return Capture(term.site, picks=(*[None] * axis, (0,)), mean=(axis,))
     if "position" not in axes:
-        return Keep(term.site)
+        return Capture(term.site)
     beyond_the_first_prompt = masks["position"][: positions.count, lengths[0] :].any()
     if per_position:
         if np.ptp(lengths) or beyond_the_first_prompt:
             raise InputError(
                 "A mean per position needs prompts of one length, and positions in them."
             )
-        return Keep(term.site)
+        return Capture(term.site)
     if lengths.max() == 1 and beyond_the_first_prompt:
         raise InputError(
             "Every prompt is one token, so there is no mean for the positions after it. "
             "Select position=0, or use longer prompts."
         )
     positions.corrections.add(FIRST_TOKEN)
-    prompt = layout.keep(positions.select("prompt"))
-    return Keep(term.site, ragged=((axes.index("position"), prompt),), first_and_rest=True)
+    prompt = layout.register(positions.select("prompt"))
+    return Capture(term.site, ragged=((axes.index("position"), prompt),), first_and_rest=True)
 
 
-def weights_of(keep: Keep, layout: Layout, over: range) -> Float[np.ndarray, "example"]:
+def weights_of(capture: Capture, layout: Layout, over: range) -> Float[np.ndarray, "example"]:
     """Returns each example's share of the mean."""
     weights: Float[np.ndarray, "example"] = np.ones(len(over))
-    if layout.positions and SCORED in layout.sites[keep.site].axes:
+    if layout.positions and SCORED in layout.sites[capture.site].axes:
         # The readout of a prompt of one token reads a first token.
         longer = layout.positions.lengths[over] > 1
         weights = 1.0 * longer if longer.any() else weights
@@ -66,12 +66,12 @@ def weights_of(keep: Keep, layout: Layout, over: range) -> Float[np.ndarray, "ex
 
 
 def finished(
-    keep: Keep, layout: Layout, over: range, average: Float[np.ndarray, "step *site"]
+    capture: Capture, layout: Layout, over: range, average: Float[np.ndarray, "step *site"]
 ) -> Float[np.ndarray, "step *site"]:
     """Turns the average of what the examples kept into the mean, in float32."""
-    if keep.first_and_rest and (positions := layout.positions):
+    if capture.first_and_rest and (positions := layout.positions):
         # Each example kept a sum over its later tokens, so a longer prompt counts for more.
         later = positions.lengths[over].mean() - 1
-        axes_after = len(layout.sites[keep.site].axes) - 1 - keep.ragged[0][0]
+        axes_after = len(layout.sites[capture.site].axes) - 1 - capture.ragged[0][0]
         average = average / np.reshape([1, later or 1], (2, *[1] * axes_after))
     return average.astype(np.float32)

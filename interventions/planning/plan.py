@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int
 from interventions.language.by_example import PerExample
 from interventions.planning.binding import Bound
 from interventions.planning.positions import RAGGED
-from interventions.running.program import UNEDITED, Setting, Slot
+from interventions.running.program import UNEDITED, Slot, SlotInputs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Users(Mapping[int, Bound]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Usage:
+class SlotPlan:
     """The conditions that use a slot, by number, and the op's leaves that they all share.
 
     Attributes:
@@ -56,9 +56,9 @@ class Usage:
     pool_of: Int[np.ndarray, "condition"]
     positions: int | None
 
-    def settings(
+    def slot_inputs(
         self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
-    ) -> Setting:
+    ) -> SlotInputs:
         """Returns the slot's setting in each lane. Lanes that do not use it are switched off."""
         spare = self.first
         distinct, lanes = np.unique(conditions, return_inverse=True)
@@ -87,7 +87,7 @@ class Usage:
                 if (moved := bound[lane].reads) is not None:
                     reads[row] = moved[example]
         steps = by_lane([each.source_step for each in bound], 0)
-        return Setting(on, masks, varying, steps, reads)
+        return SlotInputs(on, masks, varying, steps, reads)
 
     def donors(
         self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
@@ -119,7 +119,7 @@ class Plan:
         groups: The grid's conditions, gathered by their donors and sorted by start.
     """
 
-    usages: Sequence[Usage]
+    slot_plans: Sequence[SlotPlan]
     terms: Sequence[Sequence[Bound]]
     starts: Int[np.ndarray, "condition"]
     stops: Int[np.ndarray, "condition"]

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Int, PyTree
 from interventions.errors import InputError
 from interventions.language.by_example import PerExample, owners_of
 from interventions.language.each import Label, brief
+from interventions.rounding import round_up
 from interventions.store.corrections import FIRST_TOKEN
 
 # The axes that run along a sequence.
@@ -87,7 +88,7 @@ class Positions:
         self.count = len(sets[0].ids)
         self.lengths = np.array([len(ids) for ids in self._ids])
         self.extents = np.concatenate([each.extents for each in sets])
-        self.size = -(-int(self.extents.max()) // _ROUND_TO) * _ROUND_TO
+        self.size = round_up(int(self.extents.max()), _ROUND_TO)
         self.corrections: set[str] = set()
         self._cache: dict[Any, tuple[Any, Any]] = {}
 

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from interventions.errors import InputError
 from interventions.language.by_example import PerExample
 from interventions.language.each import Each
-from interventions.language.records import Keep, Record, Recording, record
+from interventions.language.records import Capture, Record, Recording, record
 from interventions.planning.layout import Layout
 from interventions.planning.positions import RAGGED, SCORED, Selection, selection_of
 from interventions.store.corrections import PROMPT_ONLY
@@ -33,7 +33,7 @@ def resolve(
             if (positions.extents > positions.lengths).any():
                 positions.corrections.add(PROMPT_ONLY)
         if selection := _by_example(request, axis, selector, layout):
-            ragged[axis] = layout.keep(selection)
+            ragged[axis] = layout.register(selection)
             counts[axis] = _counts(selection, layout.examples.count, references)
             indices = tuple(range(counts[axis].max()))
             if (callable(selector) or isinstance(selector, PerExample)) and len(indices) == 1:
@@ -50,7 +50,7 @@ def resolve(
         raise InputError(
             f"Cannot average {request.site!r} over {wrong[0]!r}. Choose from: {', '.join(left)}."
         )
-    keep = Keep(
+    capture = Capture(
         request.site,
         tuple(map(picks.get, site.axes)),
         tuple(sorted({left.index(axis) for axis in request.mean})),
@@ -68,15 +68,15 @@ def resolve(
             positions.corrections.add(PROMPT_ONLY)
         lengths = np.unique(np.column_stack([counts[axis] for axis in uneven]), axis=0)
         trimmed = tuple((seen.index(axis), ragged[axis]) for axis in uneven)
-        keep = dataclasses.replace(
-            keep, trimmed=trimmed, lengths=tuple(map(tuple, lengths.tolist()))
+        capture = dataclasses.replace(
+            capture, trimmed=trimmed, lengths=tuple(map(tuple, lengths.tolist()))
         )
     # What `fn` returns has axes that we cannot name.
     gone = site.axes[-1:] if request.decoded else site.axes if request.fn else request.mean
     by_token = not request.fn and "position" not in request.mean
     return Recording(
         request.name,
-        keep,
+        capture,
         tuple(map(picks.get, site.loops)),
         tuple((axis, indices) for axis, indices in coords.items() if axis not in gone),
         ragged.get("position") if by_token else None,

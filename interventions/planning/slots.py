@@ -18,7 +18,7 @@ from interventions.planning.examples import Examples
 from interventions.planning.grid import Condition
 from interventions.planning.layout import Layout
 from interventions.planning.lazy import Lazy
-from interventions.planning.plan import Plan, Usage, Users
+from interventions.planning.plan import Plan, SlotPlan, Users
 from interventions.running.program import Slot
 from interventions.store.functions import keyed, traced
 
@@ -79,9 +79,11 @@ def plan(
             donors = tuple(id(bound.donors) for bound in own if bound.donors is not None)
             group_of.append(groups.setdefault(donors, len(groups)))
     order = np.lexsort((starts[: len(conditions)], group_of))
-    usages = [filling.usage(slot, terms, layout, gradients) for slot, filling in slots.items()]
+    slot_plans = [
+        filling.slot_plan(slot, terms, layout, gradients) for slot, filling in slots.items()
+    ]
     return Plan(
-        sorted(usages, key=lambda usage: usage.slot.rank),
+        sorted(slot_plans, key=lambda slot_plan: slot_plan.slot.rank),
         terms,
         np.array(starts, int),
         np.array(stops, int),
@@ -114,9 +116,9 @@ class _Filling:
             pool, _ = self._pools.setdefault(id(bound.donors), (len(self._pools), bound.donors))
         self._rows.extend((condition, place, pool))
 
-    def usage(
+    def slot_plan(
         self, slot: Slot, terms: Sequence[Sequence[Bound]], layout: Layout, gradients: bool
-    ) -> Usage:
+    ) -> SlotPlan:
         """Returns the slot's usage, in which a user's function goes by what it computes."""
         conditions, *columns = np.reshape(self._rows, (-1, 3)).T
         places, pool_of = table = np.full((2, len(terms)), -1, np.int32)
@@ -130,7 +132,7 @@ class _Filling:
                 op.fn, lambda: traced(lambda op, x: op(x, blank), op, x, gradients=gradients)
             )
             slot = dataclasses.replace(slot, structure=jax.tree.structure(ops.Apply(fn, op.params)))
-        return Usage(slot, Users(terms, places), self._first, self._shared, pools, pool_of, size)
+        return SlotPlan(slot, Users(terms, places), self._first, self._shared, pools, pool_of, size)
 
 
 def _dtype(leaf: Any) -> str:

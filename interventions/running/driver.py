@@ -94,7 +94,7 @@ def drive(
             try:
                 for piece in _pieces(job, worker, todo, progress):
                     if len((piece := piece.only(todo[piece.examples, piece.columns])).examples):
-                        stored.add(streams.blanked(piece, frame), job.room.halvings)
+                        stored.add(streams.blanked(piece, frame), job.device_budget.halvings)
                         todo[piece.examples, piece.columns] = False
                 # Anything left was dropped because its baseline came out differently.
                 todo = wanted & ~results.done
@@ -127,7 +127,7 @@ def _noting_earlier(attrs: dict[str, Any], results: Results) -> dict[str, Any]:
 def _smaller(
     job: Job, start: Callable[[Job], Worker], sizes: tuple[int, ...], cause: str
 ) -> tuple[Job, Worker]:
-    job = job.halved(job.room.halvings + 1)
+    job = job.halved(job.device_budget.halvings + 1)
     if (worker := start(job)).sizes == sizes:
         raise InputError(
             "A device ran out of memory with the smallest chunks. Record less, shorten prompts, "

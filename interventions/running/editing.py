@@ -11,7 +11,7 @@ from interventions.language import ops
 from interventions.language.places import AMONG
 from interventions.planning.binding import SAME_STEP
 from interventions.planning.positions import RAGGED
-from interventions.running.program import Setting, Shared, Slot
+from interventions.running.program import Shared, Slot, SlotInputs
 from interventions.sites import Site, step_axis
 from interventions.tap import Coordinates
 
@@ -26,7 +26,7 @@ class Editor(NamedTuple):
     shared: Shared
     number: int
     slot: Slot
-    setting: Setting
+    inputs: SlotInputs
     example: Int[Array, ""]
     positions: Int[Array, "position"] | None
 
@@ -41,23 +41,25 @@ class Editor(NamedTuple):
 
     def source_step(self, at: Coordinates) -> Int[Array, ""]:
         """Returns the step of the donor's run to read."""
-        step = self.setting.source_step
+        step = self.inputs.source_step
         return jnp.where(step == SAME_STEP, self._step(at), step)
 
     def source(self, at: Coordinates, bank: Array | None) -> Array | None:
         """Returns the mean or the donor's value that the op needs here, if it needs one."""
         if (source := self.slot.source) is None:
             return None
-        step, loops = self._step(at), self.shared.model.sites[source.keep.site].loops
+        step, loops = self._step(at), self.shared.model.sites[source.capture.site].loops
         inner = tuple(at[loop] for loop in loops[1:])
         if source.run == "mean":
-            value = jnp.expand_dims(self.shared.means[self.number][step, *inner], source.keep.mean)
+            value = jnp.expand_dims(
+                self.shared.means[self.number][step, *inner], source.capture.mean
+            )
             # Clipping sends every position after the first to the mean that they share.
             reads = self.positions
         else:
             assert bank is not None
             value = bank[self.source_step(at), *inner]
-            reads = None if self.positions is None else self.setting.reads[self.positions]
+            reads = None if self.positions is None else self.inputs.reads[self.positions]
         if reads is None or "position" not in self.site.axes:
             return value
         return jnp.take(value, reads, self.site.axes.index("position"), mode="clip")
@@ -69,7 +71,7 @@ class Editor(NamedTuple):
         path: list[Any] = [self.example, name, *(at[loop] for loop in self.site.loops)]
         for data in path:
             key = jax.random.fold_in(key, data)
-        leaves = zip(self.setting.varying, self.shared.leaves[self.number], strict=True)
+        leaves = zip(self.inputs.varying, self.shared.leaves[self.number], strict=True)
         op = self.slot.structure.unflatten([own if same is None else same for own, same in leaves])
         context, axes = ops.Context(source, key), self.site.axes
         if self.positions is None or "position" not in axes:
@@ -84,7 +86,7 @@ class Editor(NamedTuple):
         return at[step_axis(self.shared.model.sites)]
 
     def _selected(self, at: Coordinates) -> Bool[Array, "*axes"]:
-        masks, selected = self.setting.masks, self.setting.on
+        masks, selected = self.inputs.masks, self.inputs.on
         for loop in self.site.loops:
             selected &= masks[loop][at[loop]]
         for axis in self.site.axes:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from interventions.language.records import Keep
+from interventions.language.records import Capture
 from interventions.running.editing import Editor, settled
 from interventions.running.program import Kept, Lane, Shared, Slot
 from interventions.sites import step_axis
@@ -47,7 +47,7 @@ class Forward:
     lane: Lane
     positions: Int[Array, "position"] | None
     read: Reader
-    keeps: Mapping[int, Keep] = dataclasses.field(default_factory=dict)
+    captures: Mapping[int, Capture] = dataclasses.field(default_factory=dict)
     skipped: Collection[int] = ()
     gates: Mapping[int, Float[Array, "*site"]] = dataclasses.field(default_factory=dict)
     fusing: Fusing | None = None
@@ -59,10 +59,14 @@ class Forward:
 
         def visit(site: str, x: Array, at: Coordinates) -> tuple[Array, Kept]:
             x = self._edited(site, x, at, held or {})
-            keeps = {number: keep for number, keep in self.keeps.items() if keep.site == site}
-            x = settled(x) if keeps else x
+            captures = {
+                number: capture for number, capture in self.captures.items() if capture.site == site
+            }
+            x = settled(x) if captures else x
             selections, model = self.lane.selections, self.shared.model
-            return x, {number: keep(x, selections, model) for number, keep in keeps.items()}
+            return x, {
+                number: capture(x, selections, model) for number, capture in captures.items()
+            }
 
         at = {step_axis(self.shared.model.sites): step}
         return Tap(visit, at, window=window, fusing=self.fusing)
@@ -103,9 +107,9 @@ class Forward:
     @property
     def frozen(self) -> dict[int, int]:
         """For each slot that freezes, the number of the keep whose value it holds."""
-        numbers = {keep: number for number, keep in self.keeps.items()}
+        numbers = {capture: number for number, capture in self.captures.items()}
         return {
-            number: numbers[slot.source.keep]
+            number: numbers[slot.source.capture]
             for number, slot in enumerate(self.slots)
             if slot.source and slot.run == "own" and number not in self.skipped
         }
@@ -113,7 +117,9 @@ class Forward:
     def hold(self, index: Int[Array, ""], held: Kept, kept: Kept) -> Kept:
         """Returns `held`, having taken the values that are frozen after this step."""
         return {
-            slot: jnp.where(index == self.lane.settings[slot].source_step, kept[number], held[slot])
+            slot: jnp.where(
+                index == self.lane.slot_inputs[slot].source_step, kept[number], held[slot]
+            )
             for slot, number in self.frozen.items()
         }
 
@@ -124,10 +130,10 @@ class Forward:
         for number, slot in slots.items():
             if number in self.skipped:
                 continue
-            setting = self.lane.settings[number]
-            editor = Editor(self.shared, number, slot, setting, self.lane.index, self.positions)
+            inputs = self.lane.slot_inputs[number]
+            editor = Editor(self.shared, number, slot, inputs, self.lane.index, self.positions)
             if slot.source and slot.run == "own":
-                loops = self.shared.model.sites[slot.source.keep.site].loops
+                loops = self.shared.model.sites[slot.source.capture.site].loops
                 source: Any = held[number][tuple(at[loop] for loop in loops[1:])]
             elif slot.run in ("donor", "edited"):
                 source = self.read(editor, unedited, at)

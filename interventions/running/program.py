@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, PyTree
 
 from interventions.devices import hosts
 from interventions.devices.meshes import LANE, MODEL, mesh_of
-from interventions.language.records import Keep, Labelled, Metrics, Recording
+from interventions.language.records import Capture, Labelled, Metrics, Recording
 from interventions.planning.binding import Source
 from interventions.sites import Model, Site
 from interventions.tap import Fusing, Tap
@@ -71,14 +71,16 @@ class Program:
     @property
     def fusing(self) -> Fusing | None:
         """What a tap needs to offer that kernel."""
-        watched = frozenset([slot.site for slot in self.slots] + [keep.site for keep in self.keeps])
+        watched = frozenset(
+            [slot.site for slot in self.slots] + [capture.site for capture in self.captures]
+        )
         return Fusing(self.kernel, watched) if self.kernel else None
 
     @functools.cached_property
-    def keeps(self) -> tuple[Keep, ...]:
+    def captures(self) -> tuple[Capture, ...]:
         """What a trace holds, by number, for sources and records."""
-        sources = [slot.source.keep for slot in self.slots if slot.source]
-        return tuple(dict.fromkeys(sources + [each.keep for each in self.recordings]))
+        sources = [slot.source.capture for slot in self.slots if slot.source]
+        return tuple(dict.fromkeys(sources + [each.capture for each in self.recordings]))
 
     @property
     def every_position(self) -> Int[Array, "position"] | None:
@@ -93,7 +95,7 @@ class Program:
     def kept_for(self, slot: int) -> int:
         """Returns the number of what a slot reads."""
         source: Any = self.slots[slot].source
-        return self.keeps.index(source.keep)
+        return self.captures.index(source.capture)
 
     def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         """Puts arrays on the devices. Weights that are split over them stay as they are."""
@@ -119,7 +121,7 @@ class Program:
         return jax.lax.with_sharding_constraint(outputs, layouts)
 
 
-class Setting(NamedTuple):
+class SlotInputs(NamedTuple):
     """How one lane uses one slot. `varying` has the op's leaves that are not shared."""
 
     on: Any
@@ -134,7 +136,7 @@ class Lane(NamedTuple):
 
     example: PyTree
     index: Any
-    settings: Sequence[Setting]
+    slot_inputs: Sequence[SlotInputs]
     selections: Sequence[Any]
     # The condition, or else UNEDITED or REFERENCE.
     condition: Any

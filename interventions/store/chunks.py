@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _MANIFEST, _FRAME = "manifest.json", "frame.safetensors"
 
 
-class Chunk(NamedTuple):
+class ChunkFile(NamedTuple):
     """Rows, how they were computed, and how often their size had been halved to fit."""
 
     piece: Piece
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
     halvings: int
 
 
-class Chunks:
+class ChunkFolder:
     """One output folder's chunks. They are written in order and never changed."""
 
     def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
@@ -63,7 +63,7 @@ class Chunks:
         """Starts the sweep in a locked folder, or checks that it holds this one."""
         folder = self._path.parent
         if any(not path.match(".partial-*") for path in self._path.glob("*")):
-            if differing := self.differences(theirs := Chunks.found_in(folder)):
+            if differing := self.differences(theirs := ChunkFolder.found_in(folder)):
                 raise InputError(
                     f"{folder} holds another sweep: it differs in {', '.join(differing)}."
                     f"{explained(differing, self.identity, theirs.identity)} Choose another folder."
@@ -80,7 +80,7 @@ class Chunks:
             raise InputError(f"{path} is missing. Run the sweep again to restore it.")
         return Frame.restored(*sealed.unseal(path, FORMAT_VERSION, "labels"))
 
-    def write(self, chunk: Chunk) -> None:
+    def write(self, chunk: ChunkFile) -> None:
         """Adds a chunk."""
         examples, columns, values = chunk.piece
         arrays = {"examples": examples.astype(np.int32), "columns": columns.astype(np.int32)}
@@ -90,7 +90,7 @@ class Chunks:
         write_whole(self._path / f"{self._next:06}.safetensors", content)
         self._next += 1
 
-    def read(self, *, mend: bool = False) -> Iterator[Chunk]:
+    def read(self, *, mend: bool = False) -> Iterator[ChunkFile]:
         """Yields the chunks that are intact, oldest first. `mend` deletes the others."""
         for path in self._files():
             try:
@@ -108,7 +108,7 @@ class Chunks:
                 raise InputError(f"{path} belongs to another sweep. Move it away.")
             rows = arrays.pop("examples"), arrays.pop("columns")
             values = {name.removeprefix("values."): x for name, x in arrays.items()}
-            yield Chunk(Piece(*rows, values), about["attrs"], about["halvings"])
+            yield ChunkFile(Piece(*rows, values), about["attrs"], about["halvings"])
 
     def _files(self) -> list[Path]:
         numbered = (path for path in self._path.glob("*.safetensors") if path.stem.isdecimal())

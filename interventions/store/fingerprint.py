@@ -50,7 +50,7 @@ def is_opaque(job: Job, *others: Any) -> bool:
     """Says whether a job runs code that no fingerprint can cover. `others` are more of those."""
     program = job.program
     ops = [slot.structure.unflatten([None] * len(slot.leaves)) for slot in program.slots]
-    names = [_name(holder, "fn") for holder in (*ops, *program.keeps)]
+    names = [_name(holder, "fn") for holder in (*ops, *program.captures)]
     names += [program.architecture, _name(program, "metrics")]
     return any(str(name).startswith(OPAQUE) for name in (*names, *others))
 
@@ -90,18 +90,18 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
         return remembered[id(x)][1]
 
     yield digest(job.examples.donors_apart())
-    for usage in job.plan.usages:
-        slot, op = usage.slot, usage.first.op
-        keep = slot.source and slot.source.keep
+    for slot_plan in job.plan.slot_plans:
+        slot, op = slot_plan.slot, slot_plan.first.op
+        capture = slot.source and slot.source.capture
         yield slot.site, slot.rank, type(op).__name__, slot.leaves, slot.run
-        yield keep and (keep.site, keep.mean)
+        yield capture and (capture.site, capture.mean)
         yield from slot.joint
-        if keep and keep.first_and_rest:
+        if capture and capture.first_and_rest:
             yield "first and rest"
         if slot.source and (over := slot.source.over):
             yield over.start, over.stop
         yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
-        for number, bound in usage.bound.items():
+        for number, bound in slot_plan.bound.items():
             arrays = [*jax.tree.leaves(bound.op), *bound.masks.values(), bound.donors, bound.reads]
             step = np.asarray(bound.source_step).tolist()
             yield number, step, bound.under, list(map(short, arrays))
@@ -114,10 +114,17 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
 def _records(job: Job) -> Iterator[Any]:
     selections = [selection.indices for selection in job.layout.recorded]
     for recording in job.program.recordings:
-        keep = recording.keep
-        yield recording.name, recording.loops, recording.coords, keep.site, keep.picks, keep.mean
-        yield [(axis, digest(selections[number])) for axis, number in keep.ragged]
-        yield _name(keep, "fn")
+        capture = recording.capture
+        yield (
+            recording.name,
+            recording.loops,
+            recording.coords,
+            capture.site,
+            capture.picks,
+            capture.mean,
+        )
+        yield [(axis, digest(selections[number])) for axis, number in capture.ragged]
+        yield _name(capture, "fn")
         yield from ((axis, digest(selections[n])) for axis, n in recording.ragged_loops)
 
 

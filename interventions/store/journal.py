@@ -17,7 +17,7 @@ from interventions.errors import InputError
 from interventions.results.dataset import Piece, Results
 from interventions.results.frame import Frame
 from interventions.store import streams
-from interventions.store.chunks import Chunk, Chunks
+from interventions.store.chunks import ChunkFile, ChunkFolder
 from interventions.store.fingerprint import hashed
 from interventions.store.folders import CHUNKS, Out, Shelf, folder_of, locked
 
@@ -47,14 +47,14 @@ class Journal:
 
     def __init__(self, results: Results) -> None:
         self._results, self.damaged, self.halvings = results, np.zeros_like(results.done), 0
-        self._chunks: Chunks | None = None
+        self._chunks: ChunkFolder | None = None
         self._streams: streams.Streams | None = None
         self._waiting: list[np.ndarray] = []
         self._began = self._committed = time.monotonic()
 
     def attach(self, folder: Path, identity: Mapping[str, Any], wanted: Mask) -> None:
         """Takes over a locked folder, and restores what it holds."""
-        results, chunks = self._results, Chunks(folder, identity)
+        results, chunks = self._results, ChunkFolder(folder, identity)
         if not (folder / CHUNKS).exists():
             if (records := folder / streams.RECORDS).exists():
                 raise InputError(f"{records} is not this sweep's. Choose another folder.")
@@ -94,7 +94,7 @@ class Journal:
         unedited = np.meshgrid(np.unique(rows[0]), list(results.frame.unedited.values()))
         rows = np.concatenate([np.reshape(unedited, (2, -1)), rows[:, rows[1] >= 0]], 1)
         piece = results.take(*rows[:, results.done[*rows]])
-        self._chunks.write(Chunk(piece, results.attrs, self.halvings))
+        self._chunks.write(ChunkFile(piece, results.attrs, self.halvings))
         self._waiting, self._committed = [], time.monotonic()
 
     def streamed(self) -> dict[str, xr.Variable]:

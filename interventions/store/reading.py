@@ -12,7 +12,7 @@ from interventions.devices.hosts import Hosts
 from interventions.errors import InputError
 from interventions.results.dataset import Piece, Results
 from interventions.store import journal, streams
-from interventions.store.chunks import Chunks
+from interventions.store.chunks import ChunkFolder
 
 PathLike = str | os.PathLike[str]
 _BYTES_AT_ONCE = 64 << 20
@@ -25,11 +25,11 @@ def open_results(folder: PathLike) -> xr.Dataset:
     Streamed records are read only where they are indexed.
     """
     folder = Path(folder).expanduser()
-    results = _restored(Chunks.found_in(folder))
+    results = _restored(ChunkFolder.found_in(folder))
     return results.dataset(streams.Streams(folder, results.frame).lazily())
 
 
-def _restored(chunks: Chunks) -> Results:
+def _restored(chunks: ChunkFolder) -> Results:
     results = Results(chunks.frame())
     for chunk in chunks.read():
         results.add(chunk.piece)
@@ -45,7 +45,7 @@ def merge(shards: Sequence[PathLike], out: PathLike) -> xr.Dataset:
     folders = [Path(shard).expanduser() for shard in shards]
     if isinstance(shards, str) or not folders:
         raise InputError("Give a list of the shards' folders.")
-    found = [Chunks.found_in(folder) for folder in folders]
+    found = [ChunkFolder.found_in(folder) for folder in folders]
     whole = _joined(folders, found)
     frame, identity = whole.frame, {**found[0].identity, "shard": "0/1"}
     results, alone = Results(frame), Hosts(jax.local_devices())
@@ -66,7 +66,7 @@ def merge(shards: Sequence[PathLike], out: PathLike) -> xr.Dataset:
         return results.dataset(merged.streamed())
 
 
-def _joined(folders: Sequence[Path], found: Sequence[Chunks]) -> Results:
+def _joined(folders: Sequence[Path], found: Sequence[ChunkFolder]) -> Results:
     """Returns all the shards' rows, or says how they fail to fit together."""
     whole = Results(frame := found[0].frame())
     owners, devices = np.full((frame.examples, frame.conditions), -1, np.int32), []
@@ -97,7 +97,7 @@ def _joined(folders: Sequence[Path], found: Sequence[Chunks]) -> Results:
     return whole
 
 
-def _gap(found: Sequence[Chunks], whole: Results) -> str:
+def _gap(found: Sequence[ChunkFolder], whole: Results) -> str:
     given = {chunks.identity["shard"] for chunks in found}
     count = int(found[0].identity["shard"].partition("/")[2])
     absent = [name for number in range(count) if (name := f"{number}/{count}") not in given]

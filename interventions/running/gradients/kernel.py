@@ -41,8 +41,10 @@ def gate_gradients(
         banks: list[Array | None] = [None] * len(slots)
         forward = Forward(slots, shared, row.lane, program.every_position, from_banks(banks))
         if source and source.run == "donor":
-            lane, keeps = row.lane._replace(example=row.donor), {number: source.keep}
-            donor = dataclasses.replace(forward, lane=lane, keeps=keeps, skipped={number, *others})
+            lane, captures = row.lane._replace(example=row.donor), {number: source.capture}
+            donor = dataclasses.replace(
+                forward, lane=lane, captures=captures, skipped={number, *others}
+            )
             banks[number] = donor.whole(program.steps)[1][number]
 
         def value(gates: Array) -> Array:

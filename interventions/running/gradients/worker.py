@@ -76,19 +76,19 @@ class _Slot:
 
     def __init__(self, job: Job, number: int, objective: Objective, integrate: int) -> None:
         self._job, self._number, self._objective = job, number, objective
-        self._usage = usage = job.plan.usages[number]
-        site = job.layout.sites[usage.slot.site]
+        self._slot_plan = slot_plan = job.plan.slot_plans[number]
+        site = job.layout.sites[slot_plan.slot.site]
         # An axis that every condition takes whole needs only one gate.
         self._axes = {
             axis: size
-            if axis in (*site.loops, *usage.slot.joint)
-            or not all(b.masks[axis].all() for b in usage.bound.values())
+            if axis in (*site.loops, *slot_plan.slot.joint)
+            or not all(b.masks[axis].all() for b in slot_plan.bound.values())
             else 1
-            for axis, size in job.layout.sizes[usage.slot.site].items()
+            for axis, size in job.layout.sizes[slot_plan.slot.site].items()
         }
         # Conditions that write the same values, wherever they write them, form one variant.
         variants: dict[Any, list[int]] = {}
-        for condition, bound in usage.bound.items():
+        for condition, bound in slot_plan.bound.items():
             leaves = tuple(
                 id(x) if np.ndim(x) else np.asarray(x).item() for x in jax.tree.leaves(bound.op)
             )
@@ -103,7 +103,9 @@ class _Slot:
             for name, each in job.layout.sites.items()
         )
         per_lane = inner * (sum(activations) + 3 * job.program.steps * max(activations))
-        self.lanes = job.room.lanes(widest=max(activations), per_lane=per_lane, given=job.lanes)
+        self.lanes = job.device_budget.lanes(
+            widest=max(activations), per_lane=per_lane, given=job.lanes
+        )
 
     def add_to(
         self, sums: Float[np.ndarray, "column"], point: Point, value: float, gradient: np.ndarray
@@ -116,15 +118,15 @@ class _Slot:
                 return
         steps = slice(step, step + 1) if share and self._stepped else slice(None)
         for condition in self._variants[variant]:
-            first, *rest = self._masks(self._usage.bound[condition], example)
-            among = self._among(self._usage.bound[condition])
+            first, *rest = self._masks(self._slot_plan.bound[condition], example)
+            among = self._among(self._slot_plan.bound[condition])
             picked = (gradient if among is True else gradient * among)[steps]
             picked = picked[np.ix_(first[steps], *rest)]
             sums[condition] += picked.sum(dtype=float) / max(self._integrate, 1)
 
     def _points(self, variant: list[int]) -> list[tuple[int, float]]:
         """Returns the step to move and how far, for each backward pass. The first moves nothing."""
-        axis, bound = self._job.layout.step_axis, self._usage.bound
+        axis, bound = self._job.layout.step_axis, self._slot_plan.bound
         steps = [0]
         if self._stepped:
             steps = sorted({n for c in variant for n in steps_in(bound[c].masks[axis]).tolist()})
@@ -158,7 +160,7 @@ class _Slot:
         def selected(example: int, variant: int) -> Bool[np.ndarray, "*site"]:
             union = np.zeros(tuple(self._axes.values()), bool)
             for condition in self._variants[variant]:
-                bound = self._usage.bound[condition]
+                bound = self._slot_plan.bound[condition]
                 cells, among = np.ix_(*self._masks(bound, example)), self._among(bound)
                 union[cells] |= True if among is True else among[cells]
             return union
@@ -171,7 +173,7 @@ class _Slot:
                     gates[lane][where] = share * selected(example, variant)[where]
             filled = [rows[min(lane, len(rows) - 1)] for lane in range(lanes)]
             examples, conditions = np.array([(e, self._variants[v][0]) for e, v, *_ in filled]).T
-            donors = job.examples.take(self._usage.donors(conditions, examples))
+            donors = job.examples.take(self._slot_plan.donors(conditions, examples))
             gated = job.program.place(
                 Gated(lanes_of(job, examples, conditions), donors, gates), BY_LANE
             )

@@ -67,7 +67,7 @@ class Pack(NamedTuple):
 
     rows: Row
     tiles: Int[Array, "tile"]
-    active: Int[Array, "step"]
+    active: Any
 
 
 class Reading(NamedTuple):
@@ -177,7 +177,7 @@ class _Run:
                 # A donor is unedited, so its value is the same before the edits as after.
                 if (site := editor.slot.site) not in shared_here:
                     shared_here[site] = share(site, x)
-                places = editor.setting.reads[positions]
+                places = editor.inputs.reads[positions]
                 return _take(shared_here[site], row.donors[editor.number] + places)
 
             slots, fusing = self.program.slots, self.program.fusing

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from interventions.planning.job import Job
+from interventions.rounding import ceil_div, round_up
 from interventions.running.packs.kernel import Geometry, Pack, Reading, Row
 from interventions.running.program import REFERENCE, UNEDITED
 from interventions.running.rows.worker import lanes_of
@@ -42,7 +43,7 @@ class Packer:
     def __init__(self, job: Job, geometry: Geometry) -> None:
         assert job.examples.positions
         self._job, self._geometry, self._positions = job, geometry, job.examples.positions
-        self._extents = -(-self._positions.extents // geometry.tile) * geometry.tile
+        self._extents = round_up(self._positions.extents, geometry.tile)
 
     def parts(self) -> list[Work]:
         """Returns parts of about equal cost, as many for each device."""
@@ -60,7 +61,7 @@ class Packer:
         changed = first < self._positions.extents[examples]
         work = Work(examples, conditions, first, changed * (self._extents[examples] - first))
         needs, devices = self._needs(work), job.copies
-        parts = -(-len(list(self._cuts(work, needs, np.inf))) // devices) * devices
+        parts = round_up(len(list(self._cuts(work, needs, np.inf))), devices)
         ends = list(self._cuts(work, needs, max(work.tokens.sum(), 1) / parts))
         return [_rows(work, slice(*span)) for span in itertools.pairwise([0, *ends])]
 
@@ -90,7 +91,7 @@ class Packer:
         origin = np.cumsum(tokens) - tokens - first
         home, *donors = (
             origin[np.searchsorted(sequences, pool)]
-            for pool in (examples, *(u.donors(conditions, examples) for u in job.plan.usages))
+            for pool in (examples, *(u.donors(conditions, examples) for u in job.plan.slot_plans))
         )
         rows = Row(lanes_of(job, examples, conditions), start, first, origin, home, donors)
         tiles = np.repeat(np.arange(len(tokens)), tokens // geometry.tile)
@@ -98,7 +99,7 @@ class Packer:
         pack = Pack(
             _padded(rows, geometry.rows),
             _padded(tiles, geometry.chunks * geometry.lanes),
-            -(-due // geometry.chunk),
+            ceil_div(due, geometry.chunk),
         )
 
         scored = np.asarray(job.shared.model.scored(rows.lane.example))  # type: ignore[attr-defined]
@@ -126,7 +127,7 @@ class Packer:
         """Returns the unedited sequences that each row reads."""
         job = self._job
         conditions = np.where(work.tokens > 0, work.conditions, UNEDITED)
-        donors = [usage.donors(conditions, work.examples) for usage in job.plan.usages]
+        donors = [slot_plan.donors(conditions, work.examples) for slot_plan in job.plan.slot_plans]
         references = [] if job.references is None else [job.references[work.examples]]
         return np.column_stack([work.examples, *donors, *references])
 

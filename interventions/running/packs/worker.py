@@ -11,6 +11,7 @@ from jaxtyping import Bool
 from interventions.devices.sizing import size_in_bytes
 from interventions.planning.costs import memory_beside
 from interventions.planning.job import Job
+from interventions.rounding import ceil_div
 from interventions.running.packs.kernel import (
     SCORED_AT_ONCE,
     Geometry,
@@ -80,9 +81,11 @@ class PackedRunner:
 
         examples = job.examples.take(np.zeros(job.copies, int))
         scored = np.asarray(model.scored(examples))
-        fitting = job.room.halved(_OUTPUT_BYTES) // size_in_bytes(job.output())
+        fitting = job.device_budget.halved(_OUTPUT_BYTES) // size_in_bytes(job.output())
         fewest = _ENOUGH_READ if job.program.condense else min(fitting, _ENOUGH_READ)
-        self._batch = max(job.room.halved(SCORED_AT_ONCE) // scored.shape[1], fewest, _FEWEST_READ)
+        self._batch = max(
+            job.device_budget.halved(SCORED_AT_ONCE) // scored.shape[1], fewest, _FEWEST_READ
+        )
         others = [scored[:, 0]] * (1 + (job.references is not None))
         carry = jax.eval_shape(lambda model, x: jax.vmap(model.init)(x), model, examples)
         carry = jax.tree.map(lambda x: x.update(shape=(len(x), *x.shape[2:])), carry)
@@ -145,7 +148,7 @@ class PackedRunner:
             program, shared.model, carry, self._spread({}, batches[0].reading)
         )
         # A program is not given the weights that it leaves unread, but the device holds them.
-        return job.room.shared + max(
+        return job.device_budget.shared + max(
             memory_beside(running, given=size_in_bytes(pack)),
             memory_beside(reading, given=size_in_bytes(carry) // job.copies),
         )
@@ -164,8 +167,8 @@ def _geometry(job: Job) -> Geometry:
     per_token = sum(by_site[name] for name, site in job.layout.sites.items() if site.loops)
     # One edited row must fit, with its example, its reference and its donors.
     fewest = slots + 3
-    chunk, tokens = job.room.tokens(length=size + tile, fewest=fewest, per_token=per_token)
-    lanes = job.room.halved(job.lanes or chunk // tile)
-    chunks = -(-tokens // (lanes * tile))
+    chunk, tokens = job.device_budget.tokens(length=size + tile, fewest=fewest, per_token=per_token)
+    lanes = job.device_budget.halved(job.lanes or chunk // tile)
+    chunks = ceil_div(tokens, lanes * tile)
     row = size_in_bytes(lanes_of(job, np.zeros(1, int), np.full(1, UNEDITED)))
     return Geometry(tile, lanes, chunks, min(max(_ROW_BYTES // row, fewest), chunks * lanes))

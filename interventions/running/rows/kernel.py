@@ -89,13 +89,13 @@ class _Run:
             self.lane,
             program.every_position,
             from_banks(self.donors),
-            keeps=dict(enumerate(program.keeps)),
+            captures=dict(enumerate(program.captures)),
             skipped=() if self.baseline else range(len(program.slots)),
             fusing=program.fusing,
         )
         reads_every_step = program.by_step or program.halt
         # Steps after the halt can be skipped only if nothing looks at them.
-        stops_early = program.halt and not (program.by_step or program.keeps)
+        stops_early = program.halt and not (program.by_step or program.captures)
 
         def readout(carry: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Kept]:
             if not program.condense:
@@ -158,7 +158,7 @@ class _Run:
             metrics["steps_run"] = Labelled(last + 1, ())
         records = {}
         for recording in program.recordings:
-            kept = widen(trace.of(program.keeps.index(recording.keep)))
+            kept = widen(trace.of(program.captures.index(recording.capture)))
             kept = gather(kept, recording.ragged_loops, self.lane.selections)
             records[recording.name] = take(kept, recording.loops) if recording.loops else kept[last]
         return Scores(metrics, records, is_sound(trace.output if program.by_step else output))

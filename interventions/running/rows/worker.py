@@ -58,7 +58,9 @@ class Runner:
         traces = 3 + (job.references is not None) + 2 * sum(map(bool, self._runs))
         per_lane = traces * size_in_bytes(self.trace_shapes) + size_in_bytes(one_each)
         widest = max(map(size_in_bytes, job.layout.activations.values()))
-        lanes = job.room.lanes(widest=widest, per_lane=per_lane // job.copies, given=job.lanes)
+        lanes = job.device_budget.lanes(
+            widest=widest, per_lane=per_lane // job.copies, given=job.lanes
+        )
         self.sizes, self._all_lanes = (lanes,), lanes * job.copies
         # The program's own count covers the baseline, one trace to write, and the donors' banks.
         self._held_apart = (traces - 2) * size_in_bytes(self.trace_shapes) // job.copies * lanes
@@ -129,13 +131,13 @@ class Runner:
         def share_means() -> None:
             found: list[Any] = [None] * len(self._runs)
             for n, total in totals.items():
-                found[n] = means.finished(sources[n].keep, job.layout, over[n], total)
+                found[n] = means.finished(sources[n].capture, job.layout, over[n], total)
             self._shared = self._program.place(self._shared._replace(means=found), WHOLE)
 
         share_means()
         for rows in dict.fromkeys(over.values()):
             numbers = (number for number in totals if over[number] == rows)
-            weights = {n: means.weights_of(sources[n].keep, job.layout, rows) for n in numbers}
+            weights = {n: means.weights_of(sources[n].capture, job.layout, rows) for n in numbers}
             for first in range(0, len(rows), lanes):
                 block = Block(rows[first], min(lanes, len(rows) - first), lanes)
                 trace, _ = self._unedited(block.examples)
@@ -171,11 +173,11 @@ class Runner:
     ) -> tuple[Trace, Scores]:
         """Runs a chunk, after the runs that it reads."""
         sources = []
-        for usage in self._plan.usages:
-            if ((unders := usage.unders(conditions)) != UNEDITED).any():
+        for slot_plan in self._plan.slot_plans:
+            if ((unders := slot_plan.unders(conditions)) != UNEDITED).any():
                 sources.append(self._edited(examples, unders, earlier, outputs)[0])
                 continue
-            donors = usage.donors(conditions, examples)
+            donors = slot_plan.donors(conditions, examples)
             if (key := donors.tobytes()) not in self._traces:
                 self._traces[key] = earlier.get(key) or self._unedited(donors)[0]
             sources.append(self._traces[key])
@@ -226,9 +228,9 @@ class Runner:
 
 def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
     """Returns the lanes that run these examples under these conditions."""
-    settings = [usage.settings(conditions, examples) for usage in job.plan.usages]
+    slot_inputs = [slot_plan.slot_inputs(conditions, examples) for slot_plan in job.plan.slot_plans]
     selections = [selection.indices[examples] for selection in job.layout.recorded]
-    return Lane(job.examples.take(examples), examples, settings, selections, conditions)
+    return Lane(job.examples.take(examples), examples, slot_inputs, selections, conditions)
 
 
 def shared_of(job: Job) -> Shared:
