@@ -57,7 +57,7 @@ def lens(
     check_number("top", top, 1, 10_000)
     options = {name: where.pop(name) for name in _OPTIONS if name in where}
     record = Record(site, "lens", (), _Summary(top, tuple(map(int, tokens))), where, decoded=True)
-    result = sweep(model, data, edits, record=record, metrics=_nothing, **options)
+    result = sweep(model, data, edits, record=record, metrics=False, **options)
     for prefix in ("", "baseline_"):
         packed = result[f"{prefix}lens"].variable
         ids, likeliest, chosen = np.split(packed.values, [top, 2 * top], axis=-1)
@@ -87,7 +87,3 @@ class _Summary:
         values, ids = jax.lax.top_k(log_probs, self.top)
         ids = jnp.where(jnp.isnan(values), -1, ids).astype(jnp.float32)
         return jnp.concatenate([ids, values, log_probs[..., np.array(self.tokens, int)]], -1)
-
-
-def _nothing(*outputs: Any) -> dict[str, Any]:
-    return {}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -38,7 +38,7 @@ def sweep(
     edits: Edit | Sequence[Edit] | None = None,
     *,
     record: str | Record | Sequence[str | Record] = (),
-    metrics: Metrics | None = None,
+    metrics: Metrics | Literal[False] | None = None,
     reference: Any = None,
     steps: int | None = None,
     by_step: bool = False,
@@ -63,7 +63,7 @@ def sweep(
             whose conditions lie along `condition`; or None to run unedited.
         record: Sites to keep, by name or as `record(...)`.
         metrics: `fn(output, example, unedited_output)`, returning a dict of arrays for one
-            example. By default `data.metrics`.
+            example. By default `data.metrics`. False measures nothing, and only records.
         reference: Examples to compare with, given like a donor. They run unedited, are scored
             as `reference_<name>`, and their output is a fourth argument to `metrics`.
         steps: How many steps to run. By default the model's own number.
@@ -98,7 +98,7 @@ def estimate(
     edits: Edit | Sequence[Edit] | None = None,
     *,
     record: str | Record | Sequence[str | Record] = (),
-    metrics: Metrics | None = None,
+    metrics: Metrics | Literal[False] | None = None,
     by_step: bool = False,
     out: Out = None,
     memory: int | None = None,
@@ -139,7 +139,7 @@ def _job(
     data: Any,
     edits: Edit | Sequence[Edit] | None,
     record: str | Record | Sequence[str | Record],
-    metrics: Metrics | None,
+    metrics: Metrics | Literal[False] | None,
     by_step: bool,
     out: Out,
     **options: Any,
@@ -159,7 +159,7 @@ def _job(
                 rows //= options.get("shard", (0, 1))[1]
                 budget.require_disk(budget.on_disk(frame.fields, rows, rows), folder)
 
-    if not (metrics is None or callable(metrics)):
+    if not (metrics is None or metrics is False or callable(metrics)):
         raise InputError(
             f"metrics is a function of (output, example, unedited), not {metrics!r}. Leave it out "
             "for the standard ones."
@@ -170,7 +170,8 @@ def _job(
     requests = [record] if isinstance(record, str | Record) else record
     recordings = tuple(resolve(request, job.layout, job.references) for request in requests)
     own, reference = getattr(data, "metrics", None), options.get("reference")
-    if not (metrics or own or recordings):
+    chosen = _no_scores if metrics is False else metrics or own
+    if not (recordings or (chosen and metrics is not False)):
         raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
     if reference is not None and getattr(reference, "metrics", own) != own:
         raise InputError("The reference must be scored like the data: give both their answers.")
@@ -178,14 +179,18 @@ def _job(
     program = dataclasses.replace(
         job.program,
         recordings=tuple(_keyed_record(each, job) for each in recordings),
-        metrics=_keyed_metrics(metrics or own, job),
+        metrics=_keyed_metrics(chosen, job),
         by_step=by_step,
         kernel=kernel,
     )
     watched = [slot.site for slot in program.slots] + [capture.site for capture in program.captures]
     if is_built_in(model) and all(job.layout.sites[site].loops for site in watched):
-        program = dataclasses.replace(program, condense=getattr(metrics or own, "condense", None))
+        program = dataclasses.replace(program, condense=getattr(chosen, "condense", None))
     return dataclasses.replace(job, program=program)
+
+
+def _no_scores(*outputs: Any) -> dict[str, Any]:
+    return {}
 
 
 def _keyed_metrics(metrics: Metrics | None, job: Job) -> Metrics | None:

@@ -6,7 +6,7 @@ condition switches on those that it uses.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,38 +56,66 @@ class SlotPlan:
     pool_of: Int[np.ndarray, "condition"]
     positions: int | None
 
+    def on(self, conditions: Int[np.ndarray, "lane"]) -> Bool[np.ndarray, "lane"]:
+        """Says which lanes' conditions use the slot."""
+        distinct, lanes = np.unique(conditions, return_inverse=True)
+        return np.array([condition in self.bound for condition in distinct.tolist()])[lanes]
+
+    def mask(
+        self, axis: str, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
+    ) -> Bool[np.ndarray, "lane size"]:
+        """Returns what each lane selects on an axis. It is arbitrary in a lane that is off."""
+        return self._by_lane(lambda bound: bound.masks[axis], conditions, examples, 1)
+
+    def source_steps(
+        self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
+    ) -> Int[np.ndarray, "lane"]:
+        """Returns the step that each lane reads, or SAME_STEP."""
+        return self._by_lane(lambda bound: bound.source_step, conditions, examples, 0)
+
+    def reads(
+        self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
+    ) -> Int[np.ndarray, "lane position"]:
+        """Returns the position of its donor that each lane reads at each of its own."""
+        same = np.arange(self.positions or 0, dtype=np.int32)
+        return self._by_lane(
+            lambda bound: same if bound.reads is None else bound.reads.astype(np.int32),
+            conditions,
+            examples,
+            1,
+        )
+
     def slot_inputs(
         self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
     ) -> SlotInputs:
-        """Returns the slot's setting in each lane. Lanes that do not use it are switched off."""
-        spare = self.first
-        distinct, lanes = np.unique(conditions, return_inverse=True)
-        bound = [self.bound.get(condition, spare) for condition in distinct.tolist()]
-        on = np.array([condition in self.bound for condition in distinct.tolist()])[lanes]
-        rows = list(zip(lanes.tolist(), np.where(on, examples, 0).tolist(), strict=True))
-
-        def by_lane(values: Sequence[Any], axes: int | None = None) -> np.ndarray:
-            """Deals out the conditions' values. Those with more than `axes` differ by example."""
-            own = [isinstance(x, PerExample) if axes is None else np.ndim(x) > axes for x in values]
-            if not any(own):
-                return np.array(values)[lanes]
-            values = [x.array if isinstance(x, PerExample) else x for x in values]
-            return np.array([values[n][example] if own[n] else values[n] for n, example in rows])
-
-        masks = {axis: by_lane([each.masks[axis] for each in bound], 1) for axis in spare.masks}
-        columns = zip(*(jax.tree.leaves(each.op) for each in bound), strict=True)
+        """Returns the slot's inputs in each lane. Lanes that do not use it are switched off."""
+        rows = conditions, examples
+        masks = {axis: self.mask(axis, *rows) for axis in self.first.masks}
         varying = [
-            by_lane(column) if shared is None else None
-            for column, shared in zip(columns, self.shared, strict=True)
+            self._by_lane(lambda bound, n=n: jax.tree.leaves(bound.op)[n], *rows)  # type: ignore[misc]
+            if shared is None
+            else None
+            for n, shared in enumerate(self.shared)
         ]
-        reads = None
-        if self.positions:
-            reads = np.tile(np.arange(self.positions, dtype=np.int32), (len(rows), 1))
-            for row, (lane, example) in enumerate(rows):
-                if (moved := bound[lane].reads) is not None:
-                    reads[row] = moved[example]
-        steps = by_lane([each.source_step for each in bound], 0)
-        return SlotInputs(on, masks, varying, steps, reads)
+        reads = self.reads(*rows) if self.positions else None
+        return SlotInputs(self.on(conditions), masks, varying, self.source_steps(*rows), reads)
+
+    def _by_lane(
+        self,
+        pick: Callable[[Bound], Any],
+        conditions: Int[np.ndarray, "lane"],
+        examples: Int[np.ndarray, "lane"],
+        axes: int | None = None,
+    ) -> np.ndarray:
+        """Deals out the conditions' values. Those with more than `axes` differ by example."""
+        distinct, lanes = np.unique(conditions, return_inverse=True)
+        values = [pick(self.bound.get(condition, self.first)) for condition in distinct.tolist()]
+        own = [isinstance(x, PerExample) if axes is None else np.ndim(x) > axes for x in values]
+        if not any(own):
+            return np.array(values)[lanes]
+        values = [x.array if isinstance(x, PerExample) else x for x in values]
+        rows = zip(lanes.tolist(), np.where(self.on(conditions), examples, 0).tolist(), strict=True)
+        return np.array([values[n][example] if own[n] else values[n] for n, example in rows])
 
     def donors(
         self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
