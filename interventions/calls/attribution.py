@@ -37,6 +37,7 @@ def attribute(
 
     Conditions that differ only in what they select share one backward pass. The estimate of
     a composed edit is the sum of its parts'. Arguments not listed here are those of `sweep`.
+    There is no `baseline`: the gradient is always that of the unedited run.
 
     Args:
         model: As for `sweep`.

@@ -48,7 +48,8 @@ def run(
     Args:
         model: As for `sweep`.
         data: As for `sweep`.
-        edit: One condition, with no `each`.
+        edit: One condition, with no `each`. What a sweep runs with a `baseline` is
+            `compose(baseline, edit)` here.
         objective: `fn(output, example)`, such as `data.objective`, to apply to each output.
         steps: The step to stop before. By default the model's own number.
         carry: The carry that enters step `start`, as `advance` returns it. Edits that read another

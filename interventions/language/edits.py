@@ -18,10 +18,14 @@ from jaxtyping import ArrayLike, Float, PyTree
 from interventions.errors import InputError
 from interventions.language import ops
 from interventions.language.by_example import PerExample, is_traced
-from interventions.language.each import Each, brief, each, for_each
+from interventions.language.each import Each, Label, brief, each, for_each, scalar_label
 
 Sites = str | Sequence[str] | Each
 Varied = Each | PerExample
+
+# Results use these names, and names with these prefixes, for things other than labels.
+_RESERVED = ("example", "condition", "edit", "draw", "done", "present")
+_RESERVED_PREFIXES = ("at_", "baseline_", "reference_")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +50,31 @@ class Edit:
 
     terms: tuple[Term, ...]
     name: str
+    labels: Mapping[str, Label | None] = dataclasses.field(default_factory=dict)
+
+    def labelled(self, /, **columns: Label | None) -> "Edit":
+        """Returns the same edit, with columns of your own on its conditions in results.
+
+        `zero("z", layer=9, head=9).labelled(role="name mover")` adds the coordinate `role`. A
+        name that results already have, such as `site` or `head`, is overridden, and None removes
+        it. In a list, edits that lack a column have "" there. Labels change no number, so a
+        stored sweep resumes under new ones.
+
+        Args:
+            **columns: Text or a number for each. None of them may be swept by the edit.
+        """
+        labels = dict(self.labels)
+        for name, value in columns.items():
+            if name in _RESERVED or name.startswith(_RESERVED_PREFIXES):
+                advice = "Write compose(edit, name=...)." if name == "edit" else "Choose another."
+                raise InputError(f"Results already use the name {name!r}. {advice}")
+            labels[name] = label = scalar_label(value)
+            if value is not None and not isinstance(label, int | float | str):
+                raise InputError(
+                    f"A label is text or one number, not {name}={brief(value)}. To label swept "
+                    "values, give each a dict."
+                )
+        return dataclasses.replace(self, labels=labels)
 
     def __repr__(self) -> str:
         terms = ", ".join(map(repr, self.terms))
@@ -53,13 +82,23 @@ class Edit:
 
 
 def compose(*edits: Edit, name: str | None = None) -> Edit:
-    """Makes several edits in one run. Those at the same site act in the order given."""
+    """Makes several edits in one run. Those at the same site act in the order given.
+
+    It keeps their own labels. Where two give one column different values, " & " joins those.
+    """
     if strangers := [edit for edit in edits if not isinstance(edit, Edit)]:
         raise InputError(f"compose takes edits, one for each argument, not {strangers[0]!r}.")
     terms = tuple(term for edit in edits for term in edit.terms)
     if name == "none" and terms:
         raise InputError("The name 'none' marks the unedited run. Choose another.")
-    return Edit(terms, name or "+".join(edit.name for edit in edits if edit.terms) or "none")
+    name = name or "+".join(edit.name for edit in edits if edit.terms) or "none"
+    labels: dict[str, Label | None] = {}
+    for column in dict.fromkeys(column for edit in edits for column in edit.labels):
+        given = [label for edit in edits if (label := edit.labels.get(column)) is not None]
+        labels[column] = (
+            " & ".join(map(str, given)) if len(set(given)) > 1 else next(iter(given), None)
+        )
+    return Edit(terms, name, labels)
 
 
 def zero(site: Sites, **where: Any) -> Edit:

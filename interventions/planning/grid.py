@@ -25,15 +25,17 @@ class Condition:
     name: str
     terms: tuple[Term, ...]
     place: Mapping[str, Label]
+    custom: Mapping[str, Label | None]
 
-    def labels(self, layout: Layout) -> dict[str, Label]:
+    def labels(self, layout: Layout, *, custom: bool) -> dict[str, Label]:
         """Returns its columns in results."""
         described = [_describe(term, layout) for term in self.terms]
         labels: dict[str, Label] = {"edit": self.name, "site": "", layout.step_axis: ""}
         for column in dict.fromkeys(itertools.chain(*described)):
             values = [columns.get(column, "") for columns in described]
             labels[column] = values[0] if len(set(values)) == 1 else " & ".join(map(_shown, values))
-        return {**labels, **self.place}
+        found = {**labels, **self.place, **(self.custom if custom else {})}
+        return {column: label for column, label in found.items() if label is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,26 @@ def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
                     )
                 if len(set(labels)) < len(labels):
                     raise InputError(f"{edit!r} sweeps {name!r} over the same value twice.")
+    if clash := [name for name in dimensions if name in edit.labels]:
+        raise InputError(
+            f"{edit!r} sweeps {clash[0]!r}, so one label cannot stand for it. Choose another name, "
+            "or label its values by giving each a dict."
+        )
     return dimensions
+
+
+def baseline_terms(baseline: Edit | None, layout: Layout) -> tuple[Term, ...]:
+    """Returns the terms of a baseline, which must be one condition."""
+    if baseline is None:
+        return ()
+    if not isinstance(baseline, Edit):
+        raise InputError(f"baseline takes one edit, not {baseline!r}. Join several with compose.")
+    if swept := list(_dimensions(baseline, layout)):
+        raise InputError(
+            f"A baseline is one run, but {baseline!r} sweeps {swept[0]!r}. Run a sweep for each "
+            "baseline, or compose it with the edits."
+        )
+    return baseline.terms
 
 
 def donors_of(edits: Any) -> Iterator[Any]:
@@ -152,7 +173,7 @@ def _condition(
         return Term(term.kind, pick("site", term.site), where, arguments, swept)
 
     place = {name: dimensions[name][index] for name, index in cell.items()}
-    return Condition(edit.name, tuple(map(settle, edit.terms)), place)
+    return Condition(edit.name, tuple(map(settle, edit.terms)), place, edit.labels)
 
 
 def _shown(label: Label) -> str:

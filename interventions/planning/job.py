@@ -14,7 +14,7 @@ from interventions.devices.sizing import DeviceBudget, memory_of
 from interventions.errors import InputError, suggest
 from interventions.language.edits import Edit, compose
 from interventions.planning.examples import Examples
-from interventions.planning.grid import Grid, donors_of, expand
+from interventions.planning.grid import Grid, baseline_terms, donors_of, expand
 from interventions.planning.layout import Layout, survey
 from interventions.planning.plan import Plan
 from interventions.planning.slots import plan
@@ -106,6 +106,7 @@ def prepare(
     halt: bool = False,
     gradients: bool = False,
     reference: Any = None,
+    baseline: Edit | None = None,
     shard: tuple[int, int] = (0, 1),
     memory: int | None = None,
     admit: Callable[[int, int], None] | None = None,
@@ -132,12 +133,15 @@ def prepare(
         raise InputError("halt=True needs a model with a `halts` method.")
 
     edits = compose() if edits is None else edits
-    examples = Examples(model, data, [reference, *donors_of(edits)])
+    examples = Examples(model, data, [reference, *donors_of(edits), *donors_of(baseline)])
     references = None if reference is None else examples.donors(reference)
     architecture = architecture_of(model, examples.take(0), halt=halt, gradients=gradients)
     layout = survey(model, architecture, examples, steps)
+    first_terms = baseline_terms(baseline, layout)
     grid = expand(edits, layout, lambda count: admit(examples.count, count) if admit else None)
-    planned = plan(grid.conditions, layout, examples, seed=seed, halt=halt, gradients=gradients)
+    planned = plan(
+        grid.conditions, first_terms, layout, examples, seed=seed, halt=halt, gradients=gradients
+    )
     own, planned = _part(shard, examples.count, planned)
     slots = tuple(slot_plan.slot for slot_plan in planned.slot_plans)
     mesh = meshes.mesh_for(model, devices)

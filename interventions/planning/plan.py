@@ -145,6 +145,8 @@ class Plan:
         starts: The first step that it can change.
         stops: The step after the last one that anything needs of it.
         groups: The grid's conditions, gathered by their donors and sorted by start.
+        baseline: The further condition that holds the baseline's terms alone, or UNEDITED. Each
+            condition of the grid has those terms before its own, and starts by its own.
     """
 
     slot_plans: Sequence[SlotPlan]
@@ -152,6 +154,7 @@ class Plan:
     starts: Int[np.ndarray, "condition"]
     stops: Int[np.ndarray, "condition"]
     groups: Sequence[Int[np.ndarray, "member"]]
+    baseline: int
 
     @functools.cached_property
     def order(self) -> Int[np.ndarray, "condition"]:

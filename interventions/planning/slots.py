@@ -19,12 +19,13 @@ from interventions.planning.grid import Condition
 from interventions.planning.layout import Layout
 from interventions.planning.lazy import Lazy
 from interventions.planning.plan import Plan, SlotPlan, Users
-from interventions.running.program import Slot
+from interventions.running.program import UNEDITED, Slot
 from interventions.store.functions import keyed, traced
 
 
 def plan(
     conditions: Sequence[Condition],
+    baseline: Sequence[Term],
     layout: Layout,
     examples: Examples,
     *,
@@ -36,12 +37,15 @@ def plan(
     # A run that a term reads `under` is a further condition. These say whose it is, and back.
     readers: list[tuple[int, int]] = []
     unders: dict[tuple[int, int], int] = {}
-    stops = array.array("i", [layout.steps]) * len(conditions)
+    stops = array.array("i", [layout.steps]) * (len(conditions) + bool(baseline))
+    first_under = len(stops)
 
     def unbound(number: int) -> Sequence[Term]:
         if number < len(conditions):
-            return conditions[number].terms
-        reader, place = readers[number - len(conditions)]
+            return (*baseline, *conditions[number].terms)
+        if number < first_under:
+            return baseline
+        reader, place = readers[number - first_under]
         return unbound(reader)[place].arguments["under"].terms
 
     def bound_terms(number: int) -> list[Bound]:
@@ -49,11 +53,12 @@ def plan(
         for place, term in enumerate(unbound(number)):
             found.append(bind(term, layout, examples, seed))
             if term.arguments.get("under"):
-                if (number, place) not in unders:
-                    unders[number, place] = len(stops)
-                    readers.append((number, place))
+                inherited = number < len(conditions) and place < len(baseline)
+                if (reader := (len(conditions) if inherited else number, place)) not in unders:
+                    unders[reader] = len(stops)
+                    readers.append(reader)
                     stops.append(_stop(found[-1], layout))
-                found[-1] = dataclasses.replace(found[-1], under=unders[number, place])
+                found[-1] = dataclasses.replace(found[-1], under=unders[reader])
         return found
 
     terms = Lazy(lambda: len(stops), bound_terms)
@@ -73,7 +78,8 @@ def plan(
                 slots[slot] = _Filling(bound, leaves)
             slots[slot].add(number, place, bound, leaves)
             # Until another term has changed the run, there is nothing to restore.
-            if term.kind != "restore":
+            inherited = len(baseline) if number < len(conditions) else 0
+            if place >= inherited and (inherited or term.kind != "restore"):
                 starts[number] = min(starts[number], _first_step(bound, layout, halt))
         if number < len(conditions):
             donors = tuple(id(bound.donors) for bound in own if bound.donors is not None)
@@ -88,6 +94,7 @@ def plan(
         np.array(starts, int),
         np.array(stops, int),
         np.split(order, np.bincount(group_of).cumsum()[:-1]),
+        len(conditions) if baseline else UNEDITED,
     )
 
 

@@ -59,7 +59,7 @@ class Frame:
     def of(cls, job: Job, shapes: Scores, *, streams: bool) -> "Frame":
         """Returns the frame of a job whose chunks have these scores."""
         count, conditions = job.examples.count, range(len(job.grid.conditions))
-        coords = _labels(job.grid, job.layout)
+        coords = labels_of(job.grid, job.layout, custom=True)
         fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
         coords |= _token_indices(job, fields)
         present = None
@@ -69,7 +69,7 @@ class Frame:
             present = None if present.all() else present
         unedited = {BASELINE: UNEDITED}
         unedited |= {} if job.references is None else {"reference_": REFERENCE}
-        edited = bool(job.grid.shape or job.program.slots)
+        edited = bool(job.grid.shape or job.grid.conditions[0].terms)
         return cls(count, job.grid.shape, unedited, fields, coords, present, edited)
 
     @property
@@ -159,11 +159,11 @@ def _token_indices(job: Job, fields: Mapping[str, Field]) -> dict[str, xr.Variab
     return coords
 
 
-def _labels(grid: Grid, layout: Layout) -> dict[str, xr.Variable]:
+def labels_of(grid: Grid, layout: Layout, *, custom: bool) -> dict[str, xr.Variable]:
     """Returns each column of the conditions as a coordinate, over the dimensions it varies on."""
     coords, columns = {}, dict[str, list[Label]]()
     for number, condition in enumerate(grid.conditions):
-        for name, text in condition.labels(layout).items():
+        for name, text in condition.labels(layout, custom=custom).items():
             if name not in columns:
                 columns[name] = [""] * len(grid.conditions)
             columns[name][number] = text

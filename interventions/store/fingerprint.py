@@ -10,7 +10,8 @@ import numpy as np
 
 from interventions.language.by_example import PerExample
 from interventions.planning.job import Job
-from interventions.results.frame import Frame
+from interventions.results.frame import Frame, labels_of
+from interventions.running.program import UNEDITED
 from interventions.store.corrections import WIDE_SCORES
 from interventions.store.functions import OPAQUE
 from interventions.store.trees import digest
@@ -106,9 +107,10 @@ def _edits(job: Job, frame: Frame) -> Iterator[Any]:
             step = np.asarray(bound.source_step).tolist()
             yield number, step, bound.under, list(map(short, arrays))
     yield frame.grid
-    for name, labels in frame.coords.items():
-        if set(labels.dims) <= set(frame.grid):
-            yield name, labels.values.tolist()
+    for name, labels in labels_of(job.grid, job.layout, custom=False).items():
+        yield name, labels.values.tolist()
+    if job.plan.baseline != UNEDITED:
+        yield "baseline", job.plan.baseline
 
 
 def _records(job: Job) -> Iterator[Any]:
