@@ -8,9 +8,9 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 
 from analysis import pooled
-from analysis.activations import Activations
-from analysis.autoencoder import Autoencoder
-from analysis.probes import Labels, by_step, chosen_labels
+from analysis.activations.reading import Activations
+from analysis.fitted.autoencoder import Autoencoder
+from analysis.fitted.probes import Labels, by_step, chosen_labels
 
 Chosen = Bool[np.ndarray, "example"]
 

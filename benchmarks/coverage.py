@@ -15,8 +15,9 @@ import xarray as xr
 import convert
 import interventions as iv
 import llm_jax
-from analysis import measures, statistics
-from experiments import demo
+from analysis import statistics
+from analysis.effects import measures
+from experiments.commands import demo
 from hrm_jax import sudoku
 
 SIZES = (8, 32, 96)

@@ -21,7 +21,7 @@ import numpy as np
 import convert
 import interventions as iv
 import llm_jax
-from experiments.sweep.spec import Spec
+from experiments.commands.sweep.spec import Spec
 from hrm_jax import maze, sudoku
 from tests import decoders
 from tests.support import DATA

@@ -7,15 +7,15 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.charts import Curve, curves
+from analysis.figures.of_estimates import Curve, curves
 from analysis.statistics import PERCENT, POINTS
-from experiments import demo, solve
+from experiments.commands import demo, solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.results import Results, change, grid
-from experiments.report import Report, Section
-from experiments.verdicts import Claim, along, conclude, number, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import Claim, along, conclude, number, shown
 
 # States have a root mean square of 1, so this is a hundredth of their size.
 NOISE = 0.01

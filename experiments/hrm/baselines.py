@@ -11,9 +11,10 @@ import xarray as xr
 import convert
 import interventions as iv
 from convert import sources
-from experiments import folders, terminal
+from experiments.cli import terminal
 from experiments.hrm.bench import Bench
 from experiments.hrm.results import Results
+from experiments.output import folders
 from hrm_jax import PuzzleModel, cost
 
 STUDIED = "studied model"

@@ -5,16 +5,16 @@ import pandas as pd
 import xarray as xr
 
 from analysis import Ratio, mean_interval
-from analysis.charts import Curve, curves
-from analysis.claims import Sample
+from analysis.effects.claims import Sample
+from analysis.figures.of_estimates import Curve, curves
 from analysis.statistics import NOT_NEGATIVE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.baselines import NAMES, STUDIED
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.results import Results
-from experiments.report import Report, Section
-from experiments.verdicts import NONE, Claim, conclude, number, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import NONE, Claim, conclude, number, shown
 
 _ONE_PASS = ["transformer", "gru"]
 # Each metric's title, its scale, and its range on that scale.

@@ -11,13 +11,13 @@ from jaxtyping import Bool
 
 import analysis
 import interventions as iv
-from analysis.collecting import Collected
-from analysis.probes import Labels
-from experiments import terminal
+from analysis.activations.collecting import Collected
+from analysis.fitted.probes import Labels
+from experiments.cli import terminal
 from experiments.hrm import targets
 from experiments.hrm.protocol import MOST_RECORDED, PAPER_PROBE, Protocol
-from experiments.verdicts import CannotRunError
-from experiments.workshop import Workshop
+from experiments.study.cache import Workshop
+from experiments.study.verdicts import CannotRunError
 from hrm_jax import Reasoner, sudoku
 from hrm_jax.grids import Grids
 

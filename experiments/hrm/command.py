@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from analysis.claims import FAILS, HOLDS, OPEN
-from experiments import arguments, folders, loading, output, terminal
+from analysis.effects.claims import FAILS, HOLDS, OPEN
+from experiments.cli import arguments, loading, terminal
 from experiments.hrm import (
     ablation,
     baselines,
@@ -28,9 +28,10 @@ from experiments.hrm import (
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import MARGIN
 from experiments.hrm.results import Results
-from experiments.report import Report
-from experiments.verdicts import UNTESTED, CannotRunError, failure, stated_rule
-from experiments.workshop import Workshop
+from experiments.output import files, folders
+from experiments.output.report import Report
+from experiments.study.cache import Workshop
+from experiments.study.verdicts import UNTESTED, CannotRunError, failure, stated_rule
 from hrm_jax import cost
 
 
@@ -68,7 +69,7 @@ def run(command: arguments.Study) -> int:
         bench.workshop = Workshop(folder)
         if command.name == "all":
             return _all(bench, folder, manifest)
-        output.announce(folder, _study(bench, command.name, folder, manifest))
+        files.announce(folder, _study(bench, command.name, folder, manifest))
     return 0
 
 
@@ -85,8 +86,8 @@ def _all(bench: Bench, folder: Path, manifest: dict[str, Any]) -> int:
         except Exception as error:
             failed.append(name)
             reports[name] = _empty(bench, name, failure(error))
-        output.write_report(folder, manifest, whole := _overview(bench, reports))
-    output.announce(folder, whole)
+        files.write_report(folder, manifest, whole := _overview(bench, reports))
+    files.announce(folder, whole)
     return 1 if failed else 0
 
 
@@ -97,9 +98,9 @@ def _study(bench: Bench, name: str, folder: Path, manifest: Mapping[str, Any]) -
     except CannotRunError as reason:
         report = _empty(bench, name, failure(reason))
     else:
-        output.write_results(folder, results.parts, results.rows, results.summary, results.fitted)
+        files.write_results(folder, results.parts, results.rows, results.summary, results.fitted)
         report = dataclasses.replace(study.report(bench, results), notes=_notes(bench))
-    output.write_report(folder, manifest, report)
+    files.write_report(folder, manifest, report)
     return report
 
 

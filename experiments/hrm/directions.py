@@ -8,11 +8,11 @@ import xarray as xr
 import analysis
 import interventions as iv
 from analysis import geometry
-from experiments import terminal
+from experiments.cli import terminal
 from experiments.hrm import targets
 from experiments.hrm.bench import Bench
 from experiments.hrm.results import Results
-from experiments.verdicts import CannotRunError
+from experiments.study.verdicts import CannotRunError
 
 SUBSPACE = "subspace"
 RANKS = (1, 4, 16)

@@ -4,16 +4,16 @@ import numpy as np
 import pandas as pd
 
 import analysis
-from analysis.charts import dots
+from analysis.figures.of_estimates import dots
 from analysis.statistics import PERCENT, POINTS
-from experiments import solve
+from experiments.commands import solve
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import Bench
 from experiments.hrm.directions import SUBSPACE
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, change, mean_change
-from experiments.report import Report, Section
-from experiments.verdicts import Claim, conclude, number, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import Claim, conclude, number, shown
 
 
 def report(bench: Bench, results: Results) -> Report:

@@ -5,15 +5,15 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.charts import Curve, curves
+from analysis.figures.of_estimates import Curve, curves
 from analysis.statistics import POINTS
-from experiments import solve
+from experiments.commands import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.results import Results, change
-from experiments.report import Report, Section
-from experiments.verdicts import Claim, along, conclude, number, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import Claim, along, conclude, number, shown
 
 
 def run(bench: Bench) -> Results:

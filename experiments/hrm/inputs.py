@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import analysis
 import convert
 from convert import sources, weights
-from experiments import arguments, loading, terminal
+from experiments.cli import arguments, loading, terminal
 from experiments.hrm import baselines, protocol
 from experiments.hrm.bench import STATES, UNEDITED, Bench
 from hrm_jax import PuzzleModel, Reasoner, sudoku, tasks

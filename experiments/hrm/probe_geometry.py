@@ -8,14 +8,14 @@ import pandas as pd
 
 import analysis
 from analysis import geometry, pooled
-from analysis.claims import Sample
+from analysis.effects.claims import Sample
 from analysis.statistics import COSINE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
 from experiments.hrm.probes import COMPARED, paper_steps
 from experiments.hrm.results import Results
-from experiments.report import Section
-from experiments.verdicts import Claim, number
+from experiments.output.report import Section
+from experiments.study.verdicts import Claim, number
 
 _ONE_CLASS = "one class in training"
 Statistic = Callable[[np.ndarray], float]

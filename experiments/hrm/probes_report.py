@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.charts import Curve, curves
+from analysis.figures.of_estimates import Curve, curves
 from analysis.statistics import PERCENT
 from experiments.hrm import paper, probe_geometry, targets
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.probes import AS_PAPER, paper_steps
 from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.results import Results
-from experiments.report import Report, Section
-from experiments.verdicts import Claim, conclude, number, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import Claim, conclude, number, shown
 
 
 class _Scores:

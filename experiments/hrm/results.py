@@ -12,7 +12,7 @@ import xarray as xr
 
 import analysis
 import interventions as iv
-from analysis import measures
+from analysis.effects import measures
 
 
 @dataclasses.dataclass(frozen=True)

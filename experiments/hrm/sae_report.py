@@ -6,15 +6,15 @@ import xarray as xr
 
 import analysis
 from analysis import geometry
-from analysis.charts import dots
-from analysis.claims import Sample
+from analysis.effects.claims import Sample
+from analysis.figures.of_estimates import dots
 from analysis.statistics import COSINE, NOT_NEGATIVE, POINTS
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, mean_change
-from experiments.report import Report, Section
-from experiments.verdicts import Claim, conclude, number, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import Claim, conclude, number, shown
 
 _PUBLISHED = {
     "zero": "The whole state, zeroed",

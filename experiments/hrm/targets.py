@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import Integer
 
-from analysis.probes import Labels
+from analysis.fitted.probes import Labels
 from hrm_jax import maze
 from hrm_jax.grids import Grids
 from hrm_jax.sudoku.scoring import in_violation

@@ -4,14 +4,14 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.charts import Curve, curves, matrices
+from analysis.figures.of_estimates import Curve, curves, matrices
 from analysis.statistics import POINTS
-from experiments import solve
+from experiments.commands import solve
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS
 from experiments.hrm.results import Results, change
-from experiments.report import Report, Section
-from experiments.verdicts import Claim, along, conclude, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import Claim, along, conclude, shown
 
 
 def run(bench: Bench) -> Results:

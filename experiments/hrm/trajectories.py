@@ -5,13 +5,13 @@ import pandas as pd
 import xarray as xr
 
 from analysis import Groups, Ratio, geometry
-from analysis.charts import Curve, curves, paths
-from analysis.claims import Sample
+from analysis.effects.claims import Sample
+from analysis.figures.of_estimates import Curve, curves, paths
 from analysis.statistics import COSINE, NOT_NEGATIVE
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
-from experiments.report import Report, Section
-from experiments.verdicts import NONE, Claim, conclude, shown
+from experiments.output.report import Report, Section
+from experiments.study.verdicts import NONE, Claim, conclude, shown
 
 _MOST_PATHS = 200
 _TITLES = {"cosine": "Cosine with the step before", "update": "Size of update", "norm": "Norm"}

@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.claims import HOLDS
+from analysis.effects.claims import HOLDS
 from analysis.rhymes import OUTCOMES
 from analysis.statistics import PERCENT
-from experiments.report import Report, Section
+from experiments.output.report import Report, Section
 from experiments.rhyme.bench import Bench
 from experiments.rhyme.view import View, by_word, conclude, percent
-from experiments.verdicts import Claim, shown
+from experiments.study.verdicts import Claim, shown
 
 _SHOWN = 12
 

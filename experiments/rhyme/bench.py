@@ -15,10 +15,10 @@ import analysis
 import interventions as iv
 import llm_jax
 from analysis.rhymes import Rule
-from experiments import terminal
+from experiments.cli import terminal
 from experiments.rhyme import couplets
-from experiments.verdicts import CannotRunError
-from experiments.workshop import Workshop
+from experiments.study.cache import Workshop
+from experiments.study.verdicts import CannotRunError
 from llm_jax.batch import Batch
 
 TEMPERATURE, MOST_TOKENS = 0.7, 20

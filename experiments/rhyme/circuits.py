@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 import interventions as iv
 import llm_jax
-from experiments import terminal
+from experiments.cli import terminal
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition
 

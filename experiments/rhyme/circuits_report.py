@@ -5,12 +5,12 @@ import pandas as pd
 import xarray as xr
 
 from analysis import mean_interval
-from analysis.charts import Curve, curves, matrices
+from analysis.figures.of_estimates import Curve, curves, matrices
 from analysis.statistics import POINTS
-from experiments.report import Report, Section
+from experiments.output.report import Report, Section
 from experiments.rhyme.circuits import LAST, NEWLINE, PLACES, ranked
 from experiments.rhyme.view import MARGIN, MOVES, View, conclude, gain, where
-from experiments.verdicts import Claim, number
+from experiments.study.verdicts import Claim, number
 
 _LISTED, _CLAIMED = 5, 5
 

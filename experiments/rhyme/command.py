@@ -14,14 +14,15 @@ import xarray as xr
 import convert
 import llm_jax
 from analysis.rhymes import Rule
-from experiments import arguments, folders, loading, output, terminal
-from experiments.report import Report
+from experiments.cli import arguments, loading, terminal
+from experiments.output import files, folders
+from experiments.output.report import Report
 from experiments.rhyme import comparison, couplets, parts, synthetic
 from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
 from experiments.rhyme.parts import PARTS, SYNTHETIC
 from experiments.rhyme.view import View
-from experiments.verdicts import CannotRunError, failure
-from experiments.workshop import Workshop
+from experiments.study.cache import Workshop
+from experiments.study.verdicts import CannotRunError, failure
 from interventions import InputError, suggest
 
 
@@ -47,7 +48,7 @@ def run(command: arguments.Study) -> int:
         manifest = _describe(command, command.model, bench)
         with folders.claimed(command.out, "rhyme", manifest) as folder:
             done = _study(command.model, bench, folder, manifest)
-    output.announce(folder, done.report)
+    files.announce(folder, done.report)
     return int(done.failed)
 
 
@@ -57,7 +58,7 @@ def _rescore(source: Path, rule: Rule, out: Path | None) -> int:
     manifest = folders.describe(job, stored["sources"])
     with folders.claimed(out, "rhyme-rescored", manifest) as folder:
         _write(folder, manifest, view, report := parts.gather(view, parts.part_reports(view)))
-    output.announce(folder, report)
+    files.announce(folder, report)
     return 0
 
 
@@ -145,8 +146,8 @@ def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, 
         "dtype": command.dtype,
         "seed": command.seed,
     }
-    files = {"lines": command.data, "pairs": command.pairs, "passages": command.text}
-    named = ", ".join(f"{path or 'model-written'} {kind}" for kind, path in files.items())
+    sources = {"lines": command.data, "pairs": command.pairs, "passages": command.text}
+    named = ", ".join(f"{path or 'model-written'} {kind}" for kind, path in sources.items())
     return _manifest(job, bench.rule, source, named)
 
 
@@ -183,8 +184,8 @@ def _study(source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any])
 
 
 def _write(folder: Path, manifest: Mapping[str, Any], view: View, report: Report) -> None:
-    output.write_results(folder, view.stored, *view.tables(), {})
-    output.write_report(folder, manifest, report)
+    files.write_results(folder, view.stored, *view.tables(), {})
+    files.write_report(folder, manifest, report)
 
 
 def _load(folder: Path, rule: Rule) -> tuple[dict[str, Any], View]:
@@ -234,8 +235,8 @@ def _compare(
     report = Report(
         "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, pages
     )
-    with output.staged(folder) as scratch:
-        output.as_text(numbers).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
-    output.write_report(folder, manifest, report)
-    output.announce(folder, report)
+    with files.staged(folder) as scratch:
+        files.as_text(numbers).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+    files.write_report(folder, manifest, report)
+    files.announce(folder, report)
     return int(any(each.failed for each in done.values()))

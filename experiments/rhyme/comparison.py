@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 import analysis
-from analysis.charts import dots
+from analysis.figures.of_estimates import dots
 from analysis.statistics import PERCENT
-from experiments.report import Section
+from experiments.output.report import Section
 from experiments.rhyme import paper
 from experiments.rhyme.patching import NEWLINE, WORD
 from experiments.rhyme.view import View, percent

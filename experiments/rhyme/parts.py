@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis.rhymes import Rule
-from experiments.report import Report, Section
+from experiments.output.report import Report, Section
 from experiments.rhyme import (
     baseline,
     circuits,
@@ -20,7 +20,7 @@ from experiments.rhyme import (
 )
 from experiments.rhyme.bench import Bench
 from experiments.rhyme.view import MARGIN, View
-from experiments.verdicts import stated_rule
+from experiments.study.verdicts import stated_rule
 
 
 class Part(NamedTuple):

@@ -9,14 +9,14 @@ import xarray as xr
 import analysis
 import llm_jax
 from analysis import rhymes
-from analysis.charts import curves
+from analysis.figures.of_estimates import curves
 from analysis.statistics import PERCENT
-from experiments import terminal
-from experiments.report import Report, Section
+from experiments.cli import terminal
+from experiments.output.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import PROBE, Bench, labelled
 from experiments.rhyme.view import MOVES, View, by_word, conclude, peak, percent, tested
-from experiments.verdicts import CannotRunError, Claim, shown
+from experiments.study.verdicts import CannotRunError, Claim, shown
 from llm_jax.prompts import covering
 
 WORD, NEWLINE, NEXT = "rhyme word", "newline", "newline + 1"

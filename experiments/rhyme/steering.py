@@ -14,13 +14,13 @@ import analysis
 import interventions as iv
 import llm_jax
 from analysis import rhymes
-from analysis.charts import curves
+from analysis.figures.of_estimates import curves
 from analysis.statistics import NOT_NEGATIVE, PERCENT
-from experiments.report import Report, Section
+from experiments.output.report import Report, Section
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition, completions, labelled, with_baseline
 from experiments.rhyme.view import MOVES, View, conclude, gain, peak, percent, score, tested, where
-from experiments.verdicts import CannotRunError, Claim, shown
+from experiments.study.verdicts import CannotRunError, Claim, shown
 from llm_jax.batch import Batch
 
 STRENGTH = 1.5

@@ -11,12 +11,12 @@ import xarray as xr
 
 import analysis
 from analysis import statistics
-from analysis.charts import Curve
+from analysis.figures.of_estimates import Curve
 from analysis.rhymes import Rule, words
 from analysis.statistics import ERROR_RATE, NOT_NEGATIVE, PERCENT, SHARE
-from experiments import verdicts
 from experiments.rhyme import paper
 from experiments.rhyme.bench import LABELS
+from experiments.study import verdicts
 
 # A change of fewer points than this, in a rate of rhymes, counts as none.
 MARGIN = 5.0

@@ -18,7 +18,7 @@ RECIPE = analysis.AutoencoderRecipe(features=16, k=3, updates=30, batch=32)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("analysis.collecting._EXAMPLES_IN_A_SWEEP", 8)
+    monkeypatch.setattr("analysis.activations.collecting._EXAMPLES_IN_A_SWEEP", 8)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 import analysis
 import interventions as iv
-from analysis.recorded import Recorded
+from analysis.activations.recorded import Recorded
 
 OPTIONS = {"where": {"position": slice(1, 9)}, "steps": 2, "lanes": 2}
 
@@ -39,7 +39,7 @@ def test_fits_from_zarr_equal_fits_from_memory(both, puzzles):
 
 
 def test_a_record_that_is_too_large_to_hold_is_drawn_from_evenly(both, monkeypatch):
-    monkeypatch.setattr("analysis.activations._BYTES_HELD", 3 * 4096)
+    monkeypatch.setattr("analysis.activations.reading._BYTES_HELD", 3 * 4096)
     read, sizes = Recorded.__getitem__, []
     monkeypatch.setattr(Recorded, "__getitem__", lambda s, i: sizes.append(len(i)) or read(s, i))
     owner = {x.tobytes(): n for n, own in enumerate(both[1].values) for x in own.reshape(-1, 64)}

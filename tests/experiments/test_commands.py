@@ -16,8 +16,8 @@ import xarray as xr
 
 import convert
 from convert import weights
-from experiments import train
 from experiments.cli import main
+from experiments.commands import train
 from hrm_jax import sudoku
 from hrm_jax.training import Trainer
 from tests.support import DATA, assert_each_condition_matches
@@ -246,7 +246,7 @@ assert not {"jax", "numpy"} & sys.modules.keys()
 import jax
 from jax._src import xla_bridge
 before = dict(jax.config.values)
-import experiments.commands
+import experiments.cli.dispatch
 assert not xla_bridge.backends_are_initialized()
 assert {name: jax.config.values[name] for name in before} == before
 assert "torch" not in sys.modules

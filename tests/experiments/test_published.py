@@ -11,8 +11,8 @@ import convert
 import interventions as iv
 import llm_jax
 from convert import sources
-from experiments import folders
 from experiments.cli import main
+from experiments.output import folders
 from tests.decoders import GPT2
 
 pytestmark = pytest.mark.slow

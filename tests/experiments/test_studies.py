@@ -13,7 +13,7 @@ import xarray as xr
 import analysis
 from experiments.cli import main
 from experiments.hrm import command, protocol, targets
-from experiments.report import Report
+from experiments.output.report import Report
 from hrm_jax import sudoku
 from interventions.running.rows import worker
 from tests.support import DATA, assert_each_condition_matches

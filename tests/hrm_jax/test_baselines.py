@@ -10,7 +10,7 @@ from flax import nnx
 import convert
 import interventions as iv
 from convert import sources, weights
-from experiments import train
+from experiments.commands import train
 from hrm_jax import Config, Reasoner, build, cost
 from hrm_jax.training.losses import Batch, truncated_step
 

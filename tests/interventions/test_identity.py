@@ -16,7 +16,8 @@ import analysis
 import hrm_jax
 import interventions as iv
 import llm_jax
-from experiments import folders, loading
+from experiments.cli import loading
+from experiments.output import folders
 from hrm_jax import layers
 from interventions.store.identity import Identity, is_built_in
 from tests import stored_runs

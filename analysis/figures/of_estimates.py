@@ -1,0 +1,116 @@
+"""Figures of estimates: curves with bands, dots with intervals, matrices and paths."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from analysis.figures.display import Plot
+from analysis.figures.heatmaps import signed
+from analysis.figures.of_steps import STYLES, panels_for
+from analysis.statistics import Estimate, Range, mean_interval
+
+
+class Curve(NamedTuple):
+    """A line, and a band if it has one."""
+
+    x: ArrayLike
+    mean: ArrayLike
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+
+    @classmethod
+    def of(cls, values: xr.DataArray, within: Range) -> "Curve":
+        """Returns the mean over `example`, with its interval, along the other dimension."""
+        values = values.transpose(..., "example")
+        return cls(values[values.dims[0]].values, *mean_interval(values.values, within=within))
+
+
+def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str = "") -> Plot:
+    """Plots curves by name, in panels by title. A name has one style in all panels."""
+    figure, axes = panels_for(len(panels), columns=2 if len(panels) in (2, 4) else 3)
+    names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
+    handles = {}
+    for panel, (title, lines) in zip(axes, panels.items(), strict=True):
+        for name, curve in lines.items():
+            colour, marker = STYLES[names.index(name) % len(STYLES)]
+            x, mean = np.asarray(curve.x, float), np.asarray(curve.mean, float)
+            (handles[name],) = panel.plot(x, mean, color=colour, marker=marker, markersize=3.5)
+            if curve.low is not None and curve.high is not None:
+                panel.fill_between(x, curve.low, curve.high, color=colour, alpha=0.15, lw=0)
+        if not any(np.isfinite(np.asarray(c.mean, float)).any() for c in lines.values()):
+            panel.text(0.5, 0.5, "Nothing to plot", ha="center", transform=panel.transAxes)
+        panel.set_title(title, fontsize=11, parse_math=False)
+        panel.set(xlabel=xlabel, ylabel=ylabel)
+    if len(handles) > 1:
+        legend = figure.legend(
+            handles.values(), handles, loc="outside lower center", ncols=3, frameon=False
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figure
+
+
+def dots(panels: Mapping[str, Mapping[str, Estimate]], xlabel: str) -> Plot:
+    """Plots named estimates one below the other, in panels side by side that share the names."""
+    names = list(dict.fromkeys(name for rows in panels.values() for name in rows))
+    figure = Plot((9.6, 1.1 + 0.27 * len(names)))
+    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for panel, (title, rows), (colour, marker) in zip(axes, panels.items(), STYLES, strict=False):
+        panel.axvline(0, color="#555555", linewidth=0.8)
+        for name, (mean, low, high) in rows.items():
+            panel.hlines(names.index(name), low, high, color=colour)
+            panel.plot(mean, names.index(name), color=colour, marker=marker, markersize=5)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(axis="y", color="#eeeeee")
+        panel.set_axisbelow(True)
+        panel.set(title=title, xlabel=xlabel, ylim=(len(names) - 0.5, -0.5))
+    axes[0].set_yticks(range(len(names)), names, parse_math=False)
+    return figure
+
+
+def matrices(
+    panels: Mapping[str, Float[np.ndarray, "row column"]], xlabel: str, ylabel: str, label: str
+) -> Plot:
+    """Plots matrices of changes on one colour scale, with 0 as white."""
+    figure = Plot((9.6, 4.2))
+    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    reach = max(np.abs(values).max() for values in panels.values()) or 1
+    for panel, (title, values) in zip(axes, panels.items(), strict=True):
+        image = signed(panel, values, reach, "RdBu")
+        panel.set(title=title, xlabel=xlabel)
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+    axes[0].set_ylabel(ylabel)
+    figure.colorbar(image, ax=axes, label=label)
+    return figure
+
+
+def paths(groups: Mapping[str, Float[np.ndarray, "path step 2"]], labels: Sequence[str]) -> Plot:
+    """Plots each group's paths in a plane, and then all together. A dot starts, a cross ends."""
+    figure, axes = panels_for(len(groups) + 1, columns=3)
+    for panel, (name, points), (colour, _) in zip(axes, groups.items(), STYLES, strict=False):
+        panel.set_title(f"{name} ({len(points)})")
+        for shown, end in ((panel, "#b00020"), (axes[-1], colour)):
+            shown.add_collection(LineCollection(list(points), color=colour, alpha=0.25, lw=0.7))
+            shown.scatter(
+                points[:, -1, 0],
+                points[:, -1, 1],
+                s=14,
+                marker="x",
+                color=end,
+                linewidths=0.9,
+                zorder=3,
+            )
+        panel.scatter(points[:, 0, 0], points[:, 0, 1], s=6, color="#007a3d", zorder=3)
+    axes[-1].set_title("Both")
+    for panel in axes:
+        panel.set(xlim=axes[-1].get_xlim(), ylim=axes[-1].get_ylim(), xlabel=labels[0])
+        panel.xaxis.set_major_locator(MaxNLocator(5))
+    axes[0].set_ylabel(labels[1])
+    return figure

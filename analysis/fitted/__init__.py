@@ -1,0 +1,1 @@
+"""What is fitted to activations: probes and sparse autoencoders, and their files."""

@@ -1,0 +1,254 @@
+"""Fitted probes: a classifier for each target at each step, their scores, and their file."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+import xarray as xr
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+import interventions as iv
+from analysis import geometry, pooled
+from analysis.activations.origin import Origin
+from analysis.activations.reading import Activations
+from analysis.fitted import storage
+
+# A class from 0 for each position, or -1 to leave it out. An axis of length 1 is repeated.
+Labels = Shaped[np.ndarray, "example step position"]
+Split = Bool[np.ndarray, "example"] | Bool[np.ndarray, "example position"]
+SCORES = ("accuracy", "majority", "balanced_accuracy", "auc")
+
+
+class Layer(NamedTuple):
+    """An affine map for each step."""
+
+    weight: Float[Array, "step inputs outputs"]
+    bias: Float[Array, "step outputs"]
+
+
+def logits(
+    networks: Sequence[Sequence[Layer]], x: Float[Array, "step row width"]
+) -> list[Float[Array, "step row class"]]:
+    """Runs each target's one or two layers. With one output, it is class 1's logit over 0's."""
+    # All first layers are one product, so x is read once however many targets there are.
+    weight, bias = (jnp.concatenate(p, -1) for p in zip(*(n[0] for n in networks), strict=True))
+    ends = list(itertools.accumulate(network[0].bias.shape[-1] for network in networks))
+    found = []
+    for network, h in zip(
+        networks, jnp.split(x @ weight + bias[:, None], ends[:-1], -1), strict=True
+    ):
+        for layer in network[1:]:
+            h = jax.nn.relu(h) @ layer.weight + layer.bias[:, None]
+        found.append(jnp.pad(h, ((0, 0), (0, 0), (1, 0))) if h.shape[-1] == 1 else h)
+    return found
+
+
+def by_step(x: Shaped[np.ndarray, "example step position *rest"]) -> np.ndarray:
+    """Returns [step, row, ...], where the rows are the positions of all examples."""
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
+
+
+def examples_in(split: Split) -> Bool[np.ndarray, "example"]:
+    """Says which examples have a position in a split."""
+    return np.asarray(np.reshape(split, (len(split), -1)).any(1))
+
+
+def chosen_labels(
+    activations: Activations, targets: Mapping[str, Labels], split: Split
+) -> dict[str, Int[np.ndarray, "example step position"]]:
+    """Checks labels against activations, and returns them whole, with -1 where none counts."""
+    shape, split, found = activations.values.shape[:3], np.asarray(split), {}
+    if split.dtype != bool or split.shape not in (shape[:1], shape[::2]) or not split.any():
+        raise iv.InputError(
+            f"A split is a boolean mask of shape {shape[:1]} or {shape[::2]}, not all False."
+        )
+    chosen = split.reshape(len(split), 1, -1)
+    inside = chosen & activations.counted[:, None]
+    for name, given in targets.items():
+        labels = np.asarray(given)
+        fits = labels.ndim == 3 and all(
+            n in (1, m) for n, m in zip(labels.shape, shape, strict=True)
+        )
+        if not fits or labels.dtype.kind not in "biu":
+            raise iv.InputError(
+                f"The labels of {name!r} must be whole numbers of shape {shape}, for example, "
+                f"step and position; they are {labels.dtype}{list(labels.shape)}."
+            )
+        whole = np.broadcast_to(labels.astype(np.int32), shape)
+        found[name] = np.where(inside, whole, -1)
+        if (found[name] < 0).all() and ((whole >= 0) & chosen).any():
+            raise iv.InputError(
+                f"{name!r} has labels only at padding or at the first token, which counts only if "
+                "it is selected by its number, 0."
+            )
+    return found
+
+
+def shuffled(labels: Labels, *, seed: int = 0) -> Labels:
+    """Deals each step's labels out at random among the positions that have one."""
+    rng, dealt = np.random.default_rng(seed), np.array(labels, np.int32)
+    for step in dealt.swapaxes(0, 1):
+        step[step >= 0] = rng.permutation(step[step >= 0])
+    return dealt
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Probes:
+    """What `fit_probes` returns. The weights act on raw activations.
+
+    `counts` has, for each target, how often each class occurred in training.
+    """
+
+    origin: Origin
+    steps: tuple[int, ...]
+    networks: Mapping[str, Sequence[Layer]]
+    counts: Mapping[str, Int[np.ndarray, "step class"]]
+
+    def learned(self, target: str, step: int) -> bool:
+        """Says whether training saw more than one class of this target at this step."""
+        if target not in self.counts:
+            raise iv.InputError(f"There is no probe {target!r}. {iv.suggest(target, self.counts)}")
+        if step not in self.steps:
+            raise iv.InputError(f"There is no probe for step {step}, only for {self.steps}.")
+        return int(np.count_nonzero(self.counts[target][self.steps.index(step)])) > 1
+
+    def direction(self, target: str, step: int) -> Float[np.ndarray, "width"]:
+        """Returns the unit weight vector of a linear probe with two classes."""
+        if not self.learned(target, step):
+            raise iv.InputError(f"{target!r} has one class at step {step}, so it has no direction.")
+        first, *others = self.networks[target]
+        if others or first.weight.shape[-1] > 1:
+            raise iv.InputError(f"Only a linear probe of two classes has a direction: {target!r}.")
+        return geometry.unit(np.asarray(first.weight[self.steps.index(step), :, 0], float))
+
+    def subspace(self, target: str, step: int) -> Float[np.ndarray, "rank width"]:
+        """Returns orthonormal rows that span all that a linear probe reads, for any classes."""
+        first, *others = self.networks[target] if self.learned(target, step) else [None]
+        if first is None or others or first.weight.shape[-1] == 1:
+            return self.direction(target, step)[None]
+        at = self.steps.index(step)
+        rows = np.asarray(first.weight[at], float).T[self.counts[target][at] > 0]
+        # Only the differences between the classes' scores count.
+        return scipy.linalg.orth((rows[1:] - rows[0]).T).T
+
+    def erase(self, model: iv.Model, site: str, at: Mapping[str, int], **where: Any) -> iv.Edit:
+        """Returns the edit that projects out some targets' subspaces, each from its step."""
+        self.origin.require(Origin.of(model, site, where), "This probe")
+        if not isinstance(at, Mapping) or not at:
+            example = {next(iter(self.networks)): self.steps[0]}
+            raise iv.InputError(f"erase takes each target with its step or layer, as in {example}.")
+        basis = np.concatenate([self.subspace(*pair) for pair in at.items()])
+        return iv.project_out(site, basis, **where)
+
+    def score(
+        self, activations: Activations, targets: Mapping[str, Labels], test: Split
+    ) -> xr.Dataset:
+        """Scores the probes on a split. The mean of each score over `example` is its value.
+
+        `majority` is the accuracy of always guessing the commonest class in training.
+        `balanced_accuracy` guesses as if the classes were equally common. `auc` is for two
+        classes. Where nothing can be scored, the scores are NaN and `reason` says why.
+        """
+        self._check(activations, targets)
+        labels = chosen_labels(activations, targets, test)
+        tested = examples_in(test)
+        blocks = list(self._outputs(activations, list(targets), tested))
+        scores = np.full((len(SCORES), tested.sum(), len(targets), len(self.steps)), np.nan)
+        reasons = np.full(scores.shape[2:], "", object)
+        for t, (target, parts) in enumerate(zip(targets, zip(*blocks, strict=True), strict=True)):
+            for s, outputs in enumerate(np.concatenate(parts, axis=1)):
+                truth = labels[target][tested, s]
+                if not self.learned(target, self.steps[s]):
+                    reasons[t, s] = "one class in training"
+                elif len(np.unique(truth[truth >= 0])) < 2:
+                    reasons[t, s] = "one class in testing"
+                else:
+                    scores[:, :, t, s] = _scores(outputs, truth, self.counts[target][s])
+        axes = ("example", "target", "step")
+        return xr.Dataset(
+            {name: (axes, values) for name, values in zip(SCORES, scores, strict=True)}
+            | {"reason": (axes[1:], reasons.astype(str))},
+            {"example": np.flatnonzero(tested), "target": list(targets), "step": list(self.steps)},
+        )
+
+    def top(
+        self, activations: Activations, target: str, count: int, chosen: Bool[np.ndarray, "example"]
+    ) -> Int[np.ndarray, "chosen step position rank"]:
+        """Returns up to `count` classes at each position of some examples, the likeliest first.
+
+        A position that does not count has -1.
+        """
+        self._check(activations, [target])
+        blocks = self._outputs(activations, [target], chosen)
+        ranked = [np.argsort(-outputs, kind="stable")[..., :count] for (outputs,) in blocks]
+        counted = activations.counted[chosen][:, None, :, None]
+        return np.where(counted, np.concatenate(ranked, axis=1).swapaxes(0, 1), -1)
+
+    def _check(self, activations: Activations, targets: Iterable[str]) -> None:
+        self.origin.require(activations.origin, "This probe")
+        width = next(iter(self.networks.values()))[0].weight.shape[1]
+        if (activations.steps, activations.values.shape[-1]) != (self.steps, width):
+            raise iv.InputError(f"The probes read steps {self.steps} at width {width}.")
+        for target in targets:
+            self.learned(target, self.steps[0])
+
+    def _outputs(
+        self, activations: Activations, targets: list[str], chosen: Bool[np.ndarray, "example"]
+    ) -> Iterator[list[Float[np.ndarray, "step example position class"]]]:
+        """Yields each target's logits, a block of examples at a time."""
+        networks = [self.networks[target] for target in targets]
+        for examples in activations.blocks(chosen):
+            with jax.default_matmul_precision("highest"):
+                found = _logits(networks, by_step(activations.read(examples)))
+            shape = (len(self.steps), len(examples), activations.values.shape[2], -1)
+            yield [np.asarray(each).reshape(shape) for each in found]
+
+    def __repr__(self) -> str:
+        return f"Probes of {self.origin.site} at {len(self.steps)} steps, for {list(self.networks)}"
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a new safetensors file."""
+        arrays = {}
+        for t, (target, network) in enumerate(self.networks.items()):
+            arrays[f"{t}.counts"] = self.counts[target]
+            for n, layer in enumerate(network):
+                arrays |= {f"{t}.{n}.{k}": np.asarray(v) for k, v in layer._asdict().items()}
+        layers = {target: len(network) for target, network in self.networks.items()}
+        about = {"steps": self.steps, "layers": layers}
+        storage.write(path, "probes", storage.Stored(self.origin, about, arrays))
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Probes":
+        """Reads what `save` wrote."""
+        origin, about, arrays = storage.read(path, "probes")
+        networks, counts = {}, {}
+        for t, (target, layers) in enumerate(about["layers"].items()):
+            counts[target] = arrays[f"{t}.counts"]
+            networks[target] = [
+                Layer(*(jnp.asarray(arrays[f"{t}.{n}.{k}"]) for k in Layer._fields))
+                for n in range(layers)
+            ]
+        return cls(origin, tuple(about["steps"]), networks, counts)
+
+
+_logits = jax.jit(logits)
+
+
+def _scores(
+    outputs: Float[np.ndarray, "example position class"],
+    truth: Int[np.ndarray, "example position"],
+    counts: Int[np.ndarray, "class"],
+) -> list[pooled.PerExample]:
+    evened = np.where(counts > 0, outputs - np.log(np.maximum(counts, 1)), -np.inf)
+    binary = len(counts) == 2 and truth.max() == 1
+    return [
+        pooled.mean(outputs.argmax(-1) == truth, truth >= 0),
+        pooled.mean(counts.argmax() == truth, truth >= 0),
+        pooled.balanced_accuracy(evened.argmax(-1), truth),
+        pooled.auc(outputs[..., 1], truth) if binary else np.full(len(truth), np.nan),
+    ]

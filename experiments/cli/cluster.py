@@ -1,0 +1,62 @@
+"""The devices that a command runs on: this host's, or those of several processes."""
+
+import math
+import os
+import sys
+import time
+from typing import NoReturn
+
+import jax
+
+import interventions as iv
+from experiments.cli import arguments
+from interventions.extend import Hosts, cpu_count_is_set, meshes
+
+# Seconds without a sign of life, after which a process counts as dead and the others stop.
+_HEARTBEAT = 60
+_MOST_SIMULATED = 1024
+
+
+def join(command: arguments.Distributed) -> None:
+    """Connects to the other processes, if there are any. Call it before anything uses JAX."""
+    address, count, number = command.coordinator, command.processes, command.process
+    if address is None:
+        return
+    options = {}
+    if address != "auto":
+        options = {"coordinator_address": address, "num_processes": count, "process_id": number}
+        # By default it would listen on every interface, and look for a cluster manager.
+        options |= {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    # That service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT, **options)  # type: ignore[arg-type]
+    except (ValueError, RuntimeError) as error:
+        raise iv.InputError(f"Could not join the other processes: {error}") from None
+
+
+def simulate(mesh: str | None) -> None:
+    """Stands CPU devices in for those of a mesh, unless their number has been set."""
+    jax.config.update("jax_platforms", "cpu")
+    count = math.prod(meshes.parse(mesh or "1x1"))
+    if count <= _MOST_SIMULATED and not cpu_count_is_set():
+        jax.config.update("jax_num_cpu_devices", count)
+
+
+def hosts() -> Hosts:
+    """Returns the processes of this command."""
+    return Hosts(jax.devices())
+
+
+def is_joined() -> bool:
+    """Says whether there are other processes."""
+    return jax.distributed.is_initialized()
+
+
+def abandon(code: int) -> NoReturn:
+    """Exits without the farewell for which JAX would wait on processes that may be gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Lets the others print the same error before they notice that this one has left.
+    time.sleep(1)
+    os._exit(code)

@@ -1,0 +1,170 @@
+"""What each command does."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import pandas as pd
+import platformdirs
+import xarray as xr
+
+import analysis
+import convert
+import interventions as iv
+from convert import checkpoints
+from experiments.cli import arguments, flags, loading, terminal
+from experiments.commands import demo, patch, solve, train
+from experiments.commands.sweep import command as sweeps
+from experiments.hrm import command as studies
+from experiments.output import files, folders
+from experiments.output.report import Report
+from experiments.rhyme import command as rhyme
+from hrm_jax import maze, sudoku, tasks
+from hrm_jax.grids import Grids
+from interventions.extend import tables
+
+_CACHE_BYTES = 1_000_000_000
+
+
+def run(command: arguments.Command) -> int:
+    """Runs a parsed command, and returns its exit code."""
+    _cache_compilations()
+    match command:
+        case arguments.Study():
+            return rhyme.run(command) if command.name == "rhyme" else studies.run(command)
+        case arguments.Demo():
+            _sweep(command, "ablation", "demo", demo.run, demo.report)
+        case arguments.Solve():
+            _solve(command)
+        case arguments.Patch():
+            patch.run(command)
+        case arguments.Sweep():
+            sweeps.run(command)
+        case arguments.Merge():
+            sweeps.merge(command)
+        case arguments.Convert():
+            checkpoints.require_free(command.destination)
+            # Nothing is computed, and a host holds more than an accelerator does.
+            jax.config.update("jax_platforms", "cpu")
+            model = convert.load(command.source, config=command.config)
+            convert.save(model, command.destination, to=command.to)
+            count = sum(leaf.size for leaf in jax.tree.leaves(model))
+            terminal.say(f"Wrote {count:,} weights to {command.destination}")
+        case arguments.Verify():
+            return _verify(command)
+        case arguments.Train():
+            train.train(command)
+        case arguments.Puzzles():
+            _puzzles(command)
+    return 0
+
+
+def _solve(command: arguments.Solve) -> None:
+    options = {"halt": command.halt, "by_step": not command.halt}
+    result, puzzles = _sweep(command, "solve", None, iv.sweep, solve.report, **options)
+    for example in range(min(command.show, len(puzzles))):
+        terminal.show_boards(solve.answered(result, puzzles, example))
+
+
+def _sweep(
+    command: arguments.Demo | arguments.Solve,
+    name: str,
+    default_folder: str | None,
+    sweep: Callable[..., xr.Dataset],
+    report_on: Callable[[xr.Dataset, pd.DataFrame, Grids], Report],
+    **options: Any,
+) -> tuple[xr.Dataset, Grids]:
+    """Loads, checks the output folder, sweeps, writes the files and prints the summary."""
+    model, steps = loading.reasoner(command)
+    with terminal.spinner("Reading"):
+        puzzles = tasks.read(model.config, command.data, command.limit)
+    options |= {"steps": steps, "seed": command.seed}
+    job = loading.job(name, model, puzzles, command) | options
+    manifest = folders.describe(job, {"model": command.model, "data": command.data})
+    claim = folders.claimed(command.out, default_folder or name, manifest)
+    with claim if command.out or default_folder else contextlib.nullcontext() as folder:
+        with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
+            result = sweep(model, puzzles, progress=progress, out=folder, **options)
+        summary = analysis.summarise(result)
+        report = report_on(result, summary, puzzles)
+        files.publish(folder, manifest, result, tables(result), summary, report)
+    return result, puzzles
+
+
+def _verify(command: arguments.Verify) -> int:
+    data = None
+    if command.data:
+        config = convert.load(command.source, config=command.config).config
+        data = tasks.read(config, command.data, command.limit)
+    with terminal.spinner("Comparing with PyTorch"):
+        gaps = convert.verify(
+            command.source,
+            data,
+            steps=command.steps,
+            length=command.length,
+            seed=command.seed,
+            dtype=command.dtype,
+            config=command.config,
+        )
+    terminal.show_table(
+        gaps.drop(columns="ok").map("{:.1e}".format).assign(ok=gaps.ok).reset_index()
+    )
+    if gaps.ok.all():
+        terminal.say(f"The port matches PyTorch at every {gaps.index.name}, in {command.dtype}.")
+        if command.dtype != "float32" and "relative" in gaps:
+            terminal.say(
+                f"Rounding to {command.dtype} moves a token's output by up to "
+                f"{gaps.relative.max():.1%}, at {_place(gaps, gaps.relative.idxmax())}."
+            )
+        return 0
+    first = gaps.ok.idxmin()
+    if gaps.filter(like="limit").loc[first].isna().any():
+        terminal.say(
+            f"PyTorch itself is not finite in {command.dtype}, first at {_place(gaps, first)}. "
+            "Run this model in a type with a wider range."
+        )
+    else:
+        terminal.say(f"The port differs from PyTorch, first at {_place(gaps, first)}.")
+    return 1
+
+
+def _place(gaps: pd.DataFrame, row: object) -> str:
+    return f"{gaps.index.name} {row}" if str(row).isdigit() else f"the {row}"
+
+
+def _cache_compilations() -> None:
+    """Keeps compiled programs between runs, unless JAX has been told where to keep them."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = platformdirs.user_cache_path("scanlens") / "compiled"
+    # The cache holds machine code, so nobody else may write to it. Without it all still works.
+    with contextlib.suppress(OSError):
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        folder.parent.chmod(0o700)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _puzzles(command: arguments.Puzzles) -> None:
+    if command.out and command.out.exists():
+        raise iv.InputError(f"{command.out} already exists. Choose a new file.")
+    givens = flags.givens(command.givens)
+    with terminal.progress_bar("Generating puzzles") as progress:
+        options: dict[str, Any] = {"seed": command.seed, "progress": progress}
+        if command.task == "maze":
+            text = maze.to_csv(
+                maze.generate(command.count, command.side, command.shortest, **options)
+            )
+        else:
+            text = sudoku.to_csv(sudoku.generate(command.count, givens, **options))
+    if command.out is None:
+        sys.stdout.write(text)
+        return
+    command.out.parent.mkdir(parents=True, exist_ok=True)
+    with command.out.open("x", encoding="utf-8") as file:
+        file.write(text)
+    terminal.say(f"Wrote {command.count:,} puzzles to {command.out}")

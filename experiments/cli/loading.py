@@ -1,0 +1,55 @@
+"""What every command that runs a model does first."""
+
+from typing import Any
+
+import convert
+import interventions as iv
+from convert import sources, weights
+from experiments.cli import arguments, terminal
+from hrm_jax import PuzzleModel
+from hrm_jax.grids import Grids
+from interventions.extend import Identity
+from llm_jax import Decoder
+
+
+def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
+    """Returns the model, and the steps to run it for."""
+    iv.use_cpu_cores()
+    with terminal.spinner("Loading"):
+        model = convert.load(
+            command.model, dtype=command.dtype, config=command.config, mesh=command.mesh
+        )
+    if not isinstance(model, PuzzleModel):
+        raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
+    return model, command.steps or model.num_steps
+
+
+def is_reasoner(source: str) -> bool:
+    """Says whether a checkpoint is a puzzle model's, without starting JAX."""
+    return not sources.holds_decoder(sources.locate(source, weights=False))
+
+
+def fingerprint(model: PuzzleModel | Decoder) -> dict[str, Any]:
+    """Returns the part of a manifest that a model decides."""
+    identity = Identity.of(model)
+    found = {"architecture": identity.settings, "weights_sha256": identity.weights}
+    if isinstance(model, Decoder):
+        found["tokenizer_sha256"] = model.vocabulary.digest()
+        # A study keeps its finished parts by this alone, without their sweeps' fingerprints.
+        found |= {} if model.config.dtype == "float32" else {"attention_scores": "float32"}
+    return found
+
+
+def job(
+    name: str, model: PuzzleModel, puzzles: Grids, command: arguments.Running
+) -> dict[str, Any]:
+    """Returns the part of a manifest that these inputs decide."""
+    return {
+        "command": name,
+        **fingerprint(model),
+        "data_sha256": weights.digest(puzzles),
+        "examples": len(puzzles),
+        "dtype": command.dtype,
+        "seed": command.seed,
+        "precision": "highest",
+    }

@@ -1,0 +1,1 @@
+"""The commands other than `study`, each from its flags to its files."""

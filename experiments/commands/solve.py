@@ -1,0 +1,93 @@
+"""The report of a run without edits: how well a reasoner solves its puzzles."""
+
+import pandas as pd
+import xarray as xr
+
+import analysis
+from analysis.figures import of_steps
+from analysis.statistics import SHARE
+from experiments.output.report import METHOD, Report, Section, with_interval
+from hrm_jax import boards, sudoku, watch
+from hrm_jax.grids import Grids
+
+SHARES = {"cell_accuracy": "Cells right", "solved": "Puzzles solved"}
+_BOARDS_IN_A_REPORT, _CELLS_TO_STEP = 30, 600_000
+# Each metric's label, and its scale.
+_ROWS = {
+    "solved": ("Puzzles solved (%)", 100),
+    "cell_accuracy": ("Cells right (%)", 100),
+    "blank_accuracy": ("Blanks right (%)", 100),
+    "connected": ("Paths that join S to G (%)", 100),
+    "optimal": ("Shortest paths (%)", 100),
+    "path_overlap": ("Overlap with the given path (%)", 100),
+    "hamming": ("Cells wrong", 1),
+    "violations": ("Violations", 1),
+    "givens_overwritten": ("Givens overwritten", 1),
+    "steps_run": ("Steps run", 1),
+}
+
+
+def headline(result: xr.Dataset, summary: pd.DataFrame) -> str:
+    """Says in a sentence how the unedited model does."""
+    unedited = summary[summary.edit == "none"]
+    solved, cells = (
+        with_interval(unedited[unedited.metric == metric], "mean", unit="%")[0]
+        for metric in ("solved", "cell_accuracy")
+    )
+    count = f"{int(result.baseline_solved.sum())} of {result.sizes['example']} puzzles"
+    return f"Unedited, the model solves {count}, {solved}, with {cells} of cells right."
+
+
+def progress_section(result: xr.Dataset) -> Section:
+    """Shows the unedited answer getting better, or not, from step to step."""
+    by_step = {
+        title: analysis.mean_interval(result[f"baseline_{metric}_by_step"].values.T, within=SHARE)
+        for metric, title in SHARES.items()
+    }
+    return Section(
+        "The unedited run",
+        "The answer as it stands after each step. Bands are 95% intervals over puzzles.",
+        of_steps.level_by_step(by_step),
+    )
+
+
+def stepping(result: xr.Dataset, puzzles: Grids, first: int = 0) -> list[Section]:
+    """Lets the reader step through as many puzzles as are light, if the result has their boards."""
+    if "answer_by_step" not in result or (one := result.answer_by_step[0].size) > _CELLS_TO_STEP:
+        return []
+    order = [first, *(n for n in range(result.sizes["example"]) if n != first)]
+    shown = order[: min(_CELLS_TO_STEP // one, _BOARDS_IN_A_REPORT)]
+    text = f"The answer after each step, for {len(shown)} of the {len(order):,} puzzles."
+    return [Section("Boards, step by step", text, view=watch(result.isel(example=shown), puzzles))]
+
+
+def answered(result: xr.Dataset, puzzles: Grids, example: int) -> list[boards.Board]:
+    """Returns a puzzle and the unedited answer to it."""
+    digits = result.baseline_answer.values[example]
+    return [boards.question(puzzles, example), boards.answer(puzzles, example, digits, "Unedited")]
+
+
+def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
+    """Reports the scores and shows the answers."""
+    table = pd.DataFrame(
+        [
+            (label, *with_interval(rows, "mean", scale=scale, digits=1 if scale > 1 else 2))
+            for metric, (label, scale) in _ROWS.items()
+            if len(rows := summary[summary.metric == metric])
+        ],
+        columns=["Metric", "Mean [95% interval]"],
+    )
+    shown = range(min(len(puzzles), _BOARDS_IN_A_REPORT))
+    pairs = [board for example in shown for board in answered(result, puzzles, example)]
+    sections = [
+        Section("Scores", f"Means over puzzles. {METHOD}", table=table),
+        *([progress_section(result)] if "solved_by_step" in result else []),
+        *stepping(result, puzzles),
+        Section(
+            "Answers",
+            f"The first {len(shown)} of {len(puzzles)}. {boards.key(puzzles)}",
+            boards=[pairs],
+        ),
+    ]
+    title = "Solving Sudoku" if isinstance(puzzles, sudoku.Puzzles) else "Solving mazes"
+    return Report(title, [headline(result, summary)], table, sections)

@@ -1,0 +1,120 @@
+"""The files that go in an output folder."""
+
+import contextlib
+import io
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
+import xarray as xr
+
+from experiments.cli import terminal
+from experiments.output.folders import FORMAT_VERSION
+from experiments.output.report import Report
+from interventions.extend import storable
+
+# Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
+_FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[-+]?\d+)?\Z)(\s*[=+@\uff1d\uff0b\uff20\uff0d-]|[\t\r])")
+# A table, whole or in parts.
+Rows: TypeAlias = pd.DataFrame | Iterable[pd.DataFrame]
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder whose files then move into `folder`, each whole."""
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+        yield (scratch := Path(name))
+        for file in scratch.iterdir():
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+            file.replace(folder / file.name)
+
+
+def publish(
+    folder: Path | None,
+    manifest: Mapping[str, Any],
+    result: xr.Dataset,
+    rows: Rows,
+    summary: pd.DataFrame,
+    report: Report,
+) -> None:
+    """Writes one sweep's results, if there is a folder, and prints what was found."""
+    if folder:
+        write_results(folder, {"": result}, rows, summary, {})
+        write_report(folder, manifest, report)
+    announce(folder, report)
+
+
+def announce(folder: Path | None, report: Report) -> None:
+    """Prints what was found."""
+    if len(report.table):
+        terminal.show_table(report.table)
+    terminal.say("\n".join(report.findings))
+    if folder:
+        terminal.say(f"Report: {folder / 'report.html'}")
+
+
+def write_results(
+    folder: Path,
+    parts: Mapping[str, xr.Dataset],
+    rows: Rows,
+    summary: pd.DataFrame,
+    fitted: Mapping[str, Any],
+) -> None:
+    """Writes the numbers. The first part is the root of `results.nc`."""
+    # Built in memory, since HDF5 can crash the process when a disk fills up.
+    content: Any = io.BytesIO()
+    for number, (name, part) in enumerate(parts.items()):
+        packed = {n: {"zlib": True, "complevel": 1} for n, x in part.items() if x.size > 10_000}
+        storable(part).assign_attrs(format_version=FORMAT_VERSION).to_netcdf(
+            content,
+            "a" if number else "w",
+            group=name if number else None,
+            engine="h5netcdf",
+            encoding=packed,
+        )
+    with staged(folder) as scratch:
+        (scratch / "results.nc").write_bytes(content.getbuffer())
+        for number, piece in enumerate([rows] if isinstance(rows, pd.DataFrame) else rows):
+            as_text(piece.astype(dict.fromkeys(piece.select_dtypes(bool), int))).to_csv(
+                scratch / "results.csv", index=False, mode="a", header=not number
+            )
+        as_text(summary).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+        for name, thing in fitted.items():
+            thing.save(scratch / f"{name}.safetensors")
+
+
+def write_report(folder: Path, manifest: Mapping[str, Any], report: Report) -> None:
+    """Writes the page, and any verdicts."""
+    with staged(folder) as scratch:
+        if report.verdicts is not None:
+            as_text(report.verdicts).to_csv(
+                scratch / "verdicts.csv", index=False, float_format="%.8g"
+            )
+        (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")
+
+
+def with_file_rows(rows: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:
+    """Puts each example's place in its file beside its number, if any pairs could be skipped."""
+    if "skipped" in result.attrs:
+        rows = rows.drop(columns="row", errors="ignore")
+        rows.insert(1, "row", result.row.values[rows.example.to_numpy(int)])
+    return rows
+
+
+def as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """Marks each cell and heading that starts like a formula, which a spreadsheet would run."""
+    frame = frame.rename(columns=_marked)
+    for place, (_, column) in enumerate(frame.items()):
+        if column.dtype.kind == "O" and any(_marked(x) is not x for x in column.unique()):
+            # Built as objects, or integers beside a gap would become floats.
+            frame.isetitem(place, pd.Series(map(_marked, column), column.index, dtype=object))
+    return frame
+
+
+def _marked(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -1,0 +1,129 @@
+"""The claims that a study tests, and estimates as a report words them."""
+
+import dataclasses
+import math
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+import analysis
+from analysis import statistics
+from analysis.effects import claims
+from analysis.statistics import PERCENT, POINTS, Range
+from experiments.output.report import METHOD, Report, Section
+from interventions import InputError
+
+NONE, UNTESTED = "\N{EN DASH}", "Not tested"
+
+
+class CannotRunError(Exception):
+    """A study has nothing to measure on this model or data. The report gives the reason."""
+
+
+def failure(error: Exception) -> str:
+    """Words why a study has no results. An error that nobody foresaw also prints its traceback."""
+    if isinstance(error, CannotRunError):
+        return f"It could not run. {error}"
+    if not isinstance(error, InputError | OSError):
+        traceback.print_exception(error)
+    return f"It failed: {type(error).__name__}: {error}"
+
+
+def stated_rule(unit: str, margin: str) -> str:
+    """Says how verdicts are reached, given what an example is and what counts as no change."""
+    return (
+        f"A claim gives a range for one or more means over {unit}s. It holds if every interval "
+        "lies inside the range, does not hold if any lies wholly outside, and is otherwise "
+        f"inconclusive. {METHOD} Those of claims are widened by Bonferroni's rule, so that all in "
+        f"one table hold at once with 95% confidence. Comparisons are paired by {unit}, unless "
+        f"they are between groups. A verdict needs {claims.FEWEST_EXAMPLES} {unit}s. Of several "
+        f"means, the one worst for the claim is shown. {margin} Other intervals and bands are at "
+        "95% too, but each stands alone."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim(analysis.Claim):
+    """A claim with the paper's figure for it. It may have none.
+
+    Its samples are changes in points, unless `within` gives another range.
+    """
+
+    within: Range = POINTS
+    paper: str = ""
+    digits: int = 1
+
+
+def along(values: xr.DataArray, axis: str, noun: str | None = None) -> dict[str, claims.Sample]:
+    """Returns a sample for each label of an axis."""
+    noun = f"{axis} " if noun is None else noun
+    return {f"{noun}{label}": values.sel({axis: label}).values for label in values[axis].values}
+
+
+def shown(values: ArrayLike, digits: int = 1, within: Range = POINTS) -> str:
+    """Words a mean over examples with its interval, or says why it has none. Booleans give %.
+
+    `within` is the range of the values. One that is symmetric about 0 shows their sign.
+    """
+    array = np.asarray(values)
+    if not array.size:
+        return "no examples"
+    if array.dtype == bool:
+        array, within = 100.0 * array, PERCENT
+    if not np.isfinite(array).all():
+        return "not defined"
+    estimate, reason = statistics.estimate_mean(array, within, statistics.ERROR_RATE)
+    mean, low, high = (number(float(x), digits, within[0] == -within[1]) for x in estimate)
+    return f"{mean} ({reason})" if reason else f"{mean} [{low}, {high}]"
+
+
+def number(value: float | None, digits: int = 1, signed: bool = True) -> str:
+    """Words one figure, or a dash for none."""
+    if value is None or math.isnan(value):
+        return NONE
+    return f"{value:{'+' * signed}z.{digits}f}"
+
+
+def conclude(
+    title: str,
+    findings: Sequence[str],
+    tested: Sequence[Claim],
+    sections: Sequence[Section],
+    unpublished: str = UNTESTED,
+) -> Report:
+    """Judges claims, and returns their report. `unpublished` stands for a missing figure."""
+    judged = analysis.judge(tested)
+    by_text = {claim.text: claim for claim in tested}
+    rows = [
+        {
+            "Claim": row.claim,
+            "Range": _range(by_text[row.claim]),
+            "Paper": by_text[row.claim].paper or unpublished,
+            "Ours": _ours(row._asdict(), by_text[row.claim]),
+            "Verdict": row.verdict,
+        }
+        for row in judged[judged.decides].itertuples()
+    ]
+    return Report(title, findings, pd.DataFrame(rows), sections, judged)
+
+
+def _range(claim: Claim) -> str:
+    if math.isinf(claim.above) or math.isinf(claim.below):
+        return f"< {claim.below:g}" if math.isinf(claim.above) else f"> {claim.above:g}"
+    return f"{claim.above:g} to {claim.below:g}"
+
+
+def _ours(row: Mapping[str, Any], claim: Claim) -> str:
+    mean, low, high = (number(row[n], claim.digits, False) for n in ("mean", "low", "high"))
+    parts = [
+        f"{row['sample']}:" if row["sample"] and len(claim.samples) > 1 else "",
+        "" if pd.isna(row["mean"]) else mean,
+        "" if pd.isna(row["p"]) else f"[{low}, {high}]",
+        row["reason"] if pd.isna(row["mean"]) else row["reason"] and f"({row['reason']})",
+    ]
+    return " ".join(filter(None, parts))
