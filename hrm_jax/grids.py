@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from hrm_jax.base import Output
-from interventions.extend import known_as
+from interventions import InputError
+from interventions.extend import Fields, known_as
 
 MOST_PUZZLES = 10_000_000
 
@@ -21,10 +22,11 @@ def solution_log_prob(output: Output, puzzle: "Grids") -> Float[Array, ""]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grids:
-    """Square puzzles and their solutions, in row order. Index it like an array."""
+    """Square puzzles and their solutions, in row order. Index it like an array; `+` joins two."""
 
     question: UInt8[np.ndarray, "*example cell"]
     solution: UInt8[np.ndarray, "*example cell"]
+    fields: Fields = dataclasses.field(default_factory=Fields, kw_only=True)
 
     vocab: ClassVar[int]
     # What is added to a cell's value to make its token. Token 0 is padding.
@@ -47,12 +49,29 @@ class Grids:
         """All puzzles of a task share row 0 of the puzzle table."""
         return np.zeros(self.question.shape[:-1], np.int32)
 
+    def with_fields(self, **fields: Any) -> Self:
+        """Returns the puzzles with values of your own: for each name, one value for each puzzle.
+
+        A metric reads them as `example.fields[name]`, and an edit or a record as `field(name)`.
+        """
+        added = Fields.of(fields, len(self))
+        return dataclasses.replace(self, fields=Fields(self.fields | added))
+
+    def __add__(self, other: Self) -> Self:
+        if type(other) is not type(self) or other.question.shape[1] != self.question.shape[1]:
+            raise InputError(f"{self!r} joins only puzzles of its kind and size, not {other!r}.")
+        question = np.concatenate([self.question, other.question])
+        solution = np.concatenate([self.solution, other.solution])
+        return type(self)(question, solution, fields=self.fields.joined(other.fields))
+
     def __len__(self) -> int:
         return len(self.question)
 
     def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> Self:
         """Returns a subset. One index gives a set of one."""
-        return type(self)(*(np.atleast_2d(x[index]) for x in (self.question, self.solution)))
+        picked = index if isinstance(index, slice) or np.ndim(index) else [index]
+        question, solution = self.question[picked], self.solution[picked]
+        return type(self)(question, solution, fields=self.fields.take(picked))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(str, self.question.shape[:-1]))})"

@@ -6,7 +6,7 @@ from interventions.calls.pure import advance, run
 from interventions.calls.sweep import estimate, sweep
 from interventions.devices.sizing import use_cpu_cores
 from interventions.errors import InputError, suggest
-from interventions.language.by_example import per_example
+from interventions.language.by_example import field, per_example
 from interventions.language.each import each
 from interventions.language.edits import (
     Edit,
@@ -26,7 +26,6 @@ from interventions.language.edits import (
 )
 from interventions.language.places import places
 from interventions.language.records import Labelled, record
-from interventions.results.conditions import grid_of, pick
 from interventions.results.dataset import table
 from interventions.sites import Model, Site, State
 from interventions.store import Shelf
@@ -49,8 +48,8 @@ __all__ = [
     "compose",
     "each",
     "estimate",
+    "field",
     "freeze",
-    "grid_of",
     "knock_out",
     "lens",
     "mean",
@@ -59,7 +58,6 @@ __all__ = [
     "open_results",
     "patch",
     "per_example",
-    "pick",
     "places",
     "project_out",
     "record",

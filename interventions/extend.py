@@ -8,14 +8,21 @@ from interventions.devices import budget, hosts, meshes
 from interventions.devices.hosts import Hosts, fetch
 from interventions.devices.meshes import Split
 from interventions.devices.sizing import cpu_count_is_set, size_in_bytes
-from interventions.language.by_example import subset
+from interventions.language.by_example import FromField, PerExample, subset
 from interventions.language.each import Each, for_each
 from interventions.language.edits import Term
+from interventions.language.fields import Fields
 from interventions.language.records import Record
 from interventions.planning.costs import Estimate
 from interventions.planning.examples import Examples
 from interventions.planning.job import Job, check_number, prepare
-from interventions.planning.positions import Positions, Sequences, names_first_token
+from interventions.planning.positions import (
+    STRETCHES,
+    Absent,
+    Positions,
+    Sequences,
+    names_first_token,
+)
 from interventions.results.dataset import describe, scalar_metrics, swept, tables, tidy, to_rows
 from interventions.results.frame import BASELINE, TOKEN_INDEX, storable
 from interventions.rounding import ceil_div, round_up
@@ -50,19 +57,24 @@ __all__ = [
     "FORMAT_VERSION",
     "LOCK",
     "RECORDS",
+    "STRETCHES",
     "TOKEN_INDEX",
     "UNEDITED",
     "WHOLE",
+    "Absent",
     "Causal",
     "Each",
     "Estimate",
     "Examples",
+    "Fields",
     "Forward",
+    "FromField",
     "Hosts",
     "Identity",
     "Job",
     "Lane",
     "Out",
+    "PerExample",
     "Positions",
     "Program",
     "Progress",

@@ -1,4 +1,4 @@
-"""`per_example` marks a selector or an argument that has a value for each example."""
+"""`per_example` and `field` mark a selector or an argument that has a value for each example."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree, Shaped
 
-from interventions.errors import InputError
+from interventions.errors import InputError, suggest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,8 +43,56 @@ class PerExample:
             return PerExample(jax.vmap(prepare)(self.values), self.name)
         return PerExample(tuple(map(prepare, self.values)), self.name)
 
+    def padded(self) -> "PerExample":
+        """Adds rows of zeros to each example's matrix, until all have as many rows."""
+        if is_traced(self.values):
+            return self
+        most = max(map(len, self.values), default=0)
+        return self.map(lambda rows: np.pad(rows, ((0, most - len(rows)), (0, 0))))
+
     def __repr__(self) -> str:
         return f"per_example(<{len(self.values)} values>)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FromField(PerExample):
+    """Made by `field`. It has no values until `read` takes them from the data.
+
+    Attributes:
+        pending: What an edit's constructor would have done to the values, had it had them.
+    """
+
+    pending: tuple[Callable[[PerExample], PerExample], ...] = ()
+
+    def read(self, fields: Mapping[str, Any]) -> PerExample:
+        """Returns its values in data with these fields."""
+        if self.name not in fields:
+            advice = suggest(self.name, fields) if fields else "Add it with with_fields."
+            raise InputError(f"The data has no field {self.name!r}. {advice}")
+        column = fields[self.name]
+        is_uneven = column.dtype == object
+        found = PerExample(tuple(column) if is_uneven else column, self.name)
+        try:
+            for step in self.pending:
+                found = step(found)
+        except InputError as error:
+            raise InputError(f"{self!r}: {error}") from None
+        return found
+
+    def require(self, count: int, argument: str) -> None:
+        """Refuses it, since it has reached code that needs its values without being read."""
+        raise InputError(f"{argument}={self!r} cannot be read here. Use per_example.")
+
+    def map(self, prepare: Callable[[Any], Any]) -> "FromField":
+        """Puts off `prepare` until the values are read."""
+        return FromField((), self.name, (*self.pending, lambda found: found.map(prepare)))
+
+    def padded(self) -> "FromField":
+        """Puts off the padding until the values are read."""
+        return FromField((), self.name, (*self.pending, PerExample.padded))
+
+    def __repr__(self) -> str:
+        return f"field({self.name!r})"
 
 
 def per_example(values: Iterable[Any], *, name: str = "per example") -> PerExample:
@@ -62,6 +110,17 @@ def per_example(values: Iterable[Any], *, name: str = "per example") -> PerExamp
     if is_traced(values):
         return PerExample(values, name)
     return PerExample(np.array(values) if hasattr(values, "shape") else tuple(values), name)
+
+
+def field(name: str) -> FromField:
+    """Gives each example its own selector or argument, from a field of the data.
+
+    `zero("z_H", position=field("cell"))` is like `per_example`, but the values stay with their
+    examples however the data is sliced, shuffled or joined. Add them with `data.with_fields`.
+    """
+    if not isinstance(name, str):
+        raise InputError(f"field takes a field's name, not {name!r}. For values, use per_example.")
+    return FromField((), name)
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -85,7 +144,8 @@ def owners_of(count: int, other_sets: Iterable[int]) -> Int[np.ndarray, "pool"]:
 
 def subset(tree: PyTree, chosen: Int[np.ndarray, "chosen"], count: int) -> PyTree:
     """Returns arguments of edits or records for some of `count` examples."""
-
+    if isinstance(tree, FromField):
+        return tree
     if isinstance(tree, PerExample):
         tree.require(count, "per_example")
         return PerExample(tuple(tree.values[example] for example in chosen), tree.name)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from interventions.errors import InputError, suggest
-from interventions.language.by_example import PerExample
+from interventions.language.by_example import PerExample, is_traced
 from interventions.language.each import Label
 from interventions.language.places import AMONG, Places
 from interventions.planning.examples import Examples
@@ -125,6 +125,12 @@ class Layout:
             selector = np.arange(size)[selector]
         if isinstance(selector, range) and len(selector) > 2 * size:
             raise InputError(outside)
+        if isinstance(selector, list | tuple) and any(np.iterable(x) for x in selector):
+            raise InputError(
+                f"{said} is not a selection. A flat list selects its members in every example. For "
+                "other places in each, write per_example([...]); for a condition of each list, "
+                "each([...])."
+            )
         picked = np.atleast_1d(np.asarray(sorted(selector) if type(selector) is set else selector))
         if picked.dtype == bool and picked.shape == (size,):
             picked = np.flatnonzero(picked)
@@ -144,6 +150,9 @@ class Layout:
         self, site: str, axis: str, selector: PerExample, argument: str | None = None
     ) -> list[Int[np.ndarray, "selected"]]:
         """Returns the indices that each example's own selector picks."""
+        selector = self.examples.values_of(selector)
+        if is_traced(selector.values):
+            raise InputError(f"{argument or axis} is checked on the host, so it cannot be traced.")
         selector.require(self.examples.count, argument or axis)
         rows = []
         for example, own in enumerate(selector.values):

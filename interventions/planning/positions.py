@@ -1,15 +1,16 @@
 """Positions in sequences of mixed lengths: a selector is resolved for each sequence."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
 from interventions.errors import InputError
-from interventions.language.by_example import PerExample, owners_of
+from interventions.language.by_example import FromField, PerExample
 from interventions.language.each import Label, brief
+from interventions.language.fields import fields_of
 from interventions.rounding import round_up
 from interventions.store.corrections import FIRST_TOKEN
 
@@ -17,14 +18,22 @@ from interventions.store.corrections import FIRST_TOKEN
 RAGGED = ("position", "key")
 # The axis of a readout: the prompt's last position, and then those of any continuation.
 SCORED = "scored"
+# The selectors that are text and mean the same in all data. Any other text names a position.
+STRETCHES = ("all", "prompt", "continuation", "after_first")
 # Lengths are rounded up, so that similar data shares a compiled program.
 _ROUND_TO = 8
+_MOST_LISTED = 10
 _COLLECTIONS = (list, tuple, range, set)
 
 
 @runtime_checkable
 class Sequences(Protocol):
-    """Examples for a causal model: each is a prompt, perhaps followed by a continuation."""
+    """Examples for a causal model: each is a prompt, perhaps followed by a continuation.
+
+    More members are optional. `fields` holds the user's own values, `named(text)` returns the
+    selector that a position's name stands for, and `require_tokens_of(model)` refuses a model
+    that would read their tokens as other text.
+    """
 
     @property
     def ids(self) -> Sequence[Sequence[int]]:
@@ -44,17 +53,45 @@ class Sequences(Protocol):
         """Returns a prompt's tokens, for a message."""
 
 
+class Absent(list[int]):
+    """No positions, with the reason. A selector returns it for a sequence that lacks its target.
+
+    That is an error only if the sweep needs the position there.
+    """
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self.reason = reason
+
+
 class Selection(NamedTuple):
-    """A selector's positions in each sequence of the pool, in order and padded with -1."""
+    """A selector's positions in each sequence of the pool.
+
+    Attributes:
+        indices: The positions in the selector's order, padded with -1.
+        found: Whether each sequence has them.
+        mask: The same positions as booleans.
+        label: How results show the selector.
+        anchored: Whether it means the same token in sequences of different lengths.
+        reasons: Why it is not found, for those sequences where the selector says.
+        by_example: Whether each example has a selector of its own.
+    """
 
     indices: Int[np.ndarray, "sequence selected"]
     found: Bool[np.ndarray, "sequence"]
     mask: Bool[np.ndarray, "sequence position"]
     label: Label
-    # Whether it means the same token in sequences of different lengths.
     anchored: bool
-    # Whether each example has a selector of its own.
+    reasons: Mapping[int, str]
     by_example: bool = False
+
+
+class _Resolved(NamedTuple):
+    """A selector's positions in each sequence, none if it lacks any. See `Selection`."""
+
+    rows: list[list[int]]
+    label: Label
+    anchored: bool
 
 
 def selection_of(rows: Sequence[Any], size: int, label: Label, anchored: bool) -> Selection:
@@ -63,7 +100,14 @@ def selection_of(rows: Sequence[Any], size: int, label: Label, anchored: bool) -
     mask = np.zeros((len(rows), size), bool)
     for number, row in enumerate(rows):
         indices[number, : len(row)], mask[number, row] = row, True
-    return Selection(indices, indices[:, 0] >= 0, mask, label, anchored)
+    reasons = {number: row.reason for number, row in enumerate(rows) if isinstance(row, Absent)}
+    return Selection(indices, indices[:, 0] >= 0, mask, label, anchored, reasons)
+
+
+def is_found_by_example(selector: Any) -> bool:
+    """Says whether a selector is looked up in each example, and so has no numbers of its own."""
+    is_a_name = isinstance(selector, str) and selector not in STRETCHES
+    return is_a_name or callable(selector) or isinstance(selector, PerExample)
 
 
 def names_first_token(selector: Any) -> bool:
@@ -79,15 +123,18 @@ class Positions:
     """Resolves selectors in a pool: the sweep's examples, then each set of donors.
 
     Attributes:
-        corrections: Those of `interventions.corrections` that these selections have called on.
+        count: How many examples the sweep itself has.
+        lengths: Of each prompt in the pool. `extents` counts the continuation too.
+        size: The length that all are padded to.
+        corrections: The fixes in `store/corrections` that changed what these selections mean.
     """
 
     def __init__(self, sets: Sequence[Sequences]) -> None:
         self._sets = sets
-        self._ids = [ids for each in sets for ids in each.ids]
+        self._ids = [ids for sequences in sets for ids in sequences.ids]
         self.count = len(sets[0].ids)
         self.lengths = np.array([len(ids) for ids in self._ids])
-        self.extents = np.concatenate([each.extents for each in sets])
+        self.extents = np.concatenate([sequences.extents for sequences in sets])
         self.size = round_up(int(self.extents.max()), _ROUND_TO)
         self.corrections: set[str] = set()
         self._cache: dict[Any, tuple[Any, Any]] = {}
@@ -163,7 +210,8 @@ class Positions:
                 raise InputError(
                     f"position={ours.label!r} selects {len(write)} tokens of example {example} but "
                     f"{len(read)} of its donor, counting any that follow the prompt. Select as "
-                    f"many in each, such as position='prompt'.\n{self._both(example, donor)}"
+                    f"many in each, such as position='prompt', or the last token of a name, as in "
+                    f"'subject.last'.\n{self._both(example, donor)}"
                 )
             sources[example, write] = read
         return None if (sources == identity).all() else sources
@@ -174,84 +222,111 @@ class Positions:
             rows, label, anchored = self._resolve(selector, argument)
             # Holding on to the selector keeps its id from being reused.
             selection = selection_of(rows, self.size, label, anchored)
-            self._cache[key] = selector, selection._replace(by_example=type(selector) is PerExample)
+            by_example = isinstance(selector, PerExample)
+            self._cache[key] = selector, selection._replace(by_example=by_example)
         return self._cache[key][1]
 
-    def _resolve(self, selector: Any, argument: str) -> tuple[list[list[int]], Label, bool]:
-        """Returns the positions in each sequence (none if it lacks any), a label and `anchored`."""
+    def _resolve(self, selector: Any, argument: str) -> _Resolved:
         lengths, extents = self.lengths.tolist(), self.extents.tolist()
         if isinstance(selector, np.ndarray | np.generic):
             selector = selector.tolist()
         match selector:
             case None | "all":
-                return [list(range(extent)) for extent in extents], "all", False
-            case PerExample():
-                return self._resolve_each(selector, argument)
+                return _Resolved([list(range(extent)) for extent in extents], "all", False)
             case "prompt":
-                return [list(range(length)) for length in lengths], selector, False
+                return _Resolved([list(range(length)) for length in lengths], selector, False)
             case "continuation":
-                return [list(range(*e)) for e in zip(lengths, extents, strict=True)], selector, True
+                rows = [list(range(*ends)) for ends in zip(lengths, extents, strict=True)]
+                return _Resolved(rows, selector, True)
             case "after_first":
-                return [list(range(1, extent)) for extent in extents], selector, False
+                return _Resolved([list(range(1, extent)) for extent in extents], selector, False)
+            case str() if named := getattr(self._sets[0], "named", None):
+                return self._resolve_function(named(selector), argument)
+            case FromField() if fields_of(self._sets[0]).is_text(selector.name):
+                return self._resolve(selector.name, argument)
+            case PerExample():
+                return self._resolve_per_example(selector, argument)
             case int() if not isinstance(selector, bool):
-                return [_within([selector], n) for n in lengths], selector, selector < 0
+                return _Resolved([_within([selector], n) for n in lengths], selector, selector < 0)
             case slice(start=start, stop=stop, step=step):
                 reach = max(abs(start or 0), abs(stop or 0))
                 rows = [list(range(n)[selector]) if reach <= n else [] for n in lengths]
                 ends = (start, stop) if step is None else (start, stop, step)
                 label = ":".join("" if end is None else str(end) for end in ends)
-                return rows, label, (start or 0) < 0 and (stop or -1) < 0
+                return _Resolved(rows, label, (start or 0) < 0 and (stop or -1) < 0)
             case list() | tuple() | range() | set() if 0 < len(selector) <= 2 * self.size:
-                if any(isinstance(x, _COLLECTIONS) or np.ndim(x) for x in selector):
-                    raise InputError(
-                        f"{argument}={brief(selector)} is a list of lists. A flat list selects "
-                        "its members in every prompt. For other positions in each prompt, write "
-                        "per_example([...]); for a condition of each list, each([...])."
-                    )
-                members = sorted(selector) if isinstance(selector, set) else selector
-                parts, labels, anchors = zip(
-                    *(self._resolve(member, argument) for member in members), strict=True
-                )
-                rows = [
-                    [*itertools.chain(*row)] if all(row) else [] for row in zip(*parts, strict=True)
-                ]
-                label_ = labels[0] if len(labels) == 1 else " ".join(map(str, labels))
-                return rows, label_, all(anchors)
+                return self._resolve_list(selector, argument)
             case _ if callable(selector):
-                found = [[np.ravel(row).tolist() for row in selector(each)] for each in self._sets]
-                whole = all(type(i) is int for rows in found for row in rows for i in row)
-                if not whole or list(map(len, found)) != [len(each.ids) for each in self._sets]:
-                    raise InputError(f"{argument}={selector!r} must give each prompt's indices.")
-                rows = list(map(_within, (row for rows in found for row in rows), lengths))
-                return rows, getattr(selector, "__name__", str(selector)), True
+                return self._resolve_function(selector, argument)
         raise InputError(
             f"{argument}={selector!r} is not a selection in these prompts. Give an index from "
-            "either end, a slice, holding(text), a list of those, 'prompt', 'continuation', "
-            "'after_first' or each."
+            "either end, a slice, holding(text), a position's name, a list of those, 'prompt', "
+            "'continuation', 'after_first' or each."
         )
 
-    def _resolve_each(
-        self, selector: PerExample, argument: str
-    ) -> tuple[list[list[int]], Label, bool]:
-        """Resolves each example's own selector in it, and in its donor from any other set."""
-        selector.require(self.count, argument)
-        owners = owners_of(self.count, [len(each.ids) for each in self._sets[1:]])
-        sequences = (each[i] for each in self._sets for i in range(len(each.ids)))
+    def _resolve_list(self, selector: Any, argument: str) -> _Resolved:
+        """Resolves several selectors together. A sequence that lacks one of them has none."""
+        if any(isinstance(x, _COLLECTIONS) or np.ndim(x) for x in selector):
+            raise InputError(
+                f"{argument}={brief(selector)} is a list of lists. A flat list selects its members "
+                "in every prompt. For other positions in each prompt, write per_example([...]); "
+                "for a condition of each list, each([...])."
+            )
+        members = sorted(selector) if isinstance(selector, set) else selector
+        parts, labels, anchors = zip(*(self._resolve(x, argument) for x in members), strict=True)
+        rows = [
+            [*itertools.chain(*found)] if all(found) else min(found, key=len)
+            for found in zip(*parts, strict=True)
+        ]
+        label = labels[0] if len(labels) == 1 else " ".join(map(str, labels))
+        return _Resolved(rows, label, all(anchors))
+
+    def _resolve_function(self, selector: Callable[[Any], Any], argument: str) -> _Resolved:
+        """Resolves a function that takes a set of sequences, and returns each one's indices."""
+        found = [
+            [row if isinstance(row, Absent) else np.ravel(row).tolist() for row in selector(part)]
+            for part in self._sets
+        ]
+        rows = list(itertools.chain(*found))
+        whole = all(type(index) is int for row in rows for index in row)
+        if not whole or list(map(len, found)) != [len(part.ids) for part in self._sets]:
+            raise InputError(f"{argument}={selector!r} must give each prompt's indices.")
+        rows = list(map(_within, rows, self.lengths.tolist()))
+        return _Resolved(rows, getattr(selector, "__name__", str(selector)), True)
+
+    def _resolve_per_example(self, selector: PerExample, argument: str) -> _Resolved:
+        """Resolves each example's own selector in it.
+
+        A donor from other data uses its own value of a field, or else its example's selector.
+        """
+        is_field = isinstance(selector, FromField)
+        ours = selector.read(fields_of(self._sets[0])) if is_field else selector  # type: ignore[attr-defined]
+        ours.require(self.count, argument)
         rows, anchors = list[list[int]](), list[bool]()
-        for owner, sequence in zip(owners.tolist(), sequences, strict=True):
-            if owner < 0:
-                rows.append([])
+        for sequences in self._sets:
+            count, fields = len(sequences.ids), fields_of(sequences)
+            has_own = is_field and selector.name in fields
+            if not has_own and count != self.count:
+                rows += [[]] * count
                 continue
-            (row,), _, anchored = Positions([sequence])._resolve(selector.values[owner], argument)
-            rows.append(row)
-            anchors.append(anchored)
-        return rows, selector.name, all(anchors)
+            for number, own in enumerate(fields[selector.name] if has_own else ours.values):
+                alone = Positions([sequences[number]])._resolve(own, argument)
+                rows += alone.rows
+                anchors.append(alone.anchored)
+        return _Resolved(rows, selector.name, all(anchors))
 
     def _refuse(self, selection: Selection, sequence: int, argument: str) -> None:
-        whose = f"example {sequence}" if sequence < self.count else "a donor"
+        whose, others = f"example {sequence}", ""
+        if sequence >= self.count:
+            whose = f"a donor (number {self._locate(sequence)[1]})"
+        elif len(lacking := np.flatnonzero(~selection.found[: self.count])[1:]):
+            listed = ", ".join(map(str, lacking[:_MOST_LISTED]))
+            more = f" and {len(lacking) - _MOST_LISTED:,} more" * (len(lacking) > _MOST_LISTED)
+            others = f"\nNor is it in example{'s' * (len(lacking) > 1)} {listed}{more}."
+        reason = f"\n{selection.reasons[sequence]}" if sequence in selection.reasons else ""
         raise InputError(
             f"{argument}={selection.label!r} is not in {whose}, whose "
-            f"{self.lengths[sequence]} tokens are:\n  {self._show(sequence)}"
+            f"{self.lengths[sequence]} tokens are:\n  {self._show(sequence)}{reason}{others}"
         )
 
     def _refuse_unequal(self, example: int, donors: Int[np.ndarray, "example"]) -> None:
@@ -268,13 +343,21 @@ class Positions:
         return f"  example: {self._show(example)}\n  donor:   {self._show(donor)}"
 
     def _show(self, sequence: int) -> str:
-        for each in self._sets:
-            if sequence < len(each.ids):
+        sequences, number = self._locate(sequence)
+        return sequences.show(number)
+
+    def _locate(self, sequence: int) -> tuple[Sequences, int]:
+        """Returns the set that holds a sequence of the pool, and its number there."""
+        for sequences in self._sets:
+            if sequence < len(sequences.ids):
                 break
-            sequence -= len(each.ids)
-        return each.show(sequence)
+            sequence -= len(sequences.ids)
+        return sequences, sequence
 
 
-def _within(indices: Sequence[int], length: int) -> list[int]:
+def _within(indices: list[int], length: int) -> list[int]:
+    """Counts indices from the start. Returns none unless all lie in a sequence of this length."""
+    if not indices:
+        return indices
     inside = all(-length <= index < length for index in indices)
     return [index % length for index in indices] if inside else []
