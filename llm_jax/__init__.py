@@ -4,6 +4,7 @@ from interventions.extend import declare_built_in
 from llm_jax.config import Config
 from llm_jax.generation import generate
 from llm_jax.model import Decoder, Output
+from llm_jax.named_positions import named
 from llm_jax.pairs import Pair, read_pairs, read_prompts
 from llm_jax.patching import attribution_patch, normalised, patch, path_patch
 from llm_jax.prompts import Prompts, encode, holding
@@ -18,6 +19,7 @@ __all__ = [
     "encode",
     "generate",
     "holding",
+    "named",
     "normalised",
     "patch",
     "path_patch",

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 import interventions as iv
-from interventions.extend import Each, Positions, Term
+from interventions.extend import Each, Fields, Positions, Term
 from llm_jax.encoder import Encoded, Encoder
 from llm_jax.model import Decoder
 from llm_jax.pairs import Pair
@@ -64,7 +64,7 @@ class Paired:
             f"Example {first} is:\n  {names[0] + ':':9}{self.run.show(first)}"
             f"\n  {names[1] + ':':9}{self.donor.show(first)}\n"
             f"Reword them until the lengths match; or {_SKIP}; or count positions from the end "
-            "(--last); or choose them by text (--holding)."
+            "(--last); or choose them by text (--holding), or by name."
         )
 
     def _patched_positions(self, model: Decoder, edit: iv.Edit) -> Iterator[Any]:
@@ -148,8 +148,13 @@ def pair_up(
             for row, (pair, why) in enumerate(zip(pairs, faults, strict=True))
             if why
         ]
-        rows = [row for row, fault in zip(rows, faults, strict=True) if not fault]
-    clean, corrupt = (Prompts.of(x, encoder.model.vocabulary) for x in zip(*rows, strict=True))
+
+    def prompts(side: str, tokenised: Sequence[Encoded]) -> Prompts:
+        fields = Fields.from_rows([pair.fields_of(side) for pair in pairs])
+        whole = Prompts.of(tokenised, encoder.model.vocabulary).with_fields(**fields)
+        return whole[kept_rows(len(rows) - len(skipped), skipped)] if skipped else whole
+
+    clean, corrupt = map(prompts, ("clean", "corrupt"), zip(*rows, strict=True))
     run, donor = (corrupt, clean) if direction == "denoise" else (clean, corrupt)
     return Paired(run, donor, direction, skipped)
 

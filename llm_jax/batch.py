@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from interventions import Tap
+from interventions.extend import Fields
 
 Ids = tuple[int, ...]
 _PROMPT, _ANSWER, _FOIL, _PADDING, _KINDS = range(5)
@@ -39,6 +40,7 @@ class Batch(NamedTuple):
         branches: 0 in the prompt, 1 in the answer, 2 in the foil and 3 in padding. The
             further branches of a set count on in fours: 5, 9, ... and 6, 10, ...
         scored: The prompt's last position, then those of the branches.
+        fields: The user's own numbers for each prompt, for metrics to read.
     """
 
     tokens: Int[np.ndarray, "*example position"]
@@ -47,6 +49,7 @@ class Batch(NamedTuple):
     scored: Int[Array, "*example scored"]
     answer: Target
     foil: Target
+    fields: Fields = Fields()
 
     def visible(self, tap: Tap, window: Int[Array, ""]) -> Bool[Array, "position key"]:
         """Says which keys each of a step's queries sees. A window of 0 sets no limit."""
@@ -122,7 +125,8 @@ def batch(texts: Sequence[Text], size: int) -> Batch:
             _padded(places, size, 0),
             _padded(branches, size, _PADDING),
             _padded(predicting, scored, length - 1),  # type: ignore[arg-type]
-            *targets,
+            answer=targets[0],
+            foil=targets[1],
         )
 
     def target(continuations: Sequence[Ids], after: dict[Ids, int]) -> Target:

@@ -35,6 +35,13 @@ class Chat:
             )
         return self._rendered(prompt)
 
+    def words_in(self, turn: str) -> tuple[int, int]:
+        """Returns where the user's own words start and end in what `turn` returned."""
+        before, after = self._frame
+        if turn.startswith(before) and turn.endswith(after):
+            return len(before), len(turn) - len(after)
+        return 0, len(turn)
+
     def awaits_reply(self, string: str) -> bool:
         """Says whether a prompt that the user wrote out ends as the template opens a reply."""
         return bool(self._frame[1].strip()) and string.endswith(self._frame[1])

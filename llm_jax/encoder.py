@@ -21,11 +21,19 @@ Spans = Sequence[tuple[int, int]]
 
 
 class Encoded(NamedTuple):
-    """One example's tokens, the string that they came from, and each one's characters in it."""
+    """One example after tokenising. For a prompt that was given as ids, only `text` is filled.
+
+    Attributes:
+        text: Its tokens.
+        string: What was tokenised, after any chat template.
+        spans: The characters of `string` that each token covers.
+        words: The characters of `string` that the user wrote, without the template's.
+    """
 
     text: Text
     string: str
     spans: Spans
+    words: tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +76,8 @@ class Encoder:
         answers, foils = self._continuations(string, own, {"answer": answer, "foil": foil})
         if foils and answers == foils:
             raise InputError("the answer and the foil are the same, so nothing tells them apart.")
-        return Encoded(Text.of(ids, answers, foils), string, spans)
+        words = self._chat.words_in(string) if self.chat else (0, len(string))
+        return Encoded(Text.of(ids, answers, foils), string, spans, words)
 
     @property
     def _tokenizer(self) -> Any:
@@ -98,11 +107,11 @@ class Encoder:
     ) -> list[tuple[Ids, ...]]:
         """Returns the tokens of each member of the answer, and of the foil."""
         members = {name: _members(value, name) for name, value in given.items()}
-        texts = {x: name for name, each in members.items() for x in each if _is_text(x)}
+        texts = {x: name for name, listed in members.items() for x in listed if _is_text(x)}
         added = self._after(string, ids, texts) if texts else {}
         return [
-            _disjoint(added[x] if _is_text(x) else self._ids(x, name) for x in each)
-            for name, each in members.items()
+            _disjoint(added[x] if _is_text(x) else self._ids(x, name) for x in listed)
+            for name, listed in members.items()
         ]
 
     def _after(self, string: str, ids: Ids, texts: Mapping[str, str]) -> dict[str, Ids]:
@@ -125,8 +134,8 @@ class Encoder:
         for text, name in texts.items():
             if text not in added:
                 last, both = (
-                    list(map(self.model.vocabulary.piece, each[len(ids) - 1 :]))
-                    for each in (ids, wholes[text])
+                    list(map(self.model.vocabulary.piece, tokens[len(ids) - 1 :]))
+                    for tokens in (ids, wholes[text])
                 )
                 hint = "Move the space to the start of the answer and the foil."
                 raise InputError(

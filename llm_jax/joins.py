@@ -22,8 +22,8 @@ def check_text(prompt: str, given: str, name: str) -> None:
             f"the {name} {given!r} is spelled as in a tokenizer's files. Write it as text, as "
             f"{' ' + given[1:]!r}; {_IF_MEANT}"
         )
-    ends_clause = prompt[-1] in _CLAUSE_ENDS and prompt[-2:-1].isalpha() and _in_word(prompt[-2])
-    if (_in_word(prompt[-1]) or ends_clause) and _in_word(given[0]):
+    ends_clause = prompt[-1] in _CLAUSE_ENDS and prompt[-2:-1].isalpha() and in_word(prompt[-2])
+    if (in_word(prompt[-1]) or ends_clause) and in_word(given[0]):
         raise InputError(
             f"the {name} {given!r} would join the prompt's last word, as "
             f"{prompt.split()[-1] + given!r}. Write it with its space, as {' ' + given!r}; "
@@ -54,5 +54,6 @@ def check_reply(space_before_reply: bool, given: str, name: str) -> None:
         raise InputError(f"the {name} {given!r} ends in a space. Remove it, or give token ids.")
 
 
-def _in_word(character: str) -> bool:
+def in_word(character: str) -> bool:
+    """Says whether a character is a letter or digit of a script that has spaces between words."""
     return character.isalnum() and unicodedata.name(character, "").startswith(_SPACED)

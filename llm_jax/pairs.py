@@ -1,20 +1,23 @@
 """Pairs of prompts, and reading them or single prompts from JSON Lines, JSON or CSV."""
 
-import ast
+import copy
 import dataclasses
 import os
 import re
-import warnings
+import types
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from interventions import InputError, suggest
 from llm_jax.encoder import Answer, Prompt
+from llm_jax.own_columns import Names, OwnColumnError, OwnColumns
 from llm_jax.refusals import for_every_row
-from llm_jax.tables import Cell, Table
+from llm_jax.tables import Cell, Table, written_list
 
 PathLike = str | os.PathLike[str]
-Fields = Mapping[str, str] | None
+# The file's own name for some of the fields.
+Renamed = Mapping[str, str] | None
+_SIDES = ("clean_", "corrupt_")
 _PROMPT = ("prompt", "answer", "foil")
 _SCORED = ("answer", "foil")
 # pandas writes a column of integers with gaps as 16435.0. Several ids need brackets, since
@@ -27,21 +30,63 @@ _AWAITS_A_NUMBER = re.compile(r"[\d =$#(+*/-]\Z")
 _PASS_IDS = "If that is a token id, say so with ids (--ids)."
 
 
-class Pair(NamedTuple):
-    """Two prompts, what should follow the clean one, and perhaps a wrong answer.
+class _HasFields:
+    """Gives a named tuple `fields`, which are not among its members: it unpacks as without them."""
 
-    A prompt is text or a list of token ids. So is an answer or a foil, which may also be a set
-    or a list of those: it is then scored by the summed probability of its members.
-    """
+    fields: Mapping[str, Any] = types.MappingProxyType({})
 
+    def with_fields(self, /, **fields: Any) -> Self:
+        """Returns it with values of your own, as `Prompts.with_fields` does for many."""
+        copied = copy.copy(self)
+        copied.fields = {**self.fields, **fields}
+        return copied
+
+    def _replace(self, **changes: Any) -> Self:
+        return super()._replace(**changes).with_fields(**self.fields)  # type: ignore[misc]
+
+
+class _Pair(NamedTuple):
     clean: Prompt
     corrupt: Prompt
     answer: Answer
     foil: Answer | None = None
 
 
+class Pair(_HasFields, _Pair):  # type: ignore[misc]
+    """Two prompts, what should follow the clean one, and perhaps a wrong answer.
+
+    A prompt is text or a list of token ids. So is an answer or a foil, which may also be a set
+    or a list of those: it is then scored by the summed probability of its members.
+
+    A field belongs to both prompts. To give each its own, prefix the name:
+    `with_fields(clean_subject="France", corrupt_subject="Italy")`.
+    """
+
+    def fields_of(self, side: str) -> dict[str, Any]:
+        """Returns the fields of the "clean" or the "corrupt" prompt, without their prefix."""
+        shared = {name: x for name, x in self.fields.items() if not name.startswith(_SIDES)}
+        own = {name: x for name, x in self.fields.items() if name.startswith(f"{side}_")}
+        return shared | {name.removeprefix(f"{side}_"): x for name, x in own.items()}
+
+
+class _PromptRow(NamedTuple):
+    prompt: Prompt
+    answer: Answer | None
+    foil: Answer | None
+
+
+class PromptRow(_HasFields, _PromptRow):  # type: ignore[misc]
+    """A row of a file of prompts. `encode` takes a list of them."""
+
+
 def read_pairs(
-    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
+    path: PathLike,
+    limit: int | None = None,
+    *,
+    fields: Renamed = None,
+    ids: bool = False,
+    keep: Names = (),
+    positions: Names = (),
 ) -> list[Pair]:
     """Reads the pairs in a UTF-8 file. Spaces in a field are kept: they are text.
 
@@ -50,49 +95,79 @@ def read_pairs(
         limit: Read only the first rows.
         fields: The file's own names for any of the fields, as in `{"corrupt": "corrupted"}`.
         ids: The answers and foils are token ids, even if written as numbers or in quotes.
+        keep: Further columns to carry as fields. In CSV, a column of numbers is read as numbers.
+            In place of one column, a file may have `clean_<name>` and `corrupt_<name>`.
+        positions: The same, for columns that are always text: each prompt's subject, say.
     """
-    table = Table("pair", Pair._fields[:3], ("foil",), columns=_checked(fields, Pair._fields))
-    return [Pair(*row) for row in _read(table, path, limit, ids)]
+    own = OwnColumns.of(keep, positions, _SIDES)
+    renamed = _checked(fields, (*Pair._fields, *own.names))
+    table = Table("pair", Pair._fields[:3], ("foil",), columns=renamed)
+    return _read(Pair, table, own, path, limit, ids)
 
 
 def read_prompts(
-    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
-) -> list[tuple[Any, ...]]:
+    path: PathLike,
+    limit: int | None = None,
+    *,
+    fields: Renamed = None,
+    ids: bool = False,
+    keep: Names = (),
+    positions: Names = (),
+) -> list[PromptRow]:
     """Reads each row's `prompt`, and its `answer` and `foil` or else None. See `read_pairs`."""
-    return _read(_prompts(fields), path, limit, ids)
+    own = OwnColumns.of(keep, positions)
+    table = Table("prompt", _PROMPT[:1], _SCORED, columns=_checked(fields, (*_PROMPT, *own.names)))
+    return _read(PromptRow, table, own, path, limit, ids)
 
 
 def read_donors(
-    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
-) -> list[tuple[Any, ...]]:
-    """Reads prompts that go with other data. They may have its `fields` or the standard ones."""
-    table = dataclasses.replace(_prompts(_only(fields, _PROMPT)), or_standard=True)
-    return _read(table, path, limit, ids)
+    path: PathLike,
+    limit: int | None = None,
+    *,
+    fields: Renamed = None,
+    ids: bool = False,
+    keep: Names = (),
+    positions: Names = (),
+) -> list[PromptRow]:
+    """Reads prompts that go with other data.
+
+    They may use its names in `fields` or the standard ones, and may lack any further column.
+    """
+    own = dataclasses.replace(OwnColumns.of(keep, positions), required=False)
+    renamed = _only(fields, (*_PROMPT, *own.names))
+    table = Table("prompt", _PROMPT[:1], _SCORED, columns=renamed, or_standard=True)
+    return _read(PromptRow, table, own, path, limit, ids)
 
 
 def read_either(
-    path: PathLike, limit: int | None = None, *, fields: Fields = None, ids: bool = False
+    path: PathLike,
+    limit: int | None = None,
+    *,
+    fields: Renamed = None,
+    ids: bool = False,
+    keep: Names = (),
+    positions: Names = (),
 ) -> list[Any]:
     """Reads a file of pairs, or of prompts."""
-    named = _checked(fields, (*Pair._fields, "prompt"))
+    own = OwnColumns.of(keep, positions, _SIDES).names
+    renamed = _checked(fields, (*Pair._fields, "prompt", *own))
+    how: dict[str, Any] = {"ids": ids, "keep": keep, "positions": positions}
     try:
-        return read_pairs(path, limit, fields=_only(named, Pair._fields), ids=ids)
+        return read_pairs(path, limit, fields=_only(renamed, (*Pair._fields, *own)), **how)
     except InputError as error:
-        if named.keys() - set(_PROMPT):
+        if renamed.keys() & {"clean", "corrupt"} or isinstance(error, OwnColumnError):
             raise
         as_pairs = str(error)
     try:
-        return read_prompts(path, limit, fields=named, ids=ids)
+        return read_prompts(path, limit, fields=renamed, **how)
+    except OwnColumnError:
+        raise
     except InputError as error:
         both = f"The data is neither pairs nor prompts.\n  As pairs, {as_pairs}\n  As prompts, "
         raise InputError(as_pairs if str(error) == as_pairs else f"{both}{error}") from None
 
 
-def _prompts(fields: Fields) -> Table:
-    return Table("prompt", _PROMPT[:1], _SCORED, columns=_checked(fields, _PROMPT))
-
-
-def _only(fields: Fields, kept: tuple[str, ...]) -> dict[str, str]:
+def _only(fields: Renamed, kept: tuple[str, ...]) -> dict[str, str]:
     return {field: column for field, column in (fields or {}).items() if field in kept}
 
 
@@ -108,8 +183,10 @@ def _checked(fields: Any, known: tuple[str, ...]) -> dict[str, str]:
     return dict(fields)
 
 
-def _read(table: Table, path: PathLike, limit: int | None, ids: bool) -> list[tuple[Any, ...]]:
-    """Returns each row's values. An optional field is in every row or in none."""
+def _read(
+    kind: type, table: Table, own: OwnColumns, path: PathLike, limit: int | None, ids: bool
+) -> list[Any]:
+    """Returns each row as a `Pair` or a `PromptRow`. An optional field is in all rows or none."""
     names = (*table.fields, *table.optional)
     columns = [table.column_of(name).strip().lower() for name in names]
     if twice := [name for name, x in zip(names, columns, strict=True) if columns.count(x) > 1]:
@@ -118,8 +195,8 @@ def _read(table: Table, path: PathLike, limit: int | None, ids: bool) -> list[tu
             "Give each its own column in fields (--fields)."
         )
 
-    def parsed(values: list[Any], where: str) -> tuple[str, dict[str, Any]]:
-        row = dict(zip(names, values, strict=True))
+    def parsed(values: list[Any], where: str) -> tuple[str, dict[str, Any], list[Any]]:
+        row = dict(zip(names, values, strict=False))
         for name, value in row.items():
             if value in ("", None, []):
                 if name in table.fields:
@@ -133,23 +210,27 @@ def _read(table: Table, path: PathLike, limit: int | None, ids: bool) -> list[tu
                 row[name] = _as_ids(value, what)
             else:
                 row[name] = _answer(value, what, table.column_of(name), row[names[0]])
-        return where, row
+        return where, row, values[len(names) :]
 
-    def complete(where: str, row: dict[str, Any]) -> tuple[Any, ...]:
+    def complete(where: str, row: dict[str, Any], further: list[Any]) -> Any:
         if lacking := [name for name in present if row[name] is None]:
             raise InputError(f"{where} has an empty {lacking[0]}. Give every row one, or none.")
-        return tuple(row.values())
+        return kind(*row.values())
 
-    rows = table.read(path, parsed, limit)
-    present = [name for name in names if any(row[name] is not None for _, row in rows)]
+    rows = dataclasses.replace(table, further=own.names).read(path, parsed, limit)
+    present = [name for name in names if any(row[name] is not None for _, row, _ in rows)]
     try:
-        return for_every_row(complete, rows, "row")
+        made = for_every_row(complete, rows, "row")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if not own.names:
+        return made
+    fields = own.by_row([(where, further) for where, _, further in rows], table, path)
+    return [row.with_fields(**values) for row, values in zip(made, fields, strict=True)]
 
 
 def _prompt(value: Any, what: str) -> Prompt:
-    if isinstance(value, Cell) and _is_ids(_written_list(value)):
+    if isinstance(value, Cell) and _is_ids(written_list(value)):
         raise InputError(
             f"{what} CSV cannot say whether that is text or token ids. Use JSON Lines."
         )
@@ -161,7 +242,7 @@ def _prompt(value: Any, what: str) -> Prompt:
 def _answer(value: Any, what: str, column: str, prompt: Prompt) -> Answer:
     """Returns text, ids or a set of them. What may be either text or ids is refused."""
     as_text = "If it is text, give it its leading space, or use JSON Lines."
-    if isinstance(value, Cell) and (listed := _written_list(value)):
+    if isinstance(value, Cell) and (listed := written_list(value)):
         if not all(isinstance(member, str) for member in listed):
             raise InputError(f"{what} If those are token ids, say so with ids (--ids). {as_text}")
         return listed
@@ -197,7 +278,7 @@ def _as_ids(value: Any, what: str) -> Answer:
             )
         return [int(number[1])]
 
-    value = (_written_list(value.strip()) or value) if isinstance(value, str) else value
+    value = (written_list(value.strip()) or value) if isinstance(value, str) else value
     if isinstance(value, list) and all(isinstance(x, str | list) for x in value):
         return [sequence(member) for member in value]
     return sequence(value)
@@ -205,15 +286,3 @@ def _as_ids(value: Any, what: str) -> Answer:
 
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(x) is int for x in value)
-
-
-def _written_list(text: str) -> list[Any] | None:
-    """Returns the list that a cell spells out, as JSON or pandas writes one. No code is run."""
-    if not (text.startswith("[") and text.endswith("]")):
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-    return found if isinstance(found, list) else None

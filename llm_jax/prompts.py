@@ -1,40 +1,48 @@
-"""Prompts of mixed lengths, tokenised by the model's own rules, and positions chosen by text."""
+"""Prompts of mixed lengths, tokenised by the model's own rules."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from interventions import InputError
+from interventions.extend import Fields
 from llm_jax import scoring
 from llm_jax.batch import Batch, Ids, Text, batch
-from llm_jax.encoder import Answer, Encoded, Encoder, Prompt
+from llm_jax.encoder import Answer, Encoded, Encoder, Prompt, Spans
 from llm_jax.model import Decoder
+from llm_jax.named_positions import Named, covering
+from llm_jax.pairs import PromptRow
 from llm_jax.refusals import for_every_row
 from llm_jax.vocabulary import Vocabulary
+
+_BY_EXAMPLE = ("texts", "strings", "spans", "words")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prompts:
-    """The examples of a decoder's sweep. Get one from `encode`, and index it like an array.
+    """The examples of a decoder's sweep. Get one from `encode`.
 
-    `strings` has what was tokenised, after any chat template, and `spans` has the characters
-    that each token covers in it. Both are empty for a prompt that was given as ids.
+    Index it like an array; `+` joins two. The first four attributes are those of `Encoded`, for
+    each prompt.
     """
 
     texts: tuple[Text, ...]
     strings: tuple[str, ...]
-    spans: tuple[Sequence[tuple[int, int]], ...]
+    spans: tuple[Spans, ...]
+    words: tuple[tuple[int, int], ...]
     vocabulary: Vocabulary
+    fields: Fields = dataclasses.field(default_factory=Fields)
 
     @classmethod
     def of(cls, rows: Sequence[Encoded], vocabulary: Vocabulary) -> "Prompts":
         """Gathers examples that have been tokenised."""
-        texts, strings, spans = zip(*rows, strict=True)
-        return cls(texts, strings, spans, vocabulary)
+        texts, strings, spans, words = zip(*rows, strict=True)
+        return cls(texts, strings, spans, words, vocabulary)
 
     @property
     def ids(self) -> list[Ids]:
@@ -66,9 +74,37 @@ class Prompts:
         """Returns a prompt's tokens with their positions."""
         return " ".join(f"{i}:{token!r}" for i, token in enumerate(self.tokens(example)))
 
+    def with_fields(self, /, **fields: Any) -> "Prompts":
+        """Returns the prompts with values of your own: for each name, one value for each prompt.
+
+        A metric reads numbers as `example.fields[name]`, and an edit or a record as `field(name)`.
+        Text that stands in its prompt, such as a subject, names a position: see `named`.
+        """
+        added = Fields.of(fields, len(self))
+        return dataclasses.replace(self, fields=Fields(self.fields | added))
+
+    def named(self, selector: str) -> Named:
+        """Returns the selector that text such as "subject" or "subject.last" stands for."""
+        return Named.parse(selector, self.fields)
+
+    def require_tokens_of(self, model: Any) -> None:
+        """Refuses a model whose tokenizer would read these tokens as other text."""
+        theirs = getattr(model, "vocabulary", self.vocabulary)
+        parts = (ids for text in self.texts for ids in (text.prompt, *text.answers, *text.foils))
+        if theirs == self.vocabulary or not isinstance(theirs, Vocabulary):
+            return
+        used = dict.fromkeys(itertools.chain.from_iterable(parts))
+        if (token := self.vocabulary.disagreement(theirs, used)) is not None:
+            raise InputError(
+                f"These prompts were encoded for another tokenizer: token {token} is "
+                f"{self.vocabulary.piece(token)!r} there, and {theirs.piece(token)!r} to this "
+                "model. Encode them for each model. To run several models, give the data as a "
+                "function: lambda model: llm_jax.encode(model, ...)."
+            )
+
     def arrays(self, size: int, *others: "Prompts") -> Batch:
         """Returns these prompts and then the others, padded to `size` positions."""
-        return batch([text for each in (self, *others) for text in each.texts], size)
+        return batch([text for prompts in (self, *others) for text in prompts.texts], size)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -76,8 +112,17 @@ class Prompts:
     def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> "Prompts":
         """Returns a subset. One index gives a set of one."""
         picked = np.atleast_1d(np.arange(len(self))[index])
-        columns = (tuple(c[i] for i in picked) for c in (self.texts, self.strings, self.spans))
-        return Prompts(*columns, self.vocabulary)  # type: ignore[call-arg, arg-type]
+        columns: Any = {name: tuple(getattr(self, name)[i] for i in picked) for name in _BY_EXAMPLE}
+        return dataclasses.replace(self, **columns, fields=self.fields.take(picked))
+
+    def __add__(self, other: "Prompts") -> "Prompts":
+        if not isinstance(other, Prompts) or other.metrics != self.metrics:
+            raise InputError(
+                "Prompts join only other prompts, and both need answers, and foils, or neither."
+            )
+        other.require_tokens_of(self)
+        columns: Any = {name: getattr(self, name) + getattr(other, name) for name in _BY_EXAMPLE}
+        return dataclasses.replace(self, **columns, fields=self.fields.joined(other.fields))
 
     def __repr__(self) -> str:
         return f"Prompts({len(self)})"
@@ -85,7 +130,7 @@ class Prompts:
 
 def encode(
     model: Decoder,
-    prompts: str | Sequence[Prompt],
+    prompts: str | Sequence[Prompt] | Sequence[PromptRow],
     *,
     answer: str | Set[Any] | Sequence[Answer] | None = None,
     foil: str | Set[Any] | Sequence[Answer] | None = None,
@@ -97,7 +142,8 @@ def encode(
 
     Args:
         model: Whose tokenizer to use.
-        prompts: One string, or a list of strings or of lists of token ids.
+        prompts: One string, or a list of strings or of lists of token ids. Or the rows that
+            `read_prompts` returns, with their answers, foils and fields.
         answer: What should follow. A list has one answer for each prompt, and a string or a
             set is the answer to all. Text is tokenised together with its prompt, so it needs its
             leading space. A set, such as `{" he", " she"}`, is scored by its summed probability.
@@ -109,6 +155,15 @@ def encode(
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not prompts:
         raise InputError("There are no prompts.")
+    fields: Mapping[str, Any] = {}
+    if rows := [row for row in prompts if isinstance(row, PromptRow)]:
+        if len(rows) < len(prompts):
+            raise InputError("Give rows from read_prompts, or plain prompts, but not both.")
+        prompts, fields = [row.prompt for row in rows], Fields.from_rows([r.fields for r in rows])
+        if answer is None and rows[0].answer is not None:
+            answer = [row.answer for row in rows]
+        if foil is None and rows[0].foil is not None:
+            foil = [row.foil for row in rows]
     if foil is not None and answer is None:
         raise InputError("A foil needs an answer to be compared with.")
     answers = _for_each(answer, "answer", len(prompts))
@@ -121,8 +176,9 @@ def encode(
         except InputError as error:
             raise InputError(f"Example {number}: {error}") from None
 
-    rows = zip(range(len(prompts)), prompts, answers, foils, strict=True)
-    return Prompts.of(for_every_row(encoded, rows, "prompt"), model.vocabulary)
+    given = zip(range(len(prompts)), prompts, answers, foils, strict=True)
+    tokenised = for_every_row(encoded, given, "prompt")
+    return Prompts.of(tokenised, model.vocabulary).with_fields(**fields)
 
 
 def _for_each(given: Any, name: str, count: int) -> Sequence[Any]:
@@ -135,13 +191,6 @@ def _for_each(given: Any, name: str, count: int) -> Sequence[Any]:
             f"For several that each count as the {name}, give a set, such as {{' a', ' b'}}."
         )
     return values
-
-
-def covering(spans: Sequence[tuple[int, int]], start: int, end: int) -> list[int]:
-    """Returns the tokens that hold any of the characters from `start` up to `end`."""
-    # Some tokenizers leave a token's leading space out of its span.
-    before = np.maximum.accumulate([0, *(stop for _, stop in spans)]).tolist()
-    return [i for i, (a, b) in enumerate(spans) if min(a, before[i]) < end and b > start]
 
 
 def holding(
@@ -157,12 +206,16 @@ def holding(
         whole: Select every token that holds a part of the text.
     """
     if not isinstance(text, str) or not text:
-        raise InputError(f"holding takes some text to look for, not {text!r}.")
+        raise InputError(
+            f"holding takes some text to look for in every prompt, not {text!r}. For other text "
+            "in each prompt, give it a name, as in with_fields(subject=[...]), and select "
+            "position='subject'."
+        )
 
     def select(prompts: Prompts) -> list[list[int]]:
         return list(map(find, prompts.strings, prompts.spans))
 
-    def find(string: str, spans: Sequence[tuple[int, int]]) -> list[int]:
+    def find(string: str, spans: Spans) -> list[int]:
         matches, index = [m.span() for m in re.finditer(re.escape(text), string)], occurrence or 0
         if occurrence is None and len(matches) > 1:
             raise InputError(

@@ -1,5 +1,6 @@
 """Reads rows of named text fields from JSON Lines, a JSON list, CSV or plain lines."""
 
+import ast
 import csv
 import dataclasses
 import functools
@@ -8,6 +9,7 @@ import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +30,18 @@ class Cell(str):
     """A field of a CSV file. Unlike one in JSON, it may be a number or a list, written out."""
 
 
+def written_list(text: str) -> list[Any] | None:
+    """Returns the list that a cell spells out, as JSON or pandas writes one. No code is run."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return found if isinstance(found, list) else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """A kind of file.
@@ -41,6 +55,7 @@ class Table:
         columns: The file's own names for some of the fields. None if the user cannot give any.
         or_standard: A file without one of those columns may use the field's own name, or
             leave out an optional field.
+        further: The user's own columns, whose values follow the others', or None if missing.
     """
 
     noun: str
@@ -50,6 +65,7 @@ class Table:
     plain: Callable[[str], list[str]] | None = None
     columns: Mapping[str, str] | None = None
     or_standard: bool = False
+    further: tuple[str, ...] = ()
 
     def read(
         self, path: str | os.PathLike[str], make: Callable[[list[Any], str], Row], limit: int | None
@@ -195,12 +211,12 @@ class Table:
     def _name_in(self, names: Sequence[str] | set[str], field: str) -> str:
         """Returns the name to look for among those of a row."""
         own = _name(self.column_of(field))
-        return field if self.or_standard and own not in names else own
+        return _name(field) if self.or_standard and own not in names else own
 
     def _places(self, found: list[str], where: str) -> list[int | None]:
         """Returns the place of each field among a header's columns or an object's keys."""
         names, places = list(map(_name, found)), list[int | None]()
-        for field in (*self.fields, *self.optional):
+        for field in (*self.fields, *self.optional, *self.further):
             name = self._name_in(names, field)
             needed = field in self.fields or (
                 field in (self.columns or {}) and not self.or_standard
@@ -225,7 +241,7 @@ class Table:
 
 def _likeliest_header(lines: Sequence[str]) -> list[str]:
     """Returns the cells of the first line that has several, or else of the first line."""
-    split = [max((line.split(each) for each in _SEPARATORS), key=len) for line in lines]
+    split = [max((line.split(mark) for mark in _SEPARATORS), key=len) for line in lines]
     filled = [[cell.strip().strip('"')[:40] for cell in cells if cell.strip()] for cells in split]
     return max(filled, key=lambda cells: min(len(cells), 3), default=[])
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,14 @@ class Vocabulary:
                 if ids is not None:
                     return tuple(ids) if isinstance(ids, list) else (ids,)
         return ()
+
+    def disagreement(self, other: "Vocabulary", ids: Iterable[int]) -> int | None:
+        """Returns the first of some tokens that another model's tokenizer reads as other text."""
+        both = self.has_tokenizer and other.has_tokenizer
+        if not both or self == other or self.digest() == other.digest():
+            return None
+        ours, theirs = (side.tokenizer.convert_ids_to_tokens for side in (self, other))
+        return next((token for token in ids if ours(token) != theirs(token)), None)
 
     def decode(self, ids: Any) -> str:
         """Returns the text of some tokens, or their numbers if there is no tokenizer."""

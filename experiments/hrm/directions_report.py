@@ -13,8 +13,7 @@ from experiments.hrm.directions import SUBSPACE
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, change, mean_change
 from experiments.output.report import Report, Section
-from experiments.output.wording import number, shown
-from experiments.study.verdicts import Claim, conclude
+from experiments.study.verdicts import Claim, conclude, number, shown
 
 
 def report(bench: Bench, results: Results) -> Report:
@@ -141,7 +140,7 @@ def report(bench: Bench, results: Results) -> Report:
         ),
     ]
     findings = [
-        solve.headline(result),
+        solve.headline(result, results.summary),
         f"Single random directions change cells right by {float(draws.min()):+.2f} to "
         f"{float(draws.max()):+.2f} points. Intervals cover puzzles, and not such draws.",
     ]
