@@ -92,8 +92,8 @@ class _Call:
         most = getattr(model, "most_steps", MOST_STEPS)
         check_number("steps", self._steps, 0, most)
         check_number("seed", seed, 0, 2**32 - 1)
-        self._edit = compose() if edit is None else edit
-        self._examples = Examples(model, data, donors_of(self._edit))
+        self._examples = Examples(model, data, donors_of(edit))
+        self._edit = compose() if edit is None else self._examples.with_values(edit)
         self._layout = survey(model, None, self._examples, max(self._steps, 1))
         if expand(self._edit, self._layout, lambda count: None).shape:
             raise InputError("run takes one condition. For several, use sweep, or jax.vmap.")

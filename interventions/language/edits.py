@@ -282,7 +282,4 @@ def _of_one_rank(basis: Any) -> Any:
     """Pads the examples' own bases with rows of zeros, so that they can be stacked."""
     if isinstance(basis, Each) and basis.values:
         return dataclasses.replace(basis, values=tuple(map(_of_one_rank, basis.values)))
-    if not isinstance(basis, PerExample) or is_traced(basis.values):
-        return basis
-    rank = max(map(len, basis.values), default=0)
-    return basis.map(lambda rows: np.pad(rows, ((0, rank - len(rows)), (0, 0))))
+    return basis.padded() if isinstance(basis, PerExample) else basis

@@ -134,7 +134,8 @@ def prepare(
 
     edits = compose() if edits is None else edits
     examples = Examples(model, data, [reference, *donors_of(edits), *donors_of(baseline)])
-    references = None if reference is None else examples.donors(reference)
+    references = None if reference is None else examples.references(reference)
+    edits, baseline = examples.with_values(edits), examples.with_values(baseline)
     architecture = architecture_of(model, examples.take(0), halt=halt, gradients=gradients)
     layout = survey(model, architecture, examples, steps)
     first_terms = baseline_terms(baseline, layout)

@@ -62,6 +62,9 @@ class Frame:
         coords = labels_of(job.grid, job.layout, custom=True)
         fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
         coords |= _token_indices(job, fields)
+        unedited_names = (prefix + name for prefix in (BASELINE, "reference_") for name in fields)
+        own = job.examples.labels(taken={*coords, *fields, *job.grid.shape, *unedited_names})
+        coords |= {name: xr.Variable("example", column) for name, column in own.items()}
         present = None
         if job.examples.positions:
             rows = (job.plan.present(condition, count) for condition in conditions)

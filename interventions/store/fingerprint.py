@@ -34,6 +34,7 @@ def of(job: Job, frame: Frame) -> dict[str, Any]:
         "weights": digest(job.shared.model),
         "architecture": program.architecture,
         "data": digest([job.examples.take(np.arange(job.examples.count)), references]),
+        **({"fields": digest(labels)} if (labels := job.examples.labels(())) else {}),
         "edits": hashed(_edits(job, frame)),
         "metrics": _name(program, "metrics"),
         "records": hashed(_records(job)),
