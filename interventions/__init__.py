@@ -26,6 +26,7 @@ from interventions.language.edits import (
 )
 from interventions.language.places import places
 from interventions.language.records import Labelled, record
+from interventions.results.conditions import grid_of, pick
 from interventions.results.dataset import table
 from interventions.sites import Model, Site, State
 from interventions.store import Shelf
@@ -50,6 +51,7 @@ __all__ = [
     "estimate",
     "field",
     "freeze",
+    "grid_of",
     "knock_out",
     "lens",
     "mean",
@@ -58,6 +60,7 @@ __all__ = [
     "open_results",
     "patch",
     "per_example",
+    "pick",
     "places",
     "project_out",
     "record",

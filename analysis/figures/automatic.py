@@ -1,7 +1,5 @@
 """`plot`: the figure that fits a result."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -11,7 +9,7 @@ from analysis.effects import measures
 from analysis.effects.measures import Measure
 from analysis.figures import heatmaps, of_estimates
 from analysis.figures.display import Plot
-from analysis.figures.of_steps import STYLES, panels_for
+from analysis.figures.panels import STYLES, Curve, draw_curve, panels_for
 from analysis.statistics import Estimate
 from interventions import InputError, suggest
 from interventions.extend import ceil_div
@@ -85,8 +83,8 @@ def _chosen(result: xr.Dataset, name: str | None) -> str:
     if not names or name not in (None, *names):
         raise InputError(f"The result has no numbers named {name!r}. {suggest(str(name), names)}")
     if name is None:
-        name = next((each for each in _FAVOURITES if each in names), names[0])
-        courses = [each for each in names if each.startswith(f"{name}_by_")]
+        name = next((known for known in _FAVOURITES if known in names), names[0])
+        courses = [other for other in names if other.startswith(f"{name}_by_")]
         return courses[0] if courses and result[name].ndim <= 1 else name
     return name
 
@@ -125,18 +123,15 @@ def _curves(measure: Measure, axis: str, by: str | None, label: str, changes: bo
     figure, (panel,) = panels_for(1)
     found, labels = measure.estimates(), measure.values[axis].values.tolist()
     lines = heatmaps.titles(measure.values, by) if by else [""]
-    apart = np.array([isinstance(each, str) for each in labels])
-    x = np.array([np.nan if isinstance(each, str) else each for each in labels], float)
+    apart = np.array([isinstance(tick, str) for tick in labels])
+    x = np.array([np.nan if isinstance(tick, str) else tick for tick in labels], float)
     x[apart] = np.nanmax(x) + (np.nanmax(x) - np.nanmin(x)) / 7
     line = np.argsort(x)[: len(x) - apart.sum()]
-    for number, (name, (colour, marker)) in enumerate(zip(lines, STYLES, strict=False)):
+    for number, name in enumerate(lines):
         own = found.isel({by: number} if by else {})
-        mean, low, high = (own[field].values for field in Estimate._fields)
-        style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 4}
-        panel.plot(x[line], mean[line], label=name.replace("$", r"\$"), **style)
-        panel.fill_between(x[line], low[line], high[line], color=colour, alpha=0.18, lw=0)
-        panel.vlines(x[apart], low[apart], high[apart], color=colour)
-        panel.plot(x[apart], mean[apart], linestyle="", **style)
+        points = np.array([x, *(own[field].values for field in Estimate._fields)])
+        draw_curve(panel, Curve(*points[:, line]), number, name.replace("$", r"\$"))
+        draw_curve(panel, Curve(*points[:, apart]), number, joined=False)
     if apart.any() or (x % 1).any():
         shown = np.concatenate([line[:: ceil_div(len(line), 9)], np.flatnonzero(apart)])
         panel.set_xticks(x[shown], [str(labels[index]) for index in shown], parse_math=False)

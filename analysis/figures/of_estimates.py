@@ -1,34 +1,16 @@
 """Figures of estimates: curves with bands, dots with intervals, matrices and paths."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
-import xarray as xr
 from jaxtyping import Float
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import ArrayLike
 
 from analysis.figures.display import Plot
 from analysis.figures.heatmaps import signed
-from analysis.figures.of_steps import STYLES, panels_for
-from analysis.statistics import Estimate, Range, mean_interval
-
-
-class Curve(NamedTuple):
-    """A line, and a band if it has one."""
-
-    x: ArrayLike
-    mean: ArrayLike
-    low: ArrayLike | None = None
-    high: ArrayLike | None = None
-
-    @classmethod
-    def of(cls, values: xr.DataArray, within: Range) -> "Curve":
-        """Returns the mean over `example`, with its interval, along the other dimension."""
-        values = values.transpose(..., "example")
-        return cls(values[values.dims[0]].values, *mean_interval(values.values, within=within))
+from analysis.figures.panels import STYLES, Curve, draw_curve, panels_for
+from analysis.statistics import Estimate
 
 
 def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str = "") -> Plot:
@@ -38,12 +20,8 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str =
     handles = {}
     for panel, (title, lines) in zip(axes, panels.items(), strict=True):
         for name, curve in lines.items():
-            colour, marker = STYLES[names.index(name) % len(STYLES)]
-            x, mean = np.asarray(curve.x, float), np.asarray(curve.mean, float)
-            (handles[name],) = panel.plot(x, mean, color=colour, marker=marker, markersize=3.5)
-            if curve.low is not None and curve.high is not None:
-                panel.fill_between(x, curve.low, curve.high, color=colour, alpha=0.15, lw=0)
-        if not any(np.isfinite(np.asarray(c.mean, float)).any() for c in lines.values()):
+            handles[name] = draw_curve(panel, curve, names.index(name))
+        if not any(np.isfinite(np.asarray(line.mean, float)).any() for line in lines.values()):
             panel.text(0.5, 0.5, "Nothing to plot", ha="center", transform=panel.transAxes)
         panel.set_title(title, fontsize=11, parse_math=False)
         panel.set(xlabel=xlabel, ylabel=ylabel)

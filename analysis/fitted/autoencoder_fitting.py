@@ -77,11 +77,10 @@ def fit_autoencoder(
     )
     state, fired = optax.scale_by_adam().init(fitted), jnp.zeros(recipe.features, bool)
     redraw_at = set(np.linspace(0, recipe.updates, recipe.redraws + 2, dtype=int)[1:-1]) - {0}
-    for done, batch in zip(range(recipe.updates), batches, strict=False):
+    for done, (rate, batch) in enumerate(zip(_rates(recipe), batches, strict=False)):
         x = (batch - centre) / scale
         if done in redraw_at:
             fitted, fired = _redraw(fitted, np.asarray(fired), x, rng), jnp.zeros_like(fired)
-        rate = recipe.lr * (min(5 * (1 - done / recipe.updates), 1.0) if recipe.anneal else 1.0)
         jax.block_until_ready(fired)
         fitted, state, fired = _update(fitted, state, fired, x, rate, recipe.l1 / scale)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(fitted)):
@@ -89,6 +88,16 @@ def fit_autoencoder(
     return dataclasses.replace(
         fitted, encoder_bias=scale * fitted.encoder_bias, centre=centre + scale * fitted.centre
     )
+
+
+def _rates(recipe: AutoencoderRecipe) -> list[float]:
+    """Returns the learning rate of each update."""
+    fifth: Any = recipe.updates / 5
+    last = 0.0 if recipe.anneal else recipe.lr
+    schedule = optax.linear_schedule(recipe.lr, last, fifth, transition_begin=4 * fifth)
+    # In float32 the rates would round differently, and a seed would give another autoencoder.
+    with jax.enable_x64():
+        return np.asarray(schedule(np.arange(recipe.updates))).tolist()
 
 
 @functools.partial(jax.jit, donate_argnums=1)

@@ -9,7 +9,8 @@ import xarray as xr
 import interventions as iv
 from analysis.figures import of_steps
 from experiments.commands import solve
-from experiments.output.report import METHOD, Report, Section, with_interval
+from experiments.output.report import METHOD, Report, Section
+from experiments.output.wording import with_interval
 from hrm_jax import Reasoner, boards
 from hrm_jax.grids import Grids
 
@@ -55,9 +56,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
         ),
     ]
     findings = [_finding(state, accuracy[accuracy.site == state]) for state in STATES]
-    return Report(
-        "Zeroing z_H and z_L", [solve.headline(result, summary), *findings], table, sections
-    )
+    return Report("Zeroing z_H and z_L", [solve.headline(result), *findings], table, sections)
 
 
 def _finding(state: str, rows: pd.DataFrame) -> str:

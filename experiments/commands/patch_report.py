@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from analysis import heatmap
+from experiments.output import wording
 from experiments.output.report import CORRECTED, Report, Section, without_intervals
 from llm_jax import Pair
 from llm_jax.alignment import prompt_names
@@ -79,13 +81,16 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
         )
     sections: list[Section] = []
     # A third dimension gets a heatmap for each of its first values, of the main metric.
-    slices = [{grid[1]: v} for v in result[grid[1]].values[:_MOST_SLICES]] if grid[2:] else [{}]
-    for metric in metrics[: 1 if grid[2:] else None] if grid else ():
+    slices: list[dict[str, Any]] = [{}]
+    if len(grid) > 2:
+        slices = [{grid[1]: value} for value in result[grid[1]].values[:_MOST_SLICES]]
+        metrics = metrics[:1]
+    for metric in metrics if grid else ():
         for chosen in slices:
             title, text = _METRICS[metric]
             title += "".join(f", {axis} {value}" for axis, value in chosen.items())
             figure = heatmap(result.sel(chosen), metric)
-            sections.append(Section(title, text + key * (not sections), figure))
+            sections.append(Section(title, text if sections else text + key, figure))
     sections.append(Section("The strongest cells", CORRECTED, table=table))
     numbers = (result.row if "row" in result.coords else result.example).values[:_MOST_PAIRS]
     listed = pd.DataFrame([{"row": number, **_shown(pairs[number])} for number in numbers])
@@ -143,9 +148,7 @@ def _strongest(cells: pd.DataFrame, grid: Sequence[str], score: str) -> pd.DataF
     columns = {
         "pairs": top.examples,
         f"change in {score}": [f"{change:+z.3f}" for change in top.change],
-        "interval": [
-            "" if np.isnan(low) else f"[{low:+z.3f}, {high:+z.3f}]" for low, high in bounds
-        ],
+        "interval": [wording.interval(low, high, "+z.3f") for low, high in bounds],
     }
     if "normalised" in top:
         columns["normalised"] = ["" if np.isnan(x) else f"{x:+z.3f}" for x in top.normalised]

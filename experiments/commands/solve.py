@@ -3,10 +3,11 @@
 import pandas as pd
 import xarray as xr
 
-import analysis
-from analysis.figures import of_steps
-from analysis.statistics import SHARE
-from experiments.output.report import METHOD, Report, Section, with_interval
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
+from analysis.statistics import PERCENT
+from experiments.output import wording
+from experiments.output.report import METHOD, Report, Section
 from hrm_jax import boards, sudoku, watch
 from hrm_jax.grids import Grids
 
@@ -27,13 +28,11 @@ _ROWS = {
 }
 
 
-def headline(result: xr.Dataset, summary: pd.DataFrame) -> str:
+def headline(result: xr.Dataset) -> str:
     """Says in a sentence how the unedited model does."""
-    unedited = summary[summary.edit == "none"]
-    solved, cells = (
-        with_interval(unedited[unedited.metric == metric], "mean", unit="%")[0]
-        for metric in ("solved", "cell_accuracy")
-    )
+    solved = wording.shown(result.baseline_solved, unit="%")
+    right = 100 * result.baseline_cell_accuracy.astype(float)
+    cells = wording.shown(right, within=PERCENT, unit="%")
     count = f"{int(result.baseline_solved.sum())} of {result.sizes['example']} puzzles"
     return f"Unedited, the model solves {count}, {solved}, with {cells} of cells right."
 
@@ -41,13 +40,13 @@ def headline(result: xr.Dataset, summary: pd.DataFrame) -> str:
 def progress_section(result: xr.Dataset) -> Section:
     """Shows the unedited answer getting better, or not, from step to step."""
     by_step = {
-        title: analysis.mean_interval(result[f"baseline_{metric}_by_step"].values.T, within=SHARE)
+        title: {"Unedited": Curve.of(100.0 * result[f"baseline_{metric}_by_step"], PERCENT)}
         for metric, title in SHARES.items()
     }
     return Section(
         "The unedited run",
         "The answer as it stands after each step. Bands are 95% intervals over puzzles.",
-        of_steps.level_by_step(by_step),
+        curves(by_step, "After step", "%"),
     )
 
 
@@ -71,7 +70,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
     """Reports the scores and shows the answers."""
     table = pd.DataFrame(
         [
-            (label, *with_interval(rows, "mean", scale=scale, digits=1 if scale > 1 else 2))
+            (label, *wording.with_interval(rows, "mean", scale=scale, digits=1 if scale > 1 else 2))
             for metric, (label, scale) in _ROWS.items()
             if len(rows := summary[summary.metric == metric])
         ],
@@ -90,4 +89,4 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
         ),
     ]
     title = "Solving Sudoku" if isinstance(puzzles, sudoku.Puzzles) else "Solving mazes"
-    return Report(title, [headline(result, summary)], table, sections)
+    return Report(title, [headline(result)], table, sections)

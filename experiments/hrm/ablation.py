@@ -7,7 +7,8 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import Curve, curves
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
 from analysis.statistics import PERCENT, POINTS
 from experiments.commands import demo, solve
 from experiments.hrm import paper
@@ -15,7 +16,8 @@ from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.results import Results, change, grid
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, along, conclude, number, shown
+from experiments.output.wording import number, shown
+from experiments.study.verdicts import Claim, along, conclude
 
 # States have a root mean square of 1, so this is a hundredth of their size.
 NOISE = 0.01
@@ -137,9 +139,7 @@ def report(bench: Bench, results: Results) -> Report:
         _noise_floor(bench, parts["noise"], zeroed),
         demo.one_puzzle(zeroed, bench.puzzles("ablation")),
     ]
-    return conclude(
-        "Ablating z_H and z_L", [solve.headline(zeroed, results.summary)], claims, sections
-    )
+    return conclude("Ablating z_H and z_L", [solve.headline(zeroed)], claims, sections)
 
 
 def _table(state: str, changes: dict[str, xr.DataArray]) -> Section:

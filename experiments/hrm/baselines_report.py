@@ -6,7 +6,8 @@ import xarray as xr
 
 from analysis import Ratio, mean_interval
 from analysis.effects.claims import Sample
-from analysis.figures.of_estimates import Curve, curves
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
 from analysis.statistics import NOT_NEGATIVE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.baselines import NAMES, STUDIED
@@ -14,7 +15,8 @@ from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.results import Results
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import NONE, Claim, conclude, number, shown
+from experiments.output.wording import NONE, number, shown
+from experiments.study.verdicts import Claim, conclude
 
 _ONE_PASS = ["transformer", "gru"]
 # Each metric's title, its scale, and its range on that scale.

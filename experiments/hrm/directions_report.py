@@ -13,7 +13,8 @@ from experiments.hrm.directions import SUBSPACE
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, change, mean_change
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, conclude, number, shown
+from experiments.output.wording import number, shown
+from experiments.study.verdicts import Claim, conclude
 
 
 def report(bench: Bench, results: Results) -> Report:
@@ -140,7 +141,7 @@ def report(bench: Bench, results: Results) -> Report:
         ),
     ]
     findings = [
-        solve.headline(result, results.summary),
+        solve.headline(result),
         f"Single random directions change cells right by {float(draws.min()):+.2f} to "
         f"{float(draws.max()):+.2f} points. Intervals cover puzzles, and not such draws.",
     ]

@@ -5,7 +5,8 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import Curve, curves
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm import paper
@@ -13,7 +14,8 @@ from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.results import Results, change
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, along, conclude, number, shown
+from experiments.output.wording import number, shown
+from experiments.study.verdicts import Claim, along, conclude
 
 
 def run(bench: Bench) -> Results:
@@ -103,4 +105,4 @@ def report(bench: Bench, results: Results) -> Report:
         ),
         Section("Every freeze (Table 3)", "Changes in points.", table=pd.DataFrame(rows)),
     ]
-    return conclude("Freezing", [solve.headline(result, results.summary)], claims, sections)
+    return conclude("Freezing", [solve.headline(result)], claims, sections)

@@ -7,7 +7,8 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import Curve, curves
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm import paper
@@ -15,7 +16,8 @@ from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HELPS, HURTS
 from experiments.hrm.results import Results, change, grid
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, along, conclude, number, shown
+from experiments.output.wording import number, shown
+from experiments.study.verdicts import Claim, along, conclude
 from hrm_jax import boards
 from hrm_jax.grids import Grids
 
@@ -179,7 +181,7 @@ def report(bench: Bench, results: Results) -> Report:
         ),
         _boards(bench, results.parts["boards"], at["late"][0], stop["at_step"]),
     ]
-    headline = solve.headline(pairs, results.summary)
+    headline = solve.headline(pairs)
     return conclude("Patching between puzzles", [headline], claims, sections)
 
 

@@ -14,8 +14,10 @@ from experiments.hrm import paper
 from experiments.hrm.bench import Bench
 from experiments.hrm.probes import COMPARED, paper_steps
 from experiments.hrm.results import Results
+from experiments.output import wording
 from experiments.output.report import Section
-from experiments.study.verdicts import Claim, number
+from experiments.output.wording import number
+from experiments.study.verdicts import Claim
 
 _ONE_CLASS = "one class in training"
 Statistic = Callable[[np.ndarray], float]
@@ -41,10 +43,9 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
             weights = np.array([as_paper.direction(name, step) for name in names])
             theirs = number(statistic(weights), digits, False)
         test = analysis.compare({"": ours(statistic, names, step)}, within=within).iloc[0]
-        worded = "{} [{}, {}]".format(
-            *(number(test[n], digits, False) for n in ("mean", "low", "high"))
-        )
-        return {"Ours, the paper's way": theirs, "Ours, split by puzzle": test.reason or worded}
+        form = wording.fixed(digits, signed=False)
+        worded = test.reason or wording.estimate(test["mean"], test.low, test.high, form)
+        return {"Ours, the paper's way": theirs, "Ours, split by puzzle": worded}
 
     def cosine(weights: np.ndarray) -> float:
         return geometry.cosines(weights)[0, 1]

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.figures.of_estimates import Curve, curves
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
 from analysis.statistics import PERCENT
 from experiments.hrm import paper, probe_geometry, targets
 from experiments.hrm.bench import STATES, Bench
@@ -14,7 +15,8 @@ from experiments.hrm.probes import AS_PAPER, paper_steps
 from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.results import Results
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, conclude, number, shown
+from experiments.output.wording import number, shown
+from experiments.study.verdicts import Claim, conclude
 
 
 class _Scores:

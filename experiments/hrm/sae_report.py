@@ -14,7 +14,8 @@ from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.results import Results, mean_change
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, conclude, number, shown
+from experiments.output.wording import number, shown
+from experiments.study.verdicts import Claim, conclude
 
 _PUBLISHED = {
     "zero": "The whole state, zeroed",

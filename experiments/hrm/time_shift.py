@@ -4,14 +4,16 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import Curve, curves, matrices
+from analysis.figures.of_estimates import curves, matrices
+from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS
 from experiments.hrm.results import Results, change
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import Claim, along, conclude, shown
+from experiments.output.wording import shown
+from experiments.study.verdicts import Claim, along, conclude
 
 
 def run(bench: Bench) -> Results:
@@ -103,4 +105,4 @@ def report(bench: Bench, results: Results) -> Report:
             table=pd.DataFrame(rows),
         ),
     ]
-    return conclude("Time shifts", [solve.headline(result, results.summary)], claims, sections)
+    return conclude("Time shifts", [solve.headline(result)], claims, sections)

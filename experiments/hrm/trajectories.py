@@ -6,12 +6,14 @@ import xarray as xr
 
 from analysis import Groups, Ratio, geometry
 from analysis.effects.claims import Sample
-from analysis.figures.of_estimates import Curve, curves, paths
+from analysis.figures.of_estimates import curves, paths
+from analysis.figures.panels import Curve
 from analysis.statistics import COSINE, NOT_NEGATIVE
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.results import Results
 from experiments.output.report import Report, Section
-from experiments.study.verdicts import NONE, Claim, conclude, shown
+from experiments.output.wording import NONE, shown
+from experiments.study.verdicts import Claim, conclude
 
 _MOST_PATHS = 200
 _TITLES = {"cosine": "Cosine with the step before", "update": "Size of update", "norm": "Norm"}

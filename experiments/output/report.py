@@ -81,19 +81,6 @@ class Report:
         return page.render(report=self, manifest=manifest, prose=PROSE)
 
 
-def with_interval(
-    rows: pd.DataFrame, of: str, *, scale: float = 100, digits: int = 1, unit: str = ""
-) -> list[str]:
-    """Formats the "mean" or the "change" in rows of a summary, as in `-3.6 [-4.5, -2.8]`."""
-    columns = ["mean", "low", "high"] if of == "mean" else ["change", "change_low", "change_high"]
-    form = f"{'+' if of == 'change' else ''}z.{digits}f"
-    return [
-        f"{value:{form}}{unit} "
-        + (f"({why})" if pd.isna(low) else f"[{low:{form}}, {high:{form}}]")
-        for (value, low, high), why in zip(scale * rows[columns].values, rows.reason, strict=True)
-    ]
-
-
 def without_intervals(rows: pd.DataFrame) -> str:
     """Says how many rows of a summary have no interval and why, or returns "" if all have one.
 

@@ -8,9 +8,10 @@ from analysis.effects.claims import HOLDS
 from analysis.rhymes import OUTCOMES
 from analysis.statistics import PERCENT
 from experiments.output.report import Report, Section
+from experiments.output.wording import shown
 from experiments.rhyme.bench import Bench
 from experiments.rhyme.view import View, by_word, conclude, percent
-from experiments.study.verdicts import Claim, shown
+from experiments.study.verdicts import Claim
 
 _SHOWN = 12
 

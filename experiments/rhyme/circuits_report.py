@@ -5,12 +5,14 @@ import pandas as pd
 import xarray as xr
 
 from analysis import mean_interval
-from analysis.figures.of_estimates import Curve, curves, matrices
+from analysis.figures.of_estimates import curves, matrices
+from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.output.report import Report, Section
+from experiments.output.wording import number
 from experiments.rhyme.circuits import LAST, NEWLINE, PLACES, ranked
 from experiments.rhyme.view import MARGIN, MOVES, View, conclude, gain, where
-from experiments.study.verdicts import Claim, number
+from experiments.study.verdicts import Claim
 
 _LISTED, _CLAIMED = 5, 5
 

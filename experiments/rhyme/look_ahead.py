@@ -13,9 +13,10 @@ from analysis.figures.of_estimates import curves
 from analysis.statistics import PERCENT
 from experiments.cli import terminal
 from experiments.output.report import Report, Section
+from experiments.output.wording import shown
 from experiments.rhyme.bench import PROBE, Bench, labelled
 from experiments.rhyme.view import View, conclude, peak, percent, tested
-from experiments.study.verdicts import CannotRunError, Claim, shown
+from experiments.study.verdicts import CannotRunError, Claim
 
 AHEAD = (1, 2, 3, 8)
 # A probe chooses among the commonest tokens of training. Any other token is a miss.

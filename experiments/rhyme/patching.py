@@ -11,10 +11,12 @@ import analysis
 import interventions as iv
 import llm_jax
 from analysis.effects.claims import FAILS, HOLDS
-from analysis.figures.of_estimates import Curve, curves
+from analysis.figures.of_estimates import curves
+from analysis.figures.panels import Curve
 from analysis.rhymes import OUTCOMES
 from analysis.statistics import PERCENT, POINTS
 from experiments.output.report import Report, Section
+from experiments.output.wording import NONE, shown
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition
 from experiments.rhyme.view import (
@@ -28,7 +30,7 @@ from experiments.rhyme.view import (
     percent,
     tested,
 )
-from experiments.study.verdicts import NONE, Claim, shown
+from experiments.study.verdicts import Claim
 
 WORD, NEWLINE = PLACES = ("rhyme word", "newline")
 _UNRELATED = couplets.Line("The forecast is for mild and cloudy weather", "weather", "")

@@ -13,10 +13,11 @@ from analysis.figures.of_estimates import curves
 from analysis.statistics import PERCENT
 from experiments.cli import terminal
 from experiments.output.report import Report, Section
+from experiments.output.wording import shown
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import PROBE, Bench, labelled
 from experiments.rhyme.view import MOVES, View, by_word, conclude, peak, percent, tested
-from experiments.study.verdicts import CannotRunError, Claim, shown
+from experiments.study.verdicts import CannotRunError, Claim
 from llm_jax.prompts import covering
 
 WORD, NEWLINE, NEXT = "rhyme word", "newline", "newline + 1"

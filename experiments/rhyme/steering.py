@@ -17,10 +17,11 @@ from analysis import rhymes
 from analysis.figures.of_estimates import curves
 from analysis.statistics import NOT_NEGATIVE, PERCENT
 from experiments.output.report import Report, Section
+from experiments.output.wording import shown
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, Condition, completions, labelled, with_baseline
 from experiments.rhyme.view import MOVES, View, conclude, gain, peak, percent, score, tested, where
-from experiments.study.verdicts import CannotRunError, Claim, shown
+from experiments.study.verdicts import CannotRunError, Claim
 from llm_jax.batch import Batch
 
 STRENGTH = 1.5

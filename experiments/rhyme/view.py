@@ -11,7 +11,7 @@ import xarray as xr
 
 import analysis
 from analysis import statistics
-from analysis.figures.of_estimates import Curve
+from analysis.figures.panels import Curve
 from analysis.rhymes import Rule, words
 from analysis.statistics import ERROR_RATE, NOT_NEGATIVE, PERCENT, SHARE
 from experiments.rhyme import paper

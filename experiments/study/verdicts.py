@@ -1,4 +1,4 @@
-"""The claims that a study tests, and estimates as a report words them."""
+"""The claims that a study tests, and the table of verdicts that leads its report."""
 
 import dataclasses
 import math
@@ -6,19 +6,17 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import ArrayLike
 
 import analysis
-from analysis import statistics
 from analysis.effects import claims
-from analysis.statistics import PERCENT, POINTS, Range
+from analysis.statistics import POINTS, Range
+from experiments.output import wording
 from experiments.output.report import METHOD, Report, Section
 from interventions import InputError
 
-NONE, UNTESTED = "\N{EN DASH}", "Not tested"
+UNTESTED = "Not tested"
 
 
 class CannotRunError(Exception):
@@ -65,30 +63,6 @@ def along(values: xr.DataArray, axis: str, noun: str | None = None) -> dict[str,
     return {f"{noun}{label}": values.sel({axis: label}).values for label in values[axis].values}
 
 
-def shown(values: ArrayLike, digits: int = 1, within: Range = POINTS) -> str:
-    """Words a mean over examples with its interval, or says why it has none. Booleans give %.
-
-    `within` is the range of the values. One that is symmetric about 0 shows their sign.
-    """
-    array = np.asarray(values)
-    if not array.size:
-        return "no examples"
-    if array.dtype == bool:
-        array, within = 100.0 * array, PERCENT
-    if not np.isfinite(array).all():
-        return "not defined"
-    estimate, reason = statistics.estimate_mean(array, within, statistics.ERROR_RATE)
-    mean, low, high = (number(float(x), digits, within[0] == -within[1]) for x in estimate)
-    return f"{mean} ({reason})" if reason else f"{mean} [{low}, {high}]"
-
-
-def number(value: float | None, digits: int = 1, signed: bool = True) -> str:
-    """Words one figure, or a dash for none."""
-    if value is None or math.isnan(value):
-        return NONE
-    return f"{value:{'+' * signed}z.{digits}f}"
-
-
 def conclude(
     title: str,
     findings: Sequence[str],
@@ -119,11 +93,7 @@ def _range(claim: Claim) -> str:
 
 
 def _ours(row: Mapping[str, Any], claim: Claim) -> str:
-    mean, low, high = (number(row[n], claim.digits, False) for n in ("mean", "low", "high"))
-    parts = [
-        f"{row['sample']}:" if row["sample"] and len(claim.samples) > 1 else "",
-        "" if pd.isna(row["mean"]) else mean,
-        "" if pd.isna(row["p"]) else f"[{low}, {high}]",
-        row["reason"] if pd.isna(row["mean"]) else row["reason"] and f"({row['reason']})",
-    ]
-    return " ".join(filter(None, parts))
+    """Writes the sample that decides a claim, with its name if the claim has others."""
+    form = wording.fixed(claim.digits, signed=False)
+    text = wording.estimate(row["mean"], row["low"], row["high"], form, reason=row["reason"])
+    return f"{row['sample']}: {text}" if row["sample"] and len(claim.samples) > 1 else text

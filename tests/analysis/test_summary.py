@@ -8,7 +8,8 @@ import xarray as xr
 import analysis
 import interventions as iv
 import llm_jax
-from experiments.output.report import with_interval, without_intervals
+from experiments.output.report import without_intervals
+from experiments.output.wording import with_interval
 from interventions.results import dataset as results
 from tests.support import toy_sweep
 
