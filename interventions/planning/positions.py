@@ -184,6 +184,12 @@ class Positions:
             self._cache[key] = donors, self._align(selection, theirs, donors, source is not None)
         return self._cache[key][1]
 
+    def in_common(self, example: int, donor: int) -> int:
+        """Returns how many prompt tokens two sequences of the pool start with in common."""
+        ours, theirs = self._ids[example], self._ids[donor]
+        differing = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+        return next(differing, min(len(ours), len(theirs)))
+
     def shared(self, donors: Int[np.ndarray, "example"]) -> Int[np.ndarray, "example"]:
         """Returns how many tokens each example and its donor start with in common."""
 
