@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and stop tokens, read from its folder when first needed."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -25,9 +26,21 @@ VOCABULARY_FILES = (
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """The files that come with a model. Without a folder, prompts must be token ids."""
+    """The files that come with a model. Without a folder, prompts must be token ids.
 
-    folder: Path | None
+    Two are equal if their files say the same, so checkpoints in different folders share their
+    compiled programs.
+    """
+
+    folder: Path | None = dataclasses.field(compare=False)
+    _contents: str = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Damaged stop tokens are refused only by a run that needs them.
+        stops: Any = self.folder
+        with contextlib.suppress(InputError):
+            stops = self.stop_tokens
+        object.__setattr__(self, "_contents", f"{self.digest()} {stops}")
 
     @functools.cached_property
     def files(self) -> dict[str, Path]:
@@ -79,7 +92,7 @@ class Vocabulary:
     def disagreement(self, other: "Vocabulary", ids: Iterable[int]) -> int | None:
         """Returns the first of some tokens that another model's tokenizer reads as other text."""
         both = self.has_tokenizer and other.has_tokenizer
-        if not both or self == other or self.digest() == other.digest():
+        if not both or self == other:
             return None
         ours, theirs = (side.tokenizer.convert_ids_to_tokens for side in (self, other))
         return next((token for token in ids if ours(token) != theirs(token)), None)
