@@ -2,5 +2,6 @@
 
 from convert.checkpoints import load, outline, save
 from convert.parity import verify
+from convert.several import load_each
 
-__all__ = ["load", "outline", "save", "verify"]
+__all__ = ["load", "load_each", "outline", "save", "verify"]

@@ -4,6 +4,7 @@ No other package imports any other module of `interventions`, and `make lint` ho
 These names may change between releases.
 """
 
+from interventions.calls.by_model import Deferred, about_model, over_models, total
 from interventions.devices import budget, hosts, meshes
 from interventions.devices.hosts import Hosts, fetch
 from interventions.devices.meshes import Split
@@ -63,6 +64,7 @@ __all__ = [
     "WHOLE",
     "Absent",
     "Causal",
+    "Deferred",
     "Each",
     "Estimate",
     "Examples",
@@ -88,6 +90,7 @@ __all__ = [
     "Split",
     "Term",
     "Window",
+    "about_model",
     "budget",
     "ceil_div",
     "check_number",
@@ -106,6 +109,7 @@ __all__ = [
     "locked",
     "meshes",
     "names_first_token",
+    "over_models",
     "overview",
     "prepare",
     "require_model",
@@ -121,6 +125,7 @@ __all__ = [
     "tables",
     "tidy",
     "to_rows",
+    "total",
     "without_defaults",
     "write_whole",
 ]
