@@ -22,10 +22,18 @@ def _pass_through(site: str, x: Array, at: Coordinates) -> tuple[Array, Mapping[
 
 
 class Window(NamedTuple):
-    """The positions of a sequence that a step is given, and a way to see all of them."""
+    """The positions of a sequence that a step is given, and a way to see all of them.
+
+    Attributes:
+        recall: Given a name, its value at these positions and the loop indices, returns its value
+            at every position.
+        banks: Arrays that `recall` or a visitor replaces as the step goes on. `Tap.scan` carries
+            them through its loop, so their names and shapes may not change.
+    """
 
     positions: Int[Array, "position"]
-    recall: Callable[[str, Array], Array]
+    recall: Callable[[str, Array, Coordinates], Array]
+    banks: dict[str, Array]
 
 
 class CannotRecallError(InputError):
@@ -45,6 +53,11 @@ class Tap:
 
     A tap belongs to one traced scope. `scan` makes a fresh one for its body and returns
     what that kept as scan outputs, so no tracer escapes.
+
+    Attributes:
+        at: The index of each loop around this scope, outermost first.
+        kept: What the visitor has kept, with a leading axis for each `scan` that has ended.
+        recalled: The same for the values that were passed to `recall` in a window.
     """
 
     visit: Visitor = _pass_through
@@ -53,7 +66,7 @@ class Tap:
     kept: dict[Any, PyTree] = dataclasses.field(default_factory=dict)
     window: Window | None = None
     fusing: Fusing | None = None
-    recalled: set[str] = dataclasses.field(default_factory=set)
+    recalled: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def __call__(self, site: str, x: Array) -> Array:
         """Returns `x` after any edits at `site`."""
@@ -69,18 +82,14 @@ class Tap:
         """Given a value at this step's positions, returns it for the whole sequence.
 
         This is the one way for a causal model to look at other positions. Rows after the
-        last of this step's positions are arbitrary. Names are scoped by `within`, as sites are.
-        A model that recalls a name twice in a step, or inside a `tap.scan`, runs on whole rows.
+        last of this step's positions are arbitrary. A value goes by its name, scoped by `within`,
+        and by the indices of the loops around it, so each turn of a `scan` recalls its own.
+        A model that recalls a name twice at the same indices runs on whole rows.
         """
         if self.window is None:
             return x
-        if (name := self.prefix + name) in self.recalled or len(self.at) > 1:
-            raise CannotRecallError(
-                f"The model recalls {name!r} more than once in a step, so its earlier tokens "
-                "cannot be cached. Give each use its own name, outside any tap.scan."
-            )
-        self.recalled.add(name)
-        return self.window.recall(name, x)
+        self._note_recalled({self.prefix + name: x})
+        return self.window.recall(self.prefix + name, x, self.at)
 
     def attention(
         self, site: str, q: Array, k: Array, v: Array, scale: float, visible: Array | None = None
@@ -106,15 +115,30 @@ class Tap:
         """Runs `carry = body(carry, x, tap)` over `xs`; sites inside gain the loop axis `axis`."""
         if length is None:
             length = len(jax.tree.leaves(xs)[0])
+        banks = self.window.banks if self.window else {}
 
-        def iteration(carry: Carry, item: tuple[Array, Any]) -> tuple[Carry, dict[Any, PyTree]]:
+        def iteration(state: tuple[Carry, Any], item: tuple[Array, Any]) -> tuple[Any, Any]:
             index, x = item
-            inner = dataclasses.replace(self, at={**self.at, axis: index}, kept={})
-            return body(carry, x, inner), inner.kept
+            banks.update(state[1])
+            inner = dataclasses.replace(self, at={**self.at, axis: index}, kept={}, recalled={})
+            carry = body(state[0], x, inner)
+            return (carry, dict(banks)), (inner.kept, inner.recalled)
 
-        carry, kept = jax.lax.scan(iteration, carry, (jnp.arange(length), xs))
+        (carry, last_banks), (kept, recalled) = jax.lax.scan(
+            iteration, (carry, dict(banks)), (jnp.arange(length), xs)
+        )
+        banks.update(last_banks)
         self._keep(kept)
+        self._note_recalled(recalled)
         return carry
+
+    def _note_recalled(self, values: Mapping[str, Array]) -> None:
+        if twice := sorted(self.recalled.keys() & values.keys()):
+            raise CannotRecallError(
+                f"The model recalls {twice[0]!r} twice at the same loop indices, so its earlier "
+                "tokens cannot be cached. Give each use its own name, or loop with tap.scan."
+            )
+        self.recalled.update(values)
 
     def _keep(self, kept: Mapping[Any, PyTree]) -> None:
         if twice := sorted(map(str, self.kept.keys() & kept.keys())):

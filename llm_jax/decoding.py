@@ -110,10 +110,9 @@ class _Pass:
         model = self.shared.model
 
         def layer(x: Array, index: Array) -> tuple[Array, Any]:
-            new: Cache = {}
-            window = Window(self.positions, lambda n, x: recall(n, index, new.setdefault(n, x)))
-            tap = self.forward.tap(index, window=window)
-            return model.step(x, example, index, tap), (new, tap.kept)
+            window = Window(self.positions, lambda n, x, at: recall(n, index, x), {})
+            tap = dataclasses.replace(self.forward, window=window).tap(index)
+            return model.step(x, example, index, tap), (tap.recalled, tap.kept)
 
         x = model.init(example)[self.positions]
         x, (cache, kept) = jax.lax.scan(layer, x, jnp.arange(self.program.steps))

@@ -39,12 +39,14 @@ def sweep(
     *,
     record: str | Record | Sequence[str | Record] = (),
     metrics: Metrics | Literal[False] | None = None,
+    baseline: Edit | None = None,
     reference: Any = None,
     steps: int | None = None,
     by_step: bool = False,
     halt: bool = False,
     seed: int = 0,
     precision: str = "highest",
+    pack: bool = True,
     lanes: int | None = None,
     devices: Sequence[jax.Device] | None = None,
     progress: Progress | None = None,
@@ -64,6 +66,9 @@ def sweep(
         record: Sites to keep, by name or as `record(...)`.
         metrics: `fn(output, example, unedited_output)`, returning a dict of arrays for one
             example. By default `data.metrics`. False measures nothing, and only records.
+        baseline: An edit that every condition goes on from, such as the noise of causal tracing.
+            `baseline_<name>` and the metrics' third argument are then of the run under it alone.
+            Donors, means, references and what `restore` restores stay unedited.
         reference: Examples to compare with, given like a donor. They run unedited, are scored
             as `reference_<name>`, and their output is a fourth argument to `metrics`.
         steps: How many steps to run. By default the model's own number.
@@ -71,6 +76,8 @@ def sweep(
         halt: Score the first step at which the model halts, and add `steps_run`.
         seed: For `noise` and `resample`.
         precision: Of float32 matrix products. Accelerators are faster below "highest".
+        pack: False runs prompts whole, even tokens that no edit can change. It is slower, and
+            serves as a check.
         lanes: Rows that each device runs at once. By default, chosen from its memory.
         devices: By default, those that the weights are split over, or else all local devices.
         progress: Called with the work done and the total.
@@ -83,13 +90,10 @@ def sweep(
     """
     options: dict[str, Any] = {"steps": steps, "halt": halt, "seed": seed, "precision": precision}
     options |= {"lanes": lanes, "devices": devices, "reference": reference, "shard": shard}
-    job = _job(model, data, edits, record, metrics, by_step, out, **options)
-    attrs = {
-        "halt": int(halt),
-        "packed": int(can_pack(job)),
-        "attention": job.program.kernel or "plain",
-    }
-    return drive(job, _worker, out=out, progress=progress, attrs=attrs)
+    job = _job(model, data, edits, record, metrics, by_step, out, baseline=baseline, **options)
+    packed = pack and can_pack(job)
+    attrs = {"halt": int(halt), "packed": int(packed), "attention": job.program.kernel or "plain"}
+    return drive(job, PackedRunner if packed else Runner, out=out, progress=progress, attrs=attrs)
 
 
 def estimate(
@@ -100,6 +104,7 @@ def estimate(
     record: str | Record | Sequence[str | Record] = (),
     metrics: Metrics | Literal[False] | None = None,
     by_step: bool = False,
+    pack: bool = True,
     out: Out = None,
     memory: int | None = None,
     compile: bool = True,
@@ -113,7 +118,7 @@ def estimate(
     """
     options = {"seed": 0, "precision": "highest", "lanes": None, "devices": None, **options}
     job = _job(model, data, edits, record, metrics, by_step, out, memory=memory, **options)
-    worker = _worker(job)
+    worker = PackedRunner(job) if pack and can_pack(job) else Runner(job)
     frame, wanted = Frame.of(job, worker.score_shapes, streams=streams_to(out)), job.wanted()
     return Estimate(
         examples=len(job.own),
@@ -128,10 +133,6 @@ def estimate(
         host_memory=budget.in_memory(frame.fields, wanted.size),
         disk=0 if out is None else disk_needed(frame, wanted),
     )
-
-
-def _worker(job: Job) -> Runner | PackedRunner:
-    return PackedRunner(job) if can_pack(job) else Runner(job)
 
 
 def _job(
@@ -183,8 +184,7 @@ def _job(
         by_step=by_step,
         kernel=kernel,
     )
-    watched = [slot.site for slot in program.slots] + [capture.site for capture in program.captures]
-    if is_built_in(model) and all(job.layout.sites[site].loops for site in watched):
+    if is_built_in(model) and all(job.layout.sites[site].loops for site in program.watched):
         program = dataclasses.replace(program, condense=getattr(chosen, "condense", None))
     return dataclasses.replace(job, program=program)
 

@@ -17,7 +17,7 @@ from interventions.errors import InputError
 from interventions.planning.job import Job
 from interventions.results.dataset import Piece, Results
 from interventions.results.frame import Frame
-from interventions.running.program import Rows, Scores
+from interventions.running.program import UNEDITED, Rows, Scores
 from interventions.store import Out, fingerprint, journal, streams
 
 Todo = Bool[np.ndarray, "example column"]
@@ -179,6 +179,8 @@ def _checked(rows: Rows, job: Job) -> Piece:
     count, scores = len(rows.examples), rows.scores
     if len(broken := np.flatnonzero(~scores.sound[:count])):
         run = "with no edit"
+        if rows.conditions[broken[0]] == UNEDITED != job.plan.baseline:
+            run = "under the baseline's edit"
         if (condition := rows.conditions[broken[0]]) >= 0:
             run = f"under {', '.join(map(repr, job.grid.conditions[condition].terms))}"
         raise InputError(

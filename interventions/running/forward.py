@@ -40,6 +40,7 @@ class Forward:
         skipped: Slots that do not act, by number.
         gates: For some slots, an array over the site's loops and axes that replaces the slot's
             masks. The activation becomes x + gate * (edited - x), which can be differentiated.
+        window: How the model sees other tokens, if `positions` are only some of the sequence's.
     """
 
     slots: Sequence[Slot]
@@ -51,29 +52,24 @@ class Forward:
     skipped: Collection[int] = ()
     gates: Mapping[int, Float[Array, "*site"]] = dataclasses.field(default_factory=dict)
     fusing: Fusing | None = None
+    window: Window | None = None
 
-    def tap(
-        self, step: Int[Array, ""], *, held: Kept | None = None, window: Window | None = None
-    ) -> Tap:
+    def tap(self, step: Int[Array, ""], held: Kept | None = None) -> Tap:
         """Returns the tap for one step, or for the readout. `held` has each freeze's value."""
 
         def visit(site: str, x: Array, at: Coordinates) -> tuple[Array, Kept]:
             x = self._edited(site, x, at, held or {})
-            captures = {
-                number: capture for number, capture in self.captures.items() if capture.site == site
-            }
-            x = settled(x) if captures else x
+            here = {n: capture for n, capture in self.captures.items() if capture.site == site}
+            x = settled(x) if here else x
             selections, model = self.lane.selections, self.shared.model
-            return x, {
-                number: capture(x, selections, model) for number, capture in captures.items()
-            }
+            return x, {n: capture(x, selections, model) for n, capture in here.items()}
 
         at = {step_axis(self.shared.model.sites): step}
-        return Tap(visit, at, window=window, fusing=self.fusing)
+        return Tap(visit, at, window=self.window, fusing=self.fusing)
 
     def step(self, carry: PyTree, index: Int[Array, ""], held: Kept) -> tuple[PyTree, Kept]:
         """Returns the carry that leaves one step, and what was kept in it."""
-        tap = self.tap(index, held=held)
+        tap = self.tap(index, held)
         return self.shared.model.step(carry, self.lane.example, index, tap), tap.kept
 
     def readout(self, carry: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Kept]:
@@ -83,20 +79,28 @@ class Forward:
 
     def steps(self, carry: PyTree, indices: Int[Array, "step"]) -> tuple[PyTree, Kept]:
         """Runs some steps, and stacks what each kept. Gradients flow through all of them."""
+        return self.steps_recalling(carry, indices)[:2]
+
+    def steps_recalling(
+        self, carry: PyTree, indices: Int[Array, "step"]
+    ) -> tuple[PyTree, Kept, dict[str, Array]]:
+        """Does the same, and also stacks the keys and values that the window's tokens add."""
 
         # Each step is run again on the way back, so that only the carries are held.
         @jax.checkpoint
-        def one(state: tuple[PyTree, Kept], index: Array) -> tuple[Any, Kept]:
-            carry, kept = self.step(state[0], index, state[1])
-            return (carry, self.hold(index, state[1], kept)), kept
+        def one(state: tuple[PyTree, Kept], index: Array) -> tuple[Any, Any]:
+            carry, held = state
+            tap = self.tap(index, held)
+            carry = self.shared.model.step(carry, self.lane.example, index, tap)
+            return (carry, self.hold(index, held, tap.kept)), (tap.kept, tap.recalled)
 
         held: Kept = {}
         if self.frozen:
             unedited = dataclasses.replace(self, skipped=range(len(self.slots)))
             _, like = jax.eval_shape(lambda: unedited.step(carry, jnp.int32(0), {}))
             held = {slot: jnp.zeros_like(like[number]) for slot, number in self.frozen.items()}
-        (carry, _), kept = jax.lax.scan(one, (carry, held), indices)
-        return carry, kept
+        (carry, _), (kept, recalled) = jax.lax.scan(one, (carry, held), indices)
+        return carry, kept, recalled
 
     def whole(self, steps: int) -> tuple[PyTree, Kept]:
         """Runs from the start to the output. What the readout kept counts as one step's."""
@@ -106,7 +110,7 @@ class Forward:
 
     @property
     def frozen(self) -> dict[int, int]:
-        """For each slot that freezes, the number of the keep whose value it holds."""
+        """For each slot that freezes, the number of the capture whose value it holds."""
         numbers = {capture: number for number, capture in self.captures.items()}
         return {
             number: numbers[slot.source.capture]

@@ -69,12 +69,14 @@ class Program:
     condense: Callable[..., PyTree] | None = None
 
     @property
+    def watched(self) -> frozenset[str]:
+        """The sites that are edited, recorded or read from."""
+        return frozenset(holder.site for holder in (*self.slots, *self.captures))  # type: ignore[attr-defined]
+
+    @property
     def fusing(self) -> Fusing | None:
         """What a tap needs to offer that kernel."""
-        watched = frozenset(
-            [slot.site for slot in self.slots] + [capture.site for capture in self.captures]
-        )
-        return Fusing(self.kernel, watched) if self.kernel else None
+        return Fusing(self.kernel, self.watched) if self.kernel else None
 
     @functools.cached_property
     def captures(self) -> tuple[Capture, ...]:

@@ -1,14 +1,14 @@
 """Turns a model's output into the scores that go back to the host."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from interventions.errors import InputError
-from interventions.language.records import Labelled, Metrics
+from interventions.language.records import Labelled, Metrics, Recording, gather, take
 
 
 def measure(
@@ -24,6 +24,21 @@ def measure(
         for name, value in values.items()
     )
     return jax.tree.map(widen, labelled)
+
+
+def by_step(metrics: Mapping[str, Labelled], axis: str) -> dict[str, Labelled]:
+    """Names metrics whose values have a leading axis of steps."""
+    return {
+        f"{name}_by_{axis}": Labelled(metric.values, (axis, *metric.axes))
+        for name, metric in metrics.items()
+    }
+
+
+def recorded(
+    recording: Recording, captured: Array, selections: Sequence[Int[Array, "selected"]]
+) -> Array:
+    """Returns a record, given what was captured at every turn of its site's loops."""
+    return take(gather(widen(captured), recording.ragged_loops, selections), recording.loops)
 
 
 def is_sound(output: PyTree) -> Bool[Array, ""]:

@@ -85,7 +85,7 @@ def test_on_prompts_it_equals_every_other_schedule(llama, prompts):
     ours = iv.run(llama, prompts, edit).log_probs[:, 0]
     first = lambda output, example, unedited: {"first": output.log_probs[0]}  # noqa: E731
     packed, whole = (
-        iv.sweep(llama, prompts, edit, metrics=first, record=r) for r in ((), "readout")
+        iv.sweep(llama, prompts, edit, metrics=first, pack=pack) for pack in (True, False)
     )
     assert (packed.packed, whole.packed) == (1, 0)
     assert (packed["first"] != packed.baseline_first).all()

@@ -30,7 +30,7 @@ def summed(hooked, prompt, members, hook=None):
 @pytest.mark.parametrize("options", [{}, {"by_step": True}])
 def test_a_set_is_scored_by_its_summed_probability(gemma, hooked, options):
     result = llm_jax.patch(gemma, PAIRS, layer=1, position=2, **options)
-    assert result.packed == (not options)
+    assert result.packed
     for example, (pair, sides) in enumerate(zip(PAIRS, MEMBERS, strict=True)):
         _, kept = hooked(pair.clean)
 

@@ -89,8 +89,7 @@ def edits_and_hooks(model, hooked, example):
 @pytest.mark.parametrize("packed", [True, False])
 def test_edits_equal_hooks(model, hooked, packed):
     edits = [edit for edit, _ in edits_and_hooks(model, hooked, 0)]
-    record = () if packed else iv.record("readout", mean="width")
-    result = iv.sweep(model, prompts(model), edits, record=record)
+    result = iv.sweep(model, prompts(model), edits, pack=packed)
     assert result.packed == packed
     expected = [
         [logit_diff(hooked, n, hook) for _, hook in edits_and_hooks(model, hooked, n)]

@@ -1,4 +1,4 @@
-"""Laws of sweeps over prompts. A record makes a sweep run whole rows, which is the reference."""
+"""Laws of sweeps over prompts. Whole rows are the reference for packs."""
 
 import dataclasses
 import re
@@ -12,10 +12,10 @@ import xarray as xr
 import convert
 import interventions as iv
 import llm_jax
-from interventions.running.packs.kernel import read_pack, run_pack
+from interventions.running.packs.kernel import run_pack
+from interventions.running.packs.reading import read_pack
 from tests.decoders import random_ids, write_checkpoint
 
-WHOLE = iv.record("readout", mean="width")
 DIRECTION = np.linspace(-1, 1, 24)
 
 
@@ -52,7 +52,7 @@ def test_packed_rows_equal_whole_rows(gemma, lengths, devices, lanes):
     data, donor = prompts(gemma, *lengths), prompts(gemma, *lengths, seed=1)
     edits = every_kind(donor)
     packed = iv.sweep(gemma, data, edits, devices=jax.devices()[:devices], lanes=lanes)
-    whole = iv.sweep(gemma, data, edits, record=WHOLE)
+    whole = iv.sweep(gemma, data, edits, pack=False)
     assert (packed.packed, whole.packed) == (1, 0)
     assert_same(packed, whole)
     assert (packed.kl.notnull() == packed.present).all()
@@ -68,9 +68,9 @@ def test_a_batch_equals_each_prompt_alone(gemma):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("record", [(), WHOLE])
+@pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.slow
-def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, record):
+def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, pack):
     model = convert.load(gemma_folder, dtype=dtype)
     data = prompts(model, 3, 9, 6)
     edits = [
@@ -78,7 +78,7 @@ def test_null_edits_and_self_patches_change_nothing(gemma_folder, dtype, record)
         iv.patch("z", donor=data[:], layer=iv.each, head=iv.each),
         iv.compose(iv.add("q", np.zeros(8), layer=0), iv.restore("mlp_out", layer=iv.each)),
     ]
-    result = iv.sweep(model, data, edits, record=record, lanes=7)
+    result = iv.sweep(model, data, edits, pack=pack, lanes=7)
     for name in ("logit_diff", "kl"):
         assert ((result[name] == result[f"baseline_{name}"]) == result.present).all()
 
@@ -119,11 +119,11 @@ def whole_output(output, example, unedited):
     return {"first": output.logits[0, 0]}
 
 
-@pytest.mark.parametrize("record", [(), iv.record("z", layer=0, position=-1)])
-def test_long_answers_score_alike_a_few_positions_at_a_time(llama, record):
+@pytest.mark.parametrize("pack", [True, False])
+def test_long_answers_score_alike_a_few_positions_at_a_time(llama, pack):
     answers = [{(5, 6, 7), tuple(range(20, 33)), (8,)}, random_ids(2)[0]]
     data = llm_jax.encode(llama, random_ids(4, 7), answer=answers, foil=random_ids(1, 11, seed=1))
-    options = {"record": record, "reference": [1, 0]}
+    options = {"pack": pack, "reference": [1, 0]}
     edit, whole = (
         iv.zero("z", layer=1, position=-1),
         dataclasses.replace(data.metrics, extra=whole_output),
@@ -133,8 +133,8 @@ def test_long_answers_score_alike_a_few_positions_at_a_time(llama, record):
     np.testing.assert_allclose(ours.kl_to_reference, theirs.kl_to_reference, atol=1e-5)
 
 
-@pytest.mark.parametrize("record", [(), iv.record("z", layer=0, position=-1)])
-def test_the_logits_of_long_answers_take_bounded_memory_which_is_counted(tmp_path, record):
+@pytest.mark.parametrize("pack", [True, False])
+def test_the_logits_of_long_answers_take_bounded_memory_which_is_counted(tmp_path, pack):
     model = convert.outline(write_checkpoint(tmp_path, vocab_size=2**18))
 
     def needed(length, **extra):
@@ -142,7 +142,7 @@ def test_the_logits_of_long_answers_take_bounded_memory_which_is_counted(tmp_pat
             model, [[3]], answer=random_ids(length), foil=random_ids(length, seed=1)
         )
         metrics = dataclasses.replace(data.metrics, **extra)
-        cost = iv.estimate(model, data, iv.zero("z"), record=record, metrics=metrics)
+        cost = iv.estimate(model, data, iv.zero("z"), pack=pack, metrics=metrics)
         return cost.device_memory - cost.weights
 
     one_position = 4 * 2**18

@@ -65,7 +65,7 @@ def by_hand(zeroed_step, zeroed_position):
     return x[-1] @ (EMBEDDING[ANSWER] - EMBEDDING[FOIL])
 
 
-@pytest.mark.parametrize(("style", "packed"), [("scoped", 1), ("repeated", 0), ("scanned", 0)])
+@pytest.mark.parametrize(("style", "packed"), [("scoped", 1), ("repeated", 0), ("scanned", 1)])
 def test_each_layer_recalls_its_own_keys(llama, style, packed):
     model = TwoLayers(EMBEDDING.astype(np.float32), WEIGHTS.astype(np.float32), style)
     data = llm_jax.encode(llama, [TOKENS], answer=[[ANSWER]], foil=[[FOIL]])

@@ -37,7 +37,9 @@ def split(gemma_folder):
     "run",
     [
         lambda m: iv.sweep(m, prompts(m), HEADS),
-        lambda m: iv.sweep(m, prompts(m), [iv.zero("pattern", head=1), iv.mean("z")], record="k"),
+        lambda m: iv.sweep(
+            m, prompts(m), [iv.zero("pattern", head=1), iv.mean("z")], record="k", pack=False
+        ),
         lambda m: iv.attribute(m, prompts(m), iv.zero("mlp_post", layer=iv.each)),
         lambda m: llm_jax.generate(m, IDS, iv.zero("z", layer=1), max_tokens=3)[["log_probs"]],
     ],

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from interventions.language.records import Labelled, gather, take
+from interventions.language.records import Labelled
 from interventions.running.forward import Forward, from_banks
 from interventions.running.program import (
     BY_LANE,
@@ -28,7 +28,7 @@ from interventions.running.program import (
     Shared,
     Trace,
 )
-from interventions.running.scoring import is_sound, measure, widen
+from interventions.running.scoring import by_step, is_sound, measure, recorded
 from interventions.sites import step_axis
 
 
@@ -151,16 +151,14 @@ class _Run:
         output = _at(last, trace.output)
         metrics = score(output, *map(final, others))
         if program.by_step:
-            axis = step_axis(model.sites)
-            for name, value in jax.vmap(score)(trace.output, *others).items():
-                metrics[f"{name}_by_{axis}"] = Labelled(value.values, (axis, *value.axes))
+            metrics |= by_step(jax.vmap(score)(trace.output, *others), step_axis(model.sites))
         if program.halt:
             metrics["steps_run"] = Labelled(last + 1, ())
         records = {}
         for recording in program.recordings:
-            kept = widen(trace.of(program.captures.index(recording.capture)))
-            kept = gather(kept, recording.ragged_loops, self.lane.selections)
-            records[recording.name] = take(kept, recording.loops) if recording.loops else kept[last]
+            kept = trace.of(program.captures.index(recording.capture))
+            kept = kept if recording.loops else kept[last]
+            records[recording.name] = recorded(recording, kept, self.lane.selections)
         return Scores(metrics, records, is_sound(trace.output if program.by_step else output))
 
 

@@ -39,7 +39,8 @@ class Runner:
         self._job, self._program, self._plan = job, job.program, job.plan
         self._shared = job.shared
         self._runs = [slot.run for slot in job.program.slots]
-        self._traces: dict[bytes, Trace] = {}
+        # Unedited runs, by their examples: those that this chunk reads, and those at hand before.
+        self._traces, self._earlier = dict[bytes, Trace](), dict[bytes, Trace]()
         # Traces that may still be read, and those whose buffers the next calls can take.
         self._live, self._spare = list[Trace](), list[Trace]()
         one_each = lanes_of(job, np.zeros(job.copies, int), np.full(job.copies, UNEDITED))
@@ -54,8 +55,9 @@ class Runner:
             None,
         )
         # Alive at once: a blank trace, the baseline's, a chunk's, a reference's, and the donors'
-        # of two chunks.
+        # of two chunks. A baseline that is an edit comes on top of the unedited run.
         traces = 3 + (job.references is not None) + 2 * sum(map(bool, self._runs))
+        traces += job.plan.baseline != UNEDITED
         per_lane = traces * size_in_bytes(self.trace_shapes) + size_in_bytes(one_each)
         widest = max(map(size_in_bytes, job.layout.activations.values()))
         lanes = job.device_budget.lanes(
@@ -81,24 +83,26 @@ class Runner:
             if not todo[own].any():
                 yield None, block.cost(self._plan, steps)
                 continue
-            self._traces, known, outputs = {}, {}, []
+            self._traces, self._earlier, known, outputs = {}, {}, {}, []
             self._release()
             if references is not None:
-                trace, scores = self._unedited(references[examples], REFERENCE)
+                trace, scores = self._whole(references[examples], role=REFERENCE)
                 known[references[examples].tobytes()], outputs = trace, [trace.output]
                 yield Rows(own, np.full(block.size, REFERENCE), scores), 0
-            baseline, scores = self._unedited(examples, outputs=outputs)
+            self._earlier = known
+            baseline, scores = self._whole(examples, self._plan.baseline, outputs)
             yield Rows(own, np.full(block.size, UNEDITED), scores), steps
-            known.setdefault(examples.tobytes(), baseline)
+            if self._plan.baseline == UNEDITED:
+                known.setdefault(examples.tobytes(), baseline)
             for conditions, start in block.chunks(self._plan):
                 used = conditions != UNEDITED
                 if not todo[examples[used], conditions[used]].any():
                     yield None, steps - start
                     continue
                 # The next chunk often wants this one's donors too.
-                earlier, self._traces = self._traces | known, {}
-                self._release(*earlier.values())
-                _, scores = self._edited(examples, conditions, earlier, outputs)
+                self._earlier, self._traces = self._traces | known, {}
+                self._release(baseline, *self._earlier.values())
+                _, scores = self._edited(examples, conditions, baseline, outputs)
                 yield Rows(examples[used], conditions[used], scores), steps - start
 
     def rows(self, outputs: Rows) -> Iterator[Rows]:
@@ -109,11 +113,12 @@ class Runner:
         return device_memory(self._lowered()) + self._held_apart
 
     def _lowered(self) -> jax.stages.Lowered:
-        program, lanes = self._program, np.zeros(self._all_lanes, int)
+        program, examples = self._program, np.zeros(self._all_lanes, int)
+        lanes = lanes_of(self._job, examples, examples + UNEDITED)
         trace = self._in_all_lanes()
         shared = described(self._job, trace)
         outputs = [] if self._job.references is None else [trace.output]
-        given = self._arguments((0, 0), lanes, lanes + UNEDITED, trace, [trace] * len(self._runs))
+        given = self._arguments((0, 0), lanes, trace, [trace] * len(self._runs))
         return run_chunk.lower(program, shared, *given, outputs, trace)
 
     def share(self) -> Shared:
@@ -140,7 +145,7 @@ class Runner:
             weights = {n: means.weights_of(sources[n].capture, job.layout, rows) for n in numbers}
             for first in range(0, len(rows), lanes):
                 block = Block(rows[first], min(lanes, len(rows) - first), lanes)
-                trace, _ = self._unedited(block.examples)
+                trace, _ = self._whole(block.examples)
                 for number, shares in weights.items():
                     kept = hosts.fetch(trace.of(self._program.kept_for(number)))[:, : block.size]
                     own = shares[first:][: block.size]
@@ -164,66 +169,79 @@ class Runner:
         self._spare += [trace for trace in self._live if id(trace) not in kept]
         self._live = list(kept.values())
 
-    def _edited(
+    def _unedited(self, examples: Indices) -> Trace:
+        """Returns the unedited run of these examples, which is made only if none is at hand."""
+        if (key := examples.tobytes()) not in self._traces:
+            self._traces[key] = self._earlier.get(key) or self._whole(examples)[0]
+        return self._traces[key]
+
+    def _whole(
         self,
         examples: Indices,
-        conditions: Indices,
-        earlier: dict[bytes, Trace],
-        outputs: list[PyTree],
+        condition: int = UNEDITED,
+        outputs: list[PyTree] | None = None,
+        role: int = UNEDITED,
     ) -> tuple[Trace, Scores]:
-        """Runs a chunk, after the runs that it reads."""
-        sources = []
-        for slot_plan in self._plan.slot_plans:
-            if ((unders := slot_plan.unders(conditions)) != UNEDITED).any():
-                sources.append(self._edited(examples, unders, earlier, outputs)[0])
-                continue
-            donors = slot_plan.donors(conditions, examples)
-            if (key := donors.tobytes()) not in self._traces:
-                self._traces[key] = earlier.get(key) or self._unedited(donors)[0]
-            sources.append(self._traces[key])
+        """Runs every step under one condition, and scores the run against itself.
+
+        `outputs` has the reference's output, and `role` is REFERENCE for the reference's own run.
+        """
+        if outputs is None:
+            outputs = [] if self._job.references is None else [self._blank.output]
+        conditions = np.full(len(examples), condition)
+        sources = self._sources(examples, conditions, outputs)
+        lanes = lanes_of(self._job, examples, conditions)
+        lanes = lanes._replace(condition=np.full(len(examples), role))
+        return self._call((0, self._program.steps), lanes, self._blank, sources, outputs)
+
+    def _edited(
+        self, examples: Indices, conditions: Indices, start_from: Trace, outputs: list[PyTree]
+    ) -> tuple[Trace, Scores]:
+        """Runs a chunk from its first edited step. The steps before it are `start_from`'s."""
+        sources = self._sources(examples, conditions, outputs)
         used = conditions[conditions != UNEDITED]
         span = self._plan.starts[used].min(), self._plan.stops[used].max()
-        return self._call(span, examples, conditions, earlier[examples.tobytes()], sources, outputs)
+        lanes = lanes_of(self._job, examples, conditions)
+        return self._call(span, lanes, start_from, sources, outputs)
 
-    def _unedited(
-        self, examples: Indices, role: int = UNEDITED, outputs: list[PyTree] | None = None
-    ) -> tuple[Trace, Scores]:
-        blank = self._blank
-        if outputs is None:
-            outputs = [] if self._job.references is None else [blank.output]
-        span, conditions = (0, self._program.steps), np.full(len(examples), role)
-        return self._call(span, examples, conditions, blank, [blank] * len(self._runs), outputs)
+    def _sources(
+        self, examples: Indices, conditions: Indices, outputs: list[PyTree]
+    ) -> list[Trace]:
+        """Returns, for each slot, the run that it reads."""
+        sources = []
+        for slot_plan in self._plan.slot_plans:
+            if slot_plan.slot.run not in ("donor", "edited") or not slot_plan.on(conditions).any():
+                sources.append(self._blank)
+            elif slot_plan.slot.run == "donor":
+                sources.append(self._unedited(slot_plan.donors(conditions, examples)))
+            else:
+                unders, unedited = slot_plan.unders(conditions), self._unedited(examples)
+                sources.append(self._edited(examples, unders, unedited, outputs)[0])
+        return sources
 
     def _call(
         self,
         span: tuple[int, int],
-        examples: Indices,
-        conditions: Indices,
-        baseline: Trace,
+        lanes: Lane,
+        start_from: Trace,
         sources: list[Trace],
         outputs: list[PyTree],
     ) -> tuple[Trace, Scores]:
-        given = self._arguments(span, examples, conditions, baseline, sources)
+        given = self._arguments(span, lanes, start_from, sources)
         spare = self._spare.pop() if self._spare else self._zeros()
         trace, scores = run_chunk(self._program, self._shared, *given, outputs, spare)
         self._live.append(trace)
         return trace, scores
 
     def _arguments(
-        self,
-        span: tuple[int, int],
-        examples: Indices,
-        conditions: Indices,
-        baseline: Trace,
-        sources: list[Trace],
+        self, span: tuple[int, int], lanes: Lane, start_from: Trace, sources: list[Trace]
     ) -> tuple[Any, ...]:
         program = self._program
-        lanes = program.place(lanes_of(self._job, examples, conditions), BY_LANE)
         banks = [
             trace.of(program.kept_for(number)) if run in ("donor", "edited") else None
             for number, (run, trace) in enumerate(zip(self._runs, sources, strict=True))
         ]
-        return np.array(span, np.int32), lanes, baseline, banks
+        return np.array(span, np.int32), program.place(lanes, BY_LANE), start_from, banks
 
 
 def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
