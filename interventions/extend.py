@@ -29,6 +29,7 @@ from interventions.results.frame import BASELINE, TOKEN_INDEX, storable
 from interventions.rounding import ceil_div, round_up
 from interventions.running.driver import Progress, drive
 from interventions.running.forward import Forward, from_banks
+from interventions.running.generation.worker import Generator
 from interventions.running.program import (
     BY_LANE,
     UNEDITED,
@@ -71,6 +72,7 @@ __all__ = [
     "Fields",
     "Forward",
     "FromField",
+    "Generator",
     "Hosts",
     "Identity",
     "Job",

@@ -13,6 +13,7 @@ from jaxtyping import Bool
 
 from interventions import Edit, InputError
 from interventions.extend import (
+    Generator,
     Job,
     Out,
     Progress,
@@ -27,7 +28,6 @@ from llm_jax.model import Decoder
 from llm_jax.prompts import Prompt, Prompts, encode
 from llm_jax.sampling import Sampler
 from llm_jax.vocabulary import Vocabulary
-from llm_jax.worker import Generator
 
 
 def generate(

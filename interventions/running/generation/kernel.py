@@ -12,20 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from interventions.extend import (
-    BY_LANE,
-    WHOLE,
-    Forward,
-    Lane,
-    Program,
-    Shared,
-    Window,
-    ceil_div,
-    from_banks,
-    round_up,
-)
-from llm_jax.batch import Batch
-from llm_jax.sampling import Sampler
+from interventions.rounding import ceil_div, round_up
+from interventions.running.forward import Forward, from_banks
+from interventions.running.program import BY_LANE, WHOLE, Lane, Program, Shared
+from interventions.tap import Window
 
 Cache = dict[str, Float[Array, "layer position kv_head channel"]]
 
@@ -41,7 +31,7 @@ class Prefill(NamedTuple):
 class Request(NamedTuple):
     """How to choose tokens, which ones end a text, and the numbers of the samples to draw."""
 
-    sampler: Sampler
+    sampler: Any
     stops: Bool[ArrayLike, "token"]
     samples: Int[ArrayLike, "sample"]
 
@@ -105,7 +95,7 @@ class _Pass:
     positions: Int[Array, "position"]
     donors: Sequence[Array | None]
 
-    def layers(self, example: Batch, recall: Any) -> tuple[Array, Cache, dict[int, Array]]:
+    def layers(self, example: Any, recall: Any) -> tuple[Array, Cache, dict[int, Array]]:
         """Returns the last residual, and each layer's new keys, values and kept activations."""
         model = self.shared.model
 
@@ -214,5 +204,5 @@ class _Writer:
         return token, output.log_probs[0, token], new
 
 
-def _padded(x: Array, example: Batch) -> Array:
+def _padded(x: Array, example: Any) -> Array:
     return jnp.pad(x, ((0, len(example.tokens) - len(x)), (0, 0), (0, 0)))

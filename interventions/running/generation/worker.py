@@ -8,28 +8,20 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from interventions import Labelled
-from interventions.extend import (
-    BY_LANE,
-    UNEDITED,
-    Job,
-    Rows,
-    Scores,
-    ceil_div,
-    lanes_of,
-    round_up,
-    shared_of,
-    size_in_bytes,
-)
-from llm_jax.decoding import Request, Written, decode, prefill
-from llm_jax.sampling import Sampler
+from interventions.devices.sizing import size_in_bytes
+from interventions.language.records import Labelled
+from interventions.planning.job import Job
+from interventions.rounding import ceil_div, round_up
+from interventions.running.generation.kernel import Request, Written, decode, prefill
+from interventions.running.program import BY_LANE, UNEDITED, Rows, Scores
+from interventions.running.rows.worker import lanes_of, shared_of
 
 
 class Generator:
     """A worker that writes `samples` continuations of up to `most` tokens for each row."""
 
     def __init__(
-        self, job: Job, most: int, samples: int, sampler: Sampler, stops: Bool[np.ndarray, "token"]
+        self, job: Job, most: int, samples: int, sampler: Any, stops: Bool[np.ndarray, "token"]
     ) -> None:
         self._job, self._most, self._samples = job, most, samples
         self._request = functools.partial(Request, sampler, stops)
