@@ -5,6 +5,8 @@ These names may change between releases.
 """
 
 from interventions.calls.by_model import Deferred, about_model, over_models, total
+from interventions.calls.generation import continue_sequences
+from interventions.calls.sweep import RUN_OPTIONS
 from interventions.devices import budget, hosts, meshes
 from interventions.devices.hosts import Hosts, fetch
 from interventions.devices.meshes import Split
@@ -24,12 +26,13 @@ from interventions.planning.positions import (
     Sequences,
     names_first_token,
 )
+from interventions.planning.recordings import resolve_all
 from interventions.results.dataset import describe, scalar_metrics, swept, tables, tidy, to_rows
 from interventions.results.frame import BASELINE, TOKEN_INDEX, storable
 from interventions.rounding import ceil_div, round_up
 from interventions.running.driver import Progress, drive
 from interventions.running.forward import Forward, from_banks
-from interventions.running.generation.worker import Generator
+from interventions.running.generation.worker import Writing
 from interventions.running.program import (
     BY_LANE,
     UNEDITED,
@@ -50,7 +53,6 @@ from interventions.store.functions import known_as
 from interventions.store.identity import Identity, declare_built_in, without_defaults
 from interventions.store.streams import RECORDS
 from interventions.store.trees import digest, flatten
-from interventions.tap import Window
 
 __all__ = [
     "BASELINE",
@@ -59,6 +61,7 @@ __all__ = [
     "FORMAT_VERSION",
     "LOCK",
     "RECORDS",
+    "RUN_OPTIONS",
     "STRETCHES",
     "TOKEN_INDEX",
     "UNEDITED",
@@ -72,7 +75,6 @@ __all__ = [
     "Fields",
     "Forward",
     "FromField",
-    "Generator",
     "Hosts",
     "Identity",
     "Job",
@@ -91,11 +93,12 @@ __all__ = [
     "Sites",
     "Split",
     "Term",
-    "Window",
     "about_model",
+    "Writing",
     "budget",
     "ceil_div",
     "check_number",
+    "continue_sequences",
     "cpu_count_is_set",
     "declare_built_in",
     "describe",
@@ -115,6 +118,7 @@ __all__ = [
     "overview",
     "prepare",
     "require_model",
+    "resolve_all",
     "round_up",
     "scalar_metrics",
     "sealed",

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from llm_jax.model import Output
+
 
 class Sampler(NamedTuple):
     """A setting that is None is not used. With no temperature, the choice is greedy."""
@@ -14,10 +16,15 @@ class Sampler(NamedTuple):
     top_k: int | None = None
     top_p: float | None = None
 
-    def __call__(self, logits: Float[Array, "token"], key: PRNGKeyArray) -> Int[Array, ""]:
+    def __call__(
+        self, output: Output, key: PRNGKeyArray
+    ) -> tuple[Int[Array, ""], Float[Array, ""]]:
+        """Returns the next token, and its log-probability before any narrowing."""
         if self.temperature is None:
-            return logits.argmax()
-        return jax.random.categorical(key, self.narrowed(logits))
+            token = output.logits[0].argmax()
+        else:
+            token = jax.random.categorical(key, self.narrowed(output.logits[0]))
+        return token, output.log_probs[0, token]
 
     def narrowed(self, logits: Float[Array, "token"]) -> Float[Array, "token"]:
         """Returns the logits to draw from. Ties stay, and so does the token that crosses top_p."""

@@ -10,14 +10,12 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float
 
-from interventions.calls.sweep import sweep
+from interventions.calls.sweep import RUN_OPTIONS, sweep
 from interventions.errors import InputError
 from interventions.language.edits import Edit
 from interventions.language.records import Record
 from interventions.planning.job import check_number
 from interventions.sites import Model, require_model
-
-_OPTIONS = ("steps", "seed", "precision", "lanes", "devices", "progress", "out")
 
 
 def lens(
@@ -55,7 +53,9 @@ def lens(
     if "width" in where or (site in model.sites and site not in hidden):
         raise InputError(f"The lens reads whole vectors, at one of: {', '.join(hidden)}.")
     check_number("top", top, 1, 10_000)
-    options = {name: where.pop(name) for name in _OPTIONS if name in where}
+    options = {
+        name: where.pop(name) for name in (*RUN_OPTIONS, "baseline", "pack") if name in where
+    }
     record = Record(site, "lens", (), _Summary(top, tuple(map(int, tokens))), where, decoded=True)
     result = sweep(model, data, edits, record=record, metrics=False, **options)
     for prefix in ("", "baseline_"):

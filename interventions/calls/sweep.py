@@ -14,10 +14,10 @@ from interventions.devices import budget
 from interventions.devices.meshes import bytes_on_a_device
 from interventions.errors import InputError
 from interventions.language.edits import Edit
-from interventions.language.records import Metrics, Record, Recording
+from interventions.language.records import Metrics, Record
 from interventions.planning.costs import Estimate, step_flops
 from interventions.planning.job import Job, prepare
-from interventions.planning.recordings import resolve
+from interventions.planning.recordings import resolve_all
 from interventions.results.frame import Frame
 from interventions.running.driver import Progress, drive
 from interventions.running.packs.worker import PackedRunner, can_pack
@@ -29,6 +29,8 @@ from interventions.store.functions import keyed, traced
 from interventions.store.identity import is_built_in
 from interventions.store.journal import disk_needed, streams_to
 
+# The keywords of every kind of run, for functions that take them among their selectors.
+RUN_OPTIONS = ("steps", "seed", "precision", "lanes", "devices", "progress", "out")
 _MANY_CONDITIONS, _MANY_ROWS = 10_000, 1_000_000
 
 
@@ -165,11 +167,8 @@ def _job(
             f"metrics is a function of (output, example, unedited), not {metrics!r}. Leave it out "
             "for the standard ones."
         )
-    if isinstance(record, dict) or not (isinstance(record, Record) or np.iterable(record)):
-        raise InputError(f"record takes a site, a record(...), or a list of those; not {record!r}.")
     job = prepare(model, data, edits, admit=admit if edits else None, **options)
-    requests = [record] if isinstance(record, str | Record) else record
-    recordings = tuple(resolve(request, job.layout, job.references) for request in requests)
+    recordings = resolve_all(record, job)
     own, reference = getattr(data, "metrics", None), options.get("reference")
     chosen = _no_scores if metrics is False else metrics or own
     if not (recordings or (chosen and metrics is not False)):
@@ -179,7 +178,7 @@ def _job(
     kernel = attention.kernel_for(job.program.mesh, job.layout.dtype)
     program = dataclasses.replace(
         job.program,
-        recordings=tuple(_keyed_record(each, job) for each in recordings),
+        recordings=recordings,
         metrics=_keyed_metrics(chosen, job),
         by_step=by_step,
         kernel=kernel,
@@ -199,18 +198,3 @@ def _keyed_metrics(metrics: Metrics | None, job: Job) -> Metrics | None:
         return traced(functools.partial(measure, metrics), output, job.examples.take(0), *others)
 
     return keyed(metrics, trace) if metrics else None
-
-
-def _keyed_record(recording: Recording, job: Job) -> Recording:
-    if (capture := recording.capture).fn is None:
-        return recording
-    x = job.layout.activations[capture.site]
-    selections = [selection.indices[0] for selection in job.layout.recorded]
-
-    def for_every_length(*given: Any) -> list[Any]:
-        argument = capture.argument(*given)
-        return [branch(argument) for branch in capture.branches(argument)]
-
-    call = for_every_length if capture.trimmed else capture
-    fn = keyed(capture.fn, lambda: traced(call, x, selections, job.shared.model))
-    return dataclasses.replace(recording, capture=dataclasses.replace(capture, fn=fn))

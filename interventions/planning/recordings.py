@@ -1,6 +1,7 @@
 """Checks a record against a model, and finds what each example's run must keep for it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,26 @@ from interventions.errors import InputError
 from interventions.language.by_example import PerExample
 from interventions.language.each import Each
 from interventions.language.records import Capture, Record, Recording, record
+from interventions.planning.job import Job
 from interventions.planning.layout import Layout
-from interventions.planning.positions import RAGGED, SCORED, Selection, selection_of
+from interventions.planning.positions import (
+    RAGGED,
+    SCORED,
+    Selection,
+    is_found_by_example,
+    selection_of,
+)
 from interventions.store.corrections import PROMPT_ONLY
+from interventions.store.functions import keyed, traced
+
+
+def resolve_all(record: str | Record | Sequence[str | Record], job: Job) -> tuple[Recording, ...]:
+    """Checks the `record` argument of a run."""
+    if isinstance(record, dict) or not (isinstance(record, Record) or np.iterable(record)):
+        raise InputError(f"record takes a site, a record(...), or a list of those; not {record!r}.")
+    requests = [record] if isinstance(record, str | Record) else record
+    recordings = [resolve(request, job.layout, job.references) for request in requests]
+    return tuple(_keyed_record(recording, job) for recording in recordings)
 
 
 def resolve(
@@ -36,7 +54,7 @@ def resolve(
             ragged[axis] = layout.register(selection)
             counts[axis] = _counts(selection, layout.examples.count, references)
             indices = tuple(range(counts[axis].max()))
-            if (callable(selector) or isinstance(selector, PerExample)) and len(indices) == 1:
+            if is_found_by_example(selector) and len(indices) == 1:
                 single = axis not in request.mean
             labels = _labels(selector, len(indices))
         else:
@@ -126,3 +144,19 @@ def _labels(selector: Any, count: int) -> tuple[int, ...]:
         return tuple((selector.start or 0) + step * place for place in range(count))
     first = int(selector == "after_first")
     return tuple(range(first, first + count))
+
+
+def _keyed_record(recording: Recording, job: Job) -> Recording:
+    """Makes a record's function go by what it computes, and not by which object it is."""
+    if (capture := recording.capture).fn is None:
+        return recording
+    x = job.layout.activations[capture.site]
+    selections = [selection.indices[0] for selection in job.layout.recorded]
+
+    def for_every_length(*given: Any) -> list[Any]:
+        argument = capture.argument(*given)
+        return [branch(argument) for branch in capture.branches(argument)]
+
+    call = for_every_length if capture.trimmed else capture
+    fn = keyed(capture.fn, lambda: traced(call, x, selections, job.shared.model))
+    return dataclasses.replace(recording, capture=dataclasses.replace(capture, fn=fn))

@@ -51,6 +51,18 @@ def obstacle(schedule: Schedule, job: Job) -> Need | None:
     return next((need for need in CANNOT[schedule] if _IS_NEEDED[need](job)), None)
 
 
+def recalled_in_a_step(job: Job) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shapes of the keys and values that a causal model recalls in one step."""
+
+    def step(model: Any, example: Any) -> Any:
+        window = Window(jnp.arange(job.program.positions or 1), lambda name, x, at: x, {})
+        tap = Tap(at={job.layout.step_axis: jnp.int32(0)}, window=window)
+        model.step(model.init(example), example, jnp.int32(0), tap)
+        return tap.recalled
+
+    return jax.eval_shape(step, job.shared.model, job.examples.take(0))
+
+
 def _reads_another_step(job: Job) -> bool:
     conditions = np.arange(len(job.plan.starts))
     for slot_plan in job.plan.slot_plans:
@@ -79,15 +91,10 @@ def _replaces_methods(job: Job) -> bool:
 
 
 def _repeats_a_recall(job: Job) -> bool:
-    def step(model: Any, example: Any) -> Any:
-        window = Window(jnp.arange(job.program.positions or 1), lambda name, x, at: x, {})
-        tap = Tap(at={job.layout.step_axis: jnp.int32(0)}, window=window)
-        return model.step(model.init(example), example, jnp.int32(0), tap), tap.recalled
-
     if is_built_in(job.shared.model):
         return False
     try:
-        jax.eval_shape(step, job.shared.model, job.examples.take(0))
+        recalled_in_a_step(job)
     # The second comes of a recall inside a loop that is not a `tap.scan`.
     except (CannotRecallError, jax.errors.UnexpectedTracerError):
         return True

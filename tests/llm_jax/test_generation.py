@@ -122,6 +122,19 @@ def test_stopping(llama):
     assert (ended.text, ended.length, ended.stopped) == ("", 1, True)
 
 
+def test_a_record_ends_where_a_phrase_ends_its_text(llama):
+    options = {"max_tokens": 6, "temperature": 3.0, "samples": 5, "stop_at_eos": False}
+    options["record"] = iv.record("resid_pre", layer=0, position="continuation", mean="position")
+    free = llm_jax.generate(llama, ["John"], **options).isel(example=0)
+    spelled = [[llama.vocabulary.decode([t]) for t in row[1:3]] for row in free.tokens.values]
+    phrase = next(a[-1] + b[0] for a, b in spelled if a and b and (a + b).isascii())
+    result = llm_jax.generate(llama, ["John"], stop=phrase, **options).isel(example=0)
+    assert result.length.min() <= 3
+    embedding = np.asarray(llama.weights["embedding"][...])
+    expected = [embedding[row[row >= 0]].mean(0) for row in result.tokens.values]
+    np.testing.assert_allclose(result.resid_pre, expected, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -129,7 +142,9 @@ def test_stopping(llama):
         ({"samples": 2}, "need a temperature"),
         ({"temperature": 1, "top_p": 0}, "top_p above 0"),
         ({"stop": 300}, "stop token must be"),
-        ({"edits": iv.freeze("resid_pre", layer=1)}, "cannot freeze"),
+        ({"edits": iv.patch("z", under=iv.zero("q"))}, "yet to be generated"),
+        ({"record": iv.record("z", position="all", fn=jnp.max)}, "would get generated tokens"),
+        ({"record": iv.record("z", name="text")}, "Two results are named 'text'"),
         ({"edits": iv.restore("z")}, "yet to be generated"),
         ({"edits": iv.restore("logits")}, "yet to be generated"),
     ],

@@ -35,6 +35,9 @@ def every_kind(donor):
         iv.add("resid_mid", DIRECTION, strength=iv.each([1, -2]), layer=0),
         iv.project_out("resid_post", DIRECTION, layer=[1, 2]),
         iv.noise("v", sample=iv.each([0, 1]), position=1),
+        iv.knock_out("pattern", layer=iv.each([0, 3]), position=-1, key=0),
+        iv.patch("pattern", donor=donor, layer=1, head=2, position=-1),
+        iv.patch("z", under=iv.patch("k", under=iv.zero("z", layer=iv.each([0, 1])), layer=2)),
         iv.compose(iv.apply("q", jnp.sin, layer=1), iv.restore("resid_pre", layer=3, position=0)),
     ]
 
@@ -51,8 +54,11 @@ def assert_same(ours, theirs, atol=2e-5):
 def test_packed_rows_equal_whole_rows(gemma, lengths, devices, lanes):
     data, donor = prompts(gemma, *lengths), prompts(gemma, *lengths, seed=1)
     edits = every_kind(donor)
-    packed = iv.sweep(gemma, data, edits, devices=jax.devices()[:devices], lanes=lanes)
-    whole = iv.sweep(gemma, data, edits, pack=False)
+    records = [iv.record("pattern", layer=3, head=0), iv.record("z", position="all", fn=jnp.max)]
+    options = {"record": [*records, "logits"], "by_step": True}
+    packed = iv.sweep(gemma, data, edits, devices=jax.devices()[:devices], lanes=lanes, **options)
+    whole = iv.sweep(gemma, data, edits, pack=False, **options)
+    xr.testing.assert_allclose(packed, whole, atol=1e-4)
     assert (packed.packed, whole.packed) == (1, 0)
     assert_same(packed, whole)
     assert (packed.kl.notnull() == packed.present).all()
