@@ -112,9 +112,7 @@ def require_model(model: Any) -> None:
     if isinstance(model, str | os.PathLike):
         advice = f"Load it first, with convert.load({str(model)!r})."
     elif type(model) in (list, tuple, dict):
-        advice = (
-            "Run one model at a time, and join the results with xarray.concat(results, 'model')."
-        )
+        advice = "This takes one model at a time. sweep, attribute, lens and generate take several."
     else:
         advice = f"It lacks {', '.join(lacking)}. The model comes first, and then the data."
     raise InputError(f"Expected a model, not {type(model).__name__}. {advice}")

@@ -22,6 +22,7 @@ from interventions.extend import (
     check_number,
     continue_sequences,
     digest,
+    over_models,
     prepare,
     require_model,
     resolve_all,
@@ -35,6 +36,7 @@ from llm_jax.vocabulary import Vocabulary
 _MOST_TOKENS = 100_000
 
 
+@over_models
 def generate(
     model: Decoder,
     prompts: Prompts | str | Sequence[Prompt],

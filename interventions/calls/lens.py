@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float
 
+from interventions.calls.by_model import over_models
 from interventions.calls.sweep import RUN_OPTIONS, sweep
 from interventions.errors import InputError
 from interventions.language.edits import Edit
@@ -18,6 +19,7 @@ from interventions.planning.job import check_number
 from interventions.sites import Model, require_model
 
 
+@over_models
 def lens(
     model: Model,
     data: Any,

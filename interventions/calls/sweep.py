@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from interventions import attention
+from interventions.calls.by_model import estimate_over_models, over_models
 from interventions.devices import budget
 from interventions.devices.meshes import bytes_on_a_device
 from interventions.errors import InputError
@@ -34,6 +35,7 @@ RUN_OPTIONS = ("steps", "seed", "precision", "lanes", "devices", "progress", "ou
 _MANY_CONDITIONS, _MANY_ROWS = 10_000, 1_000_000
 
 
+@over_models
 def sweep(
     model: Model,
     data: Any,
@@ -61,7 +63,8 @@ def sweep(
     is checked before anything is compiled.
 
     Args:
-        model: Anything with `init`, `step`, `readout`, `sites` and `num_steps`.
+        model: Anything with `init`, `step`, `readout`, `sites` and `num_steps`. A list or a dict
+            of models adds the dimension `model`.
         data: Arrays with a leading example axis, such as `sudoku.Puzzles`; or prompts.
         edits: One edit, whose `each` arguments become dimensions of the result; or a list,
             whose conditions lie along `condition`; or None to run unedited.
@@ -98,6 +101,7 @@ def sweep(
     return drive(job, PackedRunner if packed else Runner, out=out, progress=progress, attrs=attrs)
 
 
+@estimate_over_models
 def estimate(
     model: Model,
     data: Any,

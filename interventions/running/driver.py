@@ -74,6 +74,9 @@ def drive(
     worker = start(job)
     frame = Frame.of(job, worker.score_shapes, streams=journal.streams_to(out))
     budget.require_memory(budget.in_memory(frame.fields, frame.rows[0] * frame.rows[1]))
+    # A call over several models first checks each, and ends here before anything runs.
+    if before_running := getattr(progress, "before_running", None):
+        before_running(job, frame)
     results, wanted = Results(frame), job.wanted()
     identity = (
         fingerprint.of(job, frame) | (options or {}) if out is not None or job.hosts.several else {}

@@ -100,7 +100,7 @@ def test_a_model_must_match_its_table_of_sites(change, message):
         "not on ndarray. Make them with": lambda hrm, llm, p: iv.attribute(
             llm, p.tokens, iv.zero("z"), objective=sum
         ),
-        "one model at a time": lambda hrm, llm, p: iv.sweep([hrm, hrm], p),
+        "one model at a time": lambda hrm, llm, p: iv.run([hrm, hrm], p),
         "convert.load('bundled')": lambda hrm, llm, p: iv.lens("bundled", p),
         "The model comes first": lambda hrm, llm, p: iv.estimate(p, hrm),
         "Expected an edit": lambda hrm, llm, p: iv.sweep(hrm, p, ["z_H", "z_L"]),

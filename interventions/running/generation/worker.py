@@ -141,7 +141,7 @@ class Generator:
             placed = program.place(tokens, BY_LANE)
             return replay(program, writing.put_tokens, recordings, shared, lanes, sources, placed)
 
-        records = {}
+        records: dict[str, Array] = {}
         if self._once:
             nothing = np.full((len(examples), 1, writing.most), -1, np.int32)
             records |= {name: x[:, 0] for name, x in record(self._once, nothing).items()}
@@ -192,7 +192,7 @@ class Generator:
         unedited = dataclasses.replace(job.program, slots=())
         lanes = lanes_of(job, zeros, zeros + UNEDITED)._replace(slot_inputs=())
         tokens = np.zeros((job.copies, writing.samples, writing.most), np.int32)
-        given = job.shared._replace(leaves=(), means=()), lanes, [], tokens
+        given: Any = job.shared._replace(leaves=(), means=()), lanes, [], tokens
         shapes = replay.eval_shape(unedited, writing.put_tokens, recordings, *given)
         for recording in self._once:
             x = shapes[recording.name]

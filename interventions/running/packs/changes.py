@@ -147,11 +147,6 @@ class Changes:
         common = np.where(runs.examples == donors, NOWHERE, 0)
         if self._reads_only_tokens:
             pairs, rows = np.unique(runs.examples << 32 | donors, return_inverse=True)
-            counts = [self._in_common(*divmod(pair, 1 << 32)) for pair in pairs.tolist()]
+            counts = [self._positions.in_common(*divmod(pair, 1 << 32)) for pair in pairs.tolist()]
             common = np.maximum(common, np.array(counts)[rows])
         return common
-
-    def _in_common(self, example: int, donor: int) -> int:
-        ours, theirs = (self._positions._ids[i] for i in (example, donor))
-        pairs = enumerate(zip(ours, theirs, strict=False))
-        return next((i for i, (a, b) in pairs if a != b), min(len(ours), len(theirs)))

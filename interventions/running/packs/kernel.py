@@ -210,7 +210,7 @@ class _Run:
 
             return jax.tree.map(write, table, values)
 
-        blocks = jnp.where(column < 0, 0, ceil_div(jnp.asarray(self.pack.count)[0], size))
+        blocks = jnp.where(column < 0, 0, ceil_div(jnp.asarray(self.pack.used)[0], size))
         return jax.lax.fori_loop(jnp.int32(0), blocks, block, table)
 
     def _blank_state(self) -> _State:

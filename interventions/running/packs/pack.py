@@ -65,24 +65,24 @@ class Row(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """For each step, a list of chunks: the first `count` of `chunks`, in order."""
+    """For each step, a list of chunks: the first `length` of `chunks`, in order."""
 
     chunks: Int[ArrayLike, "step chunk"]
-    count: Int[ArrayLike, "step"]
+    length: Int[ArrayLike, "step"]
 
 
 class Pack(NamedTuple):
     """All that one device needs to run some rows.
 
     Attributes:
-        rows: Padded to the geometry's number. `count` says how many are real.
+        rows: Padded to the geometry's number. `used` says how many are real.
         tiles: The row that each tile belongs to.
         running: The chunks that hold a row which is due at each step.
         joining: Those of them that hold a row which has not begun before that step.
     """
 
     rows: Row
-    count: Int[ArrayLike, "1"]
+    used: Int[ArrayLike, "1"]
     tiles: Int[ArrayLike, "tile"]
     running: Turns
     joining: Turns

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
     rows: Int[ArrayLike, "row"]
     example: PyTree
-    selections: Sequence[Int[ArrayLike, "row selected"]]
+    selections: Sequence[Int[Array, "row selected"]]
     addresses: Int[ArrayLike, "row scored"]
     compared: Sequence[Int[ArrayLike, "row"]]
 

@@ -82,8 +82,8 @@ class PackedRunner:
             packs, batches = zip(
                 *(self._packer.lay_out(p, self._batch) for p in parts), strict=True
             )
-            never = packs[0].running._replace(count=0 * packs[0].running.count)
-            idle = packs[0]._replace(count=np.array([0]), running=never, joining=never)
+            never = packs[0].running._replace(length=0 * packs[0].running.length)
+            idle = packs[0]._replace(used=np.array([0]), running=never, joining=never)
             finished = run_pack(
                 program, self._geometry, shared, self._spread(dict(enumerate(packs)), idle)
             )
