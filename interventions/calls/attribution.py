@@ -59,7 +59,7 @@ def attribute(
     check_number("integrate", integrate, 0, 10_000)
     options: dict[str, Any] = {"seed": seed, "precision": precision, "lanes": lanes, "steps": steps}
     job = prepare(model, data, edits, devices=devices, gradients=True, **options)
-    terms = [term for condition in job.grid.conditions for term in condition.terms]
+    terms = [term for part in job.grid.parts for term in part.edit.terms]
     if not terms or any(t.kind in ("freeze", "restore") or t.arguments.get("under") for t in terms):
         raise InputError(
             "Attribution needs an edit, and cannot estimate freeze, restore or under, which act "

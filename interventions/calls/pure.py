@@ -17,7 +17,7 @@ from interventions.language.by_example import PerExample
 from interventions.language.edits import Edit, Term, compose
 from interventions.language.records import Capture
 from interventions.planning import means
-from interventions.planning.binding import Bound, bind, check_fit, steps_in
+from interventions.planning.binding import Binder, Bound, check_fit, steps_in
 from interventions.planning.examples import Examples
 from interventions.planning.grid import donors_of, expand
 from interventions.planning.job import MOST_STEPS, check_number, check_precision
@@ -95,7 +95,7 @@ class _Call:
         self._examples = Examples(model, data, donors_of(edit))
         self._edit = compose() if edit is None else self._examples.with_values(edit)
         self._layout = survey(model, None, self._examples, max(self._steps, 1))
-        if expand(self._edit, self._layout, lambda count: None).shape:
+        if expand(self._edit, self._layout).shape:
             raise InputError("run takes one condition. For several, use sweep, or jax.vmap.")
         self._own = np.arange(self._examples.count)
 
@@ -134,7 +134,7 @@ class _Call:
             raise InputError(f"The carry is {given}, and these examples need {wanted}.")
 
     def _bound(self, terms: Sequence[Term]) -> list[Bound]:
-        bound = [bind(term, self._layout, self._examples, self._seed) for term in terms]
+        bound = list(map(Binder(self._layout, self._seed).bind, terms))
         for term, one in zip(terms, bound, strict=True):
             check_fit(term, one.one_op, self._layout)
         return bound
@@ -214,7 +214,7 @@ class _Call:
         """Returns how each example uses a term's slot."""
         count, positions = self._examples.count, self._layout.positions
         masks = {
-            axis: mask[:count] if mask.ndim == 2 else np.tile(mask, (count, 1))
+            axis: mask[:count] if mask.ndim == 2 else np.tile(np.asarray(mask), (count, 1))
             for axis, mask in bound.masks.items()
         }
         varying = [

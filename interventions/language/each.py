@@ -69,7 +69,9 @@ def scalar_label(value: Any) -> Label | None:
     """Returns a number or a string as a plain Python value, and None for anything else."""
     if isinstance(value, int | float | str):
         return value
-    return value.item() if getattr(value, "shape", None) == () and not is_traced(value) else None
+    if getattr(value, "shape", None) != ():
+        return None
+    return value.item() if isinstance(value, np.generic) or not is_traced(value) else None
 
 
 def _label(key: Any) -> Label:

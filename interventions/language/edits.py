@@ -7,6 +7,7 @@ Every edit takes a site and then selectors, named after the site's axes: `step=3
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ Varied = Each | PerExample
 # Results use these names, and names with these prefixes, for things other than labels.
 _RESERVED = ("example", "condition", "edit", "draw", "done", "present")
 _RESERVED_PREFIXES = ("at_", "baseline_", "reference_")
+_REAL = (float, int, np.floating, np.integer)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -244,12 +246,15 @@ def _finite(name: str, value: Any) -> Float[np.ndarray, "..."]:
         array = np.asarray(value, np.float64)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be numbers, not {value!r}.") from None
-    if not array.size or not np.isfinite(array).all():
+    if not array.size or np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError(f"{name} is empty, or holds NaN or infinity.")
     return array
 
 
 def _number(name: str, value: Any) -> Any:
+    # A sweep may have a million of these, and NumPy is slow on one at a time.
+    if isinstance(value, _REAL) and math.isfinite(value):
+        return float(value)
     if (array := _finite(name, value)).ndim:
         raise InputError(
             f"{name} must be one number. To sweep it, write {name}=each([...]); to give each "

@@ -1,11 +1,12 @@
-"""Expands the `each` arguments of an edit into a labelled grid of conditions."""
+"""Finds the grid of conditions that the `each` arguments of some edits span."""
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,73 +14,152 @@ from interventions.errors import InputError
 from interventions.language.each import Each, Label, scalar_label
 from interventions.language.edits import Edit, Term
 from interventions.planning.layout import Layout
-from interventions.planning.lazy import Lazy
+from interventions.planning.swept import Swept
 
 MOST_CONDITIONS = 1_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Condition:
-    """One cell of a grid: terms with nothing left to sweep, and its place on each dimension."""
+class EditGrid(NamedTuple):
+    """One edit, and the labels along each dimension that it sweeps. Its cells are conditions."""
 
-    name: str
+    edit: Edit
+    dimensions: Mapping[str, tuple[Label, ...]]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each dimension."""
+        return tuple(map(len, self.dimensions.values()))
+
+    def terms(self, chosen: Mapping[str, Sequence[int]] | None = None) -> tuple[Term, ...]:
+        """Returns the edit's terms with a `Swept`, or its only value, in place of every `each`.
+
+        `chosen` narrows some dimensions to these indices.
+        """
+        if not self.dimensions:
+            return self.edit.terms
+
+        def replaced(argument: str, given: Any) -> Any:
+            if not isinstance(given, Each):
+                return given
+            name = given.name or argument
+            values = given.values or range(len(self.dimensions[name]))
+            if chosen and name in chosen:
+                return self.along(name, [values[index] for index in chosen[name]])
+            return self.along(name, values)
+
+        return tuple(with_values(term, replaced) for term in self.edit.terms)
+
+    def terms_at(self, cell: int) -> tuple[Term, ...]:
+        """Returns the terms of one condition. Cells count in row-major order."""
+        indices = zip(self.dimensions, np.unravel_index(cell, self.shape), strict=True)
+        return self.terms({name: [int(index)] for name, index in indices})
+
+    def along(self, dimension: str, values: Sequence[Any]) -> Any:
+        """Returns values that vary along one dimension as a `Swept`, or a single one as it is."""
+        if len(values) == 1:
+            return values[0]
+        shape = [-1 if name == dimension else 1 for name in self.dimensions]
+        return Swept(values, np.arange(len(values)).reshape(shape))
+
+
+class Condition(NamedTuple):
+    """One cell of a grid: terms with nothing left to sweep."""
+
     terms: tuple[Term, ...]
-    place: Mapping[str, Label]
-    custom: Mapping[str, Label | None]
 
-    def labels(self, layout: Layout, *, custom: bool) -> dict[str, Label]:
-        """Returns its columns in results."""
-        described = [_describe(term, layout) for term in self.terms]
-        labels: dict[str, Label] = {"edit": self.name, "site": "", layout.step_axis: ""}
-        for column in dict.fromkeys(itertools.chain(*described)):
-            values = [columns.get(column, "") for columns in described]
-            labels[column] = values[0] if len(set(values)) == 1 else " & ".join(map(_shown, values))
-        found = {**labels, **self.place, **(self.custom if custom else {})}
-        return {column: label for column, label in found.items() if label is not None}
+
+class Conditions(Sequence[Condition]):
+    """The cells of some grids, one grid after another. Only messages need to look one up."""
+
+    def __init__(self, grids: Sequence[EditGrid]) -> None:
+        self._grids = grids
+        self._firsts = [0, *itertools.accumulate(math.prod(grid.shape) for grid in grids)]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, number: Any) -> Any:
+        number = range(len(self))[number]
+        which = bisect.bisect_right(self._firsts, number) - 1
+        return Condition(self._grids[which].terms_at(number - self._firsts[which]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """Conditions in row-major order, and the length of each dimension that they span."""
+    """All the conditions of a sweep.
 
-    conditions: Sequence[Condition]
-    shape: Mapping[str, int]
-
-
-def expand(edits: Edit | Sequence[Edit], layout: Layout, admit: Callable[[int], None]) -> Grid:
-    """Returns the grid of one edit, or the grids of several laid along `condition`.
-
-    `admit` is told the number of conditions before they are made, and may refuse them.
+    Attributes:
+        parts: The grid of each edit.
+        is_list: Whether the edits came as a list, so that results have the one dimension
+            `condition` in place of theirs.
     """
+
+    parts: Sequence[EditGrid]
+    is_list: bool
+
+    @functools.cached_property
+    def conditions(self) -> Conditions:
+        """The conditions, by number."""
+        return Conditions(self.parts)
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The length of each dimension that the conditions span in results."""
+        if self.is_list:
+            return {"condition": len(self.conditions)}
+        return {name: len(labels) for name, labels in self.parts[0].dimensions.items()}
+
+
+def expand(edits: Edit | Sequence[Edit], layout: Layout) -> Grid:
+    """Returns the grid of one edit, or the grids of several laid along `condition`."""
     listed: list[Any] = list(edits) if isinstance(edits, list | tuple) else [edits]
     if not listed or not all(isinstance(edit, Edit) for edit in listed):
         raise InputError(f"Expected an edit such as zero(site), or a list of them; got {edits!r}.")
-    dimensions = [_dimensions(edit, layout) for edit in listed]
-    shapes = [tuple(map(len, labels.values())) for labels in dimensions]
-    firsts = [0, *itertools.accumulate(map(math.prod, shapes))]
-    if (total := firsts[-1]) > MOST_CONDITIONS:
+    parts = [EditGrid(edit, _dimensions(edit, layout)) for edit in listed]
+    if (total := sum(math.prod(part.shape) for part in parts)) > MOST_CONDITIONS:
         raise InputError(
             f"This sweep has {total:,} conditions; the limit is {MOST_CONDITIONS:,}. Split it."
         )
-    admit(total)
+    return Grid(parts, is_list=not isinstance(edits, Edit))
 
-    def make(number: int) -> Condition:
-        which = bisect.bisect_right(firsts, number) - 1
-        cell = map(int, np.unravel_index(number - firsts[which], shapes[which]))
-        labels = dimensions[which]
-        return _condition(listed[which], labels, dict(zip(labels, cell, strict=True)))
 
-    conditions = Lazy(lambda: total, make)
-    if isinstance(edits, Edit):
-        return Grid(conditions, {name: len(labels) for name, labels in dimensions[0].items()})
-    return Grid(conditions, {"condition": total})
+def baseline_grid(baseline: Edit | None, layout: Layout) -> EditGrid | None:
+    """Returns a baseline as a grid of one cell, or None if it edits nothing."""
+    if baseline is None:
+        return None
+    if not isinstance(baseline, Edit):
+        raise InputError(f"baseline takes one edit, not {baseline!r}. Join several with compose.")
+    if swept := list(_dimensions(baseline, layout)):
+        raise InputError(
+            f"A baseline is one run, but {baseline!r} sweeps {swept[0]!r}. Run a sweep for each "
+            "baseline, or compose it with the edits."
+        )
+    return EditGrid(baseline, {}) if baseline.terms else None
+
+
+def with_values(term: Term, replace: Callable[[str, Any], Any]) -> Term:
+    """Returns a term with `replace(name, value)` for its site, its selectors and its arguments.
+
+    It reaches the values of dicts, and the terms of an edit that is read `under`.
+    """
+
+    def visit(name: str, value: Any) -> Any:
+        if type(value) is dict:
+            return {key: visit(key, inner) for key, inner in value.items()}
+        if isinstance(value, Edit):
+            return Edit(tuple(with_values(inner, replace) for inner in value.terms), value.name)
+        return replace(name, value)
+
+    swept = term.swept | {name for name, _ in swept_in(term.where)}
+    where, arguments = visit("", term.where), visit("", term.arguments)
+    return Term(term.kind, visit("site", term.site), where, arguments, swept)
 
 
 def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
     """Returns the labels along each swept dimension."""
     dimensions: dict[str, tuple[Label, ...]] = {}
-    for term in _terms(edit):
-        for argument, swept in _swept({"site": term.site, **term.where, **term.arguments}):
+    for term in all_terms(edit):
+        for argument, swept in swept_in({"site": term.site, **term.where, **term.arguments}):
             name = swept.name or argument
             if name in ("example", "condition", "edit"):
                 raise InputError(f"Results already use the name {name!r}. Choose another.")
@@ -99,42 +179,29 @@ def _dimensions(edit: Edit, layout: Layout) -> dict[str, tuple[Label, ...]]:
     return dimensions
 
 
-def baseline_terms(baseline: Edit | None, layout: Layout) -> tuple[Term, ...]:
-    """Returns the terms of a baseline, which must be one condition."""
-    if baseline is None:
-        return ()
-    if not isinstance(baseline, Edit):
-        raise InputError(f"baseline takes one edit, not {baseline!r}. Join several with compose.")
-    if swept := list(_dimensions(baseline, layout)):
-        raise InputError(
-            f"A baseline is one run, but {baseline!r} sweeps {swept[0]!r}. Run a sweep for each "
-            "baseline, or compose it with the edits."
-        )
-    return baseline.terms
-
-
 def donors_of(edits: Any) -> Iterator[Any]:
     """Yields every donor that some edits name, and every set that they take a mean over."""
     for edit in edits if isinstance(edits, list | tuple) else [edits]:
-        for term in _terms(edit) if isinstance(edit, Edit) else ():
+        for term in all_terms(edit) if isinstance(edit, Edit) else ():
             donor = term.arguments.get("donor", term.arguments.get("over"))
             yield from (donor.values or ()) if isinstance(donor, Each) else (donor,)
 
 
-def _terms(edit: Edit) -> Iterator[Term]:
+def all_terms(edit: Edit) -> Iterator[Term]:
     """Yields an edit's terms, each after those of any edit that it reads under."""
     for term in edit.terms:
         if under := term.arguments.get("under"):
-            yield from _terms(under)
+            yield from all_terms(under)
         yield term
 
 
-def _swept(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Each]]:
+def swept_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Each]]:
+    """Yields every `each` among some arguments and in their dicts, with the name it stands at."""
     for name, value in arguments.items():
         if isinstance(value, Each):
             yield name, value
         elif type(value) is dict:
-            yield from _swept(value)
+            yield from swept_in(value)
 
 
 def _labels(term: Term, argument: str, swept: Each, layout: Layout) -> Iterator[tuple[Label, ...]]:
@@ -152,39 +219,3 @@ def _labels(term: Term, argument: str, swept: Each, layout: Layout) -> Iterator[
         yield labels if len(labels) == len(swept.values) else tuple(range(len(swept.values)))
     else:
         raise InputError(f"{argument}=each needs its values, as in {argument}=each([...]).")
-
-
-def _condition(
-    edit: Edit, dimensions: Mapping[str, Sequence[Label]], cell: Mapping[str, int]
-) -> Condition:
-    def pick(argument: str, value: Any) -> Any:
-        if isinstance(value, Each):
-            index = cell[value.name or argument]
-            return value.values[index] if value.values else index
-        if type(value) is dict:
-            return {name: pick(name, inner) for name, inner in value.items()}
-        if isinstance(value, Edit):
-            return Edit(tuple(map(settle, value.terms)), value.name)
-        return value
-
-    def settle(term: Term) -> Term:
-        swept = frozenset(name for name, _ in _swept(term.where))
-        where, arguments = pick("", term.where), pick("", term.arguments)
-        return Term(term.kind, pick("site", term.site), where, arguments, swept)
-
-    place = {name: dimensions[name][index] for name, index in cell.items()}
-    return Condition(edit.name, tuple(map(settle, edit.terms)), place, edit.labels)
-
-
-def _shown(label: Label) -> str:
-    return "_" if label == "" else str(label)
-
-
-def _describe(term: Term, layout: Layout) -> dict[str, Label]:
-    """Returns a term's site, selections and scalar arguments."""
-    where = {layout.step_axis: None, **term.where} if layout.site(term.site).loops else term.where
-    labels = {axis: layout.label(term.site, axis, selector) for axis, selector in where.items()}
-    for name, value in term.arguments.items():
-        if (label := scalar_label(value)) is not None:
-            labels[name] = label
-    return {"site": term.site, **labels}

@@ -14,7 +14,7 @@ from interventions.devices.sizing import DeviceBudget, memory_of
 from interventions.errors import InputError, suggest
 from interventions.language.edits import Edit, compose
 from interventions.planning.examples import Examples
-from interventions.planning.grid import Grid, baseline_terms, donors_of, expand
+from interventions.planning.grid import Grid, baseline_grid, donors_of, expand
 from interventions.planning.layout import Layout, survey
 from interventions.planning.plan import Plan
 from interventions.planning.slots import plan
@@ -114,7 +114,7 @@ def prepare(
     """Returns a job, or raises the first mistake.
 
     `memory` stands in for an accelerator's, and `admit` may refuse the numbers of examples and
-    conditions before those are made. `gradients` says that the run will be differentiated. The
+    conditions before those are planned. `gradients` says that the run will be differentiated. The
     other arguments are those of `sweep`.
     """
     require_model(model)
@@ -138,11 +138,10 @@ def prepare(
     edits, baseline = examples.with_values(edits), examples.with_values(baseline)
     architecture = architecture_of(model, examples.take(0), halt=halt, gradients=gradients)
     layout = survey(model, architecture, examples, steps)
-    first_terms = baseline_terms(baseline, layout)
-    grid = expand(edits, layout, lambda count: admit(examples.count, count) if admit else None)
-    planned = plan(
-        grid.conditions, first_terms, layout, examples, seed=seed, halt=halt, gradients=gradients
-    )
+    grid, first = expand(edits, layout), baseline_grid(baseline, layout)
+    if admit:
+        admit(examples.count, len(grid.conditions))
+    planned = plan(grid, first, layout, seed=seed, halt=halt, gradients=gradients)
     own, planned = _part(shard, examples.count, planned)
     slots = tuple(slot_plan.slot for slot_plan in planned.slot_plans)
     mesh = meshes.mesh_for(model, devices)
@@ -176,7 +175,9 @@ def _part(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, 
         raise InputError(f"This sweep can be cut into at most {most:,} shards, not {count:,}.")
     if count <= examples:
         return range(number * examples // count, (number + 1) * examples // count), planned
-    groups = [group[np.isin(group, planned.order[number::count])] for group in planned.groups]
+    is_own = np.zeros(len(planned.order), bool)
+    is_own[planned.order[number::count]] = True
+    groups = [group[is_own[group]] for group in planned.groups]
     return range(examples), dataclasses.replace(planned, groups=groups)
 
 

@@ -4,13 +4,10 @@ In sequences, only the prompts' tokens count. The first token's activations are 
 times as large as the others', so it has a mean of its own, and the later tokens share another.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 from jaxtyping import Bool, Float
 
 from interventions.errors import InputError
-from interventions.language.edits import Term
 from interventions.language.records import Capture
 from interventions.planning.layout import Layout
 from interventions.planning.positions import SCORED
@@ -18,33 +15,45 @@ from interventions.store.corrections import FIRST_TOKEN, PROMPT_ONLY
 
 
 def kept_for(
-    term: Term, layout: Layout, masks: Mapping[str, Bool[np.ndarray, "..."]], over: range
+    site: str,
+    layout: Layout,
+    over: range,
+    per_position: bool,
+    selected: Bool[np.ndarray, "sequence position"],
 ) -> Capture:
-    """Returns what the unedited runs of `over`, in the pool, keep for a term with these masks."""
-    axes, per_position = layout.site(term.site).axes, term.arguments["per_position"]
+    """Returns what each unedited run must keep for a mean at a site.
+
+    Args:
+        site: Where the mean is taken.
+        layout: The model's sites on these examples.
+        over: The examples that are averaged, as places in the pool.
+        per_position: Whether each position has a mean of its own.
+        selected: The positions that get the mean. It is read only for sequences.
+    """
+    axes = layout.site(site).axes
     if not (positions := layout.positions):
         pooled = "position" in axes and not per_position
-        return Capture(term.site, mean=(axes.index("position"),) if pooled else ())
+        return Capture(site, mean=(axes.index("position"),) if pooled else ())
     lengths = positions.lengths[over]
     if SCORED in axes:
         if 1 == lengths.min() < lengths.max():
             positions.corrections.add(FIRST_TOKEN)
-        if layout.sizes[term.site][SCORED] == 1:
-            return Capture(term.site)
+        if layout.sizes[site][SCORED] == 1:
+            return Capture(site)
         if per_position:
             raise InputError("A mean per scored position needs answers and foils of one token.")
         positions.corrections.add(PROMPT_ONLY)
         axis = axes.index(SCORED)
-        return Capture(term.site, picks=(*[None] * axis, (0,)), mean=(axis,))
+        return Capture(site, picks=(*[None] * axis, (0,)), mean=(axis,))
     if "position" not in axes:
-        return Capture(term.site)
-    beyond_the_first_prompt = masks["position"][: positions.count, lengths[0] :].any()
+        return Capture(site)
+    beyond_the_first_prompt = selected[: positions.count, lengths[0] :].any()
     if per_position:
         if np.ptp(lengths) or beyond_the_first_prompt:
             raise InputError(
                 "A mean per position needs prompts of one length, and positions in them."
             )
-        return Capture(term.site)
+        return Capture(site)
     if lengths.max() == 1 and beyond_the_first_prompt:
         raise InputError(
             "Every prompt is one token, so there is no mean for the positions after it. "
@@ -52,7 +61,7 @@ def kept_for(
         )
     positions.corrections.add(FIRST_TOKEN)
     prompt = layout.register(positions.select("prompt"))
-    return Capture(term.site, ragged=((axes.index("position"), prompt),), first_and_rest=True)
+    return Capture(site, ragged=((axes.index("position"), prompt),), first_and_rest=True)
 
 
 def weights_of(capture: Capture, layout: Layout, over: range) -> Float[np.ndarray, "example"]:

@@ -1,156 +1,161 @@
-"""How all of a sweep's conditions fit into the slots of one program.
+"""The plan of a sweep: a table that says how each condition uses each slot of one program.
 
-A slot is one kind of op at one site. Every row passes through every slot, and a row's
-condition switches on those that it uses.
+A slot is one kind of op at one site. Every row passes through every slot, and a row's condition
+switches on those that it uses. In the arrays of conditions that these classes take, a negative
+number stands for an unedited run.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from interventions.language.by_example import PerExample
-from interventions.planning.binding import Bound
+from interventions.planning.binding import SAME_STEP
+from interventions.planning.columns import Column
 from interventions.planning.positions import RAGGED
 from interventions.running.program import UNEDITED, Slot, SlotInputs
 
+Indices = Int[np.ndarray, "lane"]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Users(Mapping[int, Bound]):
-    """The term that each condition has in one slot. `places` gives its index, or -1 for none."""
-
-    terms: Sequence[Sequence[Bound]]
-    places: Int[np.ndarray, "condition"]
-
-    def __getitem__(self, condition: int) -> Bound:
-        if condition < 0 or self.places[condition] < 0:
-            raise KeyError(condition)
-        return self.terms[condition][self.places[condition]]
-
-    def __iter__(self) -> Iterator[int]:
-        return map(int, np.flatnonzero(self.places >= 0))
-
-    def __len__(self) -> int:
-        return int((self.places >= 0).sum())
-
-
-@dataclasses.dataclass(frozen=True)
 class SlotPlan:
-    """The conditions that use a slot, by number, and the op's leaves that they all share.
+    """The inputs of one slot, as columns with a row for each condition that uses it.
 
     Attributes:
-        first: The first of their terms.
-        pools: The distinct choices of donors. `pool_of` gives each condition's, or -1.
+        row_of: Each condition's row, or -1 if it leaves the slot off. One more -1 ends it, for
+            unedited runs.
+        leaves: For each of the op's arrays, its values.
+        masks: For each axis of the site, what is selected.
+        source_step: The step that is read, or SAME_STEP.
+        donor: Each example's donor, as a place in the pool. None if the op reads no donor.
+        source_positions: The donor's position that is read at each position, by example. None if
+            that is the same position.
+        under: The condition whose run each row reads, if the slot reads edited runs.
         positions: The padded length of sequences.
     """
 
     slot: Slot
-    bound: Mapping[int, Bound]
-    first: Bound
-    shared: list[Any]
-    pools: Int[np.ndarray, "pool example"]
-    pool_of: Int[np.ndarray, "condition"]
+    row_of: Int[np.ndarray, "condition+1"]
+    leaves: Sequence[Column]
+    masks: Mapping[str, Column]
+    source_step: Column
+    donor: Column
+    source_positions: Column
+    under: Int[np.ndarray, "row"] | None
     positions: int | None
 
-    def on(self, conditions: Int[np.ndarray, "lane"]) -> Bool[np.ndarray, "lane"]:
+    @functools.cached_property
+    def shared(self) -> list[Any]:
+        """Each of the op's arrays that all conditions and examples share, and None for the others.
+
+        Scalars always travel with the lane, so that sweeping one needs no other program.
+        """
+        return [
+            leaf.values[0] if len(leaf.values) == 1 and np.ndim(leaf.values[0]) else None
+            for leaf in self.leaves
+        ]
+
+    @property
+    def conditions(self) -> Int[np.ndarray, "row"]:
+        """The conditions that use the slot, rising."""
+        return np.flatnonzero(self.row_of >= 0)
+
+    @functools.cached_property
+    def reads_its_own_step(self) -> bool:
+        """Whether every condition reads no step but the one that it edits."""
+        return all(np.ndim(step) == 0 and step == SAME_STEP for step in self.source_step.values)
+
+    def on(self, conditions: Indices) -> Bool[np.ndarray, "lane"]:
         """Says which lanes' conditions use the slot."""
-        distinct, lanes = np.unique(conditions, return_inverse=True)
-        return np.array([condition in self.bound for condition in distinct.tolist()])[lanes]
+        return self._rows(conditions) >= 0
 
     def mask(
-        self, axis: str, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
+        self, axis: str, conditions: Indices, examples: Indices
     ) -> Bool[np.ndarray, "lane size"]:
         """Returns what each lane selects on an axis. It is arbitrary in a lane that is off."""
-        return self._by_lane(lambda bound: bound.masks[axis], conditions, examples, 1)
+        return self.masks[axis].take(*self._cells(conditions, examples))
 
-    def source_steps(
-        self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
-    ) -> Int[np.ndarray, "lane"]:
+    def source_steps(self, conditions: Indices, examples: Indices) -> Indices:
         """Returns the step that each lane reads, or SAME_STEP."""
-        return self._by_lane(lambda bound: bound.source_step, conditions, examples, 0)
+        return self.source_step.take(*self._cells(conditions, examples))
 
-    def reads(
-        self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
-    ) -> Int[np.ndarray, "lane position"]:
+    def reads(self, conditions: Indices, examples: Indices) -> Int[np.ndarray, "lane position"]:
         """Returns the position of its donor that each lane reads at each of its own."""
-        same = np.arange(self.positions or 0, dtype=np.int32)
-        return self._by_lane(
-            lambda bound: same if bound.reads is None else bound.reads.astype(np.int32),
-            conditions,
-            examples,
-            1,
-        )
+        return self._reads.take(*self._cells(conditions, examples))
 
-    def slot_inputs(
-        self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
-    ) -> SlotInputs:
+    def slot_inputs(self, conditions: Indices, examples: Indices) -> SlotInputs:
         """Returns the slot's inputs in each lane. Lanes that do not use it are switched off."""
-        rows = conditions, examples
-        masks = {axis: self.mask(axis, *rows) for axis in self.first.masks}
+        cells = self._cells(conditions, examples)
+        masks = {axis: column.take(*cells) for axis, column in self.masks.items()}
         varying = [
-            self._by_lane(lambda bound, n=n: jax.tree.leaves(bound.op)[n], *rows)  # type: ignore[misc]
-            if shared is None
-            else None
-            for n, shared in enumerate(self.shared)
+            column.take(*cells) if shared is None else None
+            for column, shared in zip(self.leaves, self.shared, strict=True)
         ]
-        reads = self.reads(*rows) if self.positions else None
-        return SlotInputs(self.on(conditions), masks, varying, self.source_steps(*rows), reads)
+        reads = self._reads.take(*cells) if self.positions else None
+        return SlotInputs(self.on(conditions), masks, varying, self.source_step.take(*cells), reads)
 
-    def _by_lane(
-        self,
-        pick: Callable[[Bound], Any],
-        conditions: Int[np.ndarray, "lane"],
-        examples: Int[np.ndarray, "lane"],
-        axes: int | None = None,
-    ) -> np.ndarray:
-        """Deals out the conditions' values. Those with more than `axes` differ by example."""
-        distinct, lanes = np.unique(conditions, return_inverse=True)
-        values = [pick(self.bound.get(condition, self.first)) for condition in distinct.tolist()]
-        own = [isinstance(x, PerExample) if axes is None else np.ndim(x) > axes for x in values]
-        if not any(own):
-            return np.array(values)[lanes]
-        values = [x.array if isinstance(x, PerExample) else x for x in values]
-        rows = zip(lanes.tolist(), np.where(self.on(conditions), examples, 0).tolist(), strict=True)
-        return np.array([values[n][example] if own[n] else values[n] for n, example in rows])
-
-    def donors(
-        self, conditions: Int[np.ndarray, "lane"], examples: Int[np.ndarray, "lane"]
-    ) -> Int[np.ndarray, "lane"]:
+    def donors(self, conditions: Indices, examples: Indices) -> Indices:
         """Returns each lane's donor. A lane that needs none gets its own example."""
-        donors, pools = (
-            examples.copy(),
-            np.where(conditions < 0, -1, self.pool_of[conditions.clip(0)]),
-        )
-        donors[pools >= 0] = self.pools[pools[pools >= 0], examples[pools >= 0]]
+        donors = examples.copy()
+        if self.donor.values[0] is not None:
+            rows = self._rows(conditions)
+            on = rows >= 0
+            donors[on] = self.donor.take(rows[on], examples[on])
         return donors
 
-    def unders(self, conditions: Int[np.ndarray, "lane"]) -> Int[np.ndarray, "lane"]:
+    def unders(self, conditions: Indices) -> Indices:
         """Returns the condition whose run each lane reads, or UNEDITED."""
-        bound = (self.bound.get(condition) for condition in conditions.tolist())
-        return np.array([UNEDITED if b is None or b.under is None else b.under for b in bound])
+        if self.under is None:
+            return np.full(np.shape(conditions), UNEDITED)
+        rows = self._rows(conditions)
+        return np.where(rows >= 0, self.under[rows], UNEDITED)
+
+    @functools.cached_property
+    def gaps(self) -> list[tuple[Column, Bool[np.ndarray, "value example"]]]:
+        """The masks of positions that are empty in some example, and where each value is not."""
+        found = []
+        for column in (
+            self.masks[axis] for axis in RAGGED if self.positions and axis in self.masks
+        ):
+            # Donors follow the examples in a mask, and can only add a gap that is never read.
+            selects = np.array([mask.any(1) for mask in column.values])
+            if not selects.all():
+                found.append((column, selects))
+        return found
+
+    @functools.cached_property
+    def _reads(self) -> Column:
+        same = np.arange(self.positions or 0, dtype=np.int32)
+        return self.source_positions.map(lambda reads: same if reads is None else reads, axes=1)
+
+    def _rows(self, conditions: Indices) -> Indices:
+        return self.row_of[np.maximum(conditions, -1)]
+
+    def _cells(self, conditions: Indices, examples: Indices) -> tuple[Indices, Indices]:
+        """Returns each lane's row and example. A lane that is off borrows the first of both."""
+        rows = self._rows(conditions)
+        return np.maximum(rows, 0), np.where(rows >= 0, examples, 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The slots, and what must be computed for each condition.
 
-    The conditions of the grid come first, then those that others read `under`.
+    The conditions of the grid come first, then any baseline, then the runs that are read `under`.
 
     Attributes:
-        terms: Each condition's terms.
-        starts: The first step that it can change.
+        starts: The first step that each condition can change.
         stops: The step after the last one that anything needs of it.
         groups: The grid's conditions, gathered by their donors and sorted by start.
-        baseline: The further condition that holds the baseline's terms alone, or UNEDITED. Each
-            condition of the grid has those terms before its own, and starts by its own.
+        baseline: The condition that holds the baseline's terms alone, or UNEDITED. Each condition
+            of the grid has those terms before its own, and its start counts only its own.
     """
 
     slot_plans: Sequence[SlotPlan]
-    terms: Sequence[Sequence[Bound]]
     starts: Int[np.ndarray, "condition"]
     stops: Int[np.ndarray, "condition"]
     groups: Sequence[Int[np.ndarray, "member"]]
@@ -161,13 +166,25 @@ class Plan:
         """The order to run in. It lets each donor be run once for a block."""
         return np.concatenate(self.groups)
 
-    def present(self, condition: int, count: int) -> Bool[np.ndarray, "example"]:
-        """Says which examples are long enough to have the positions that a condition edits."""
-        present = np.ones(count, bool)
-        for bound in self.terms[condition]:
-            for axis in RAGGED:
-                if axis in bound.masks and bound.masks[axis].ndim == 2:
-                    present &= bound.masks[axis][:count].any(1)
-            if bound.under is not None:
-                present &= self.present(bound.under, count)
+    @functools.cached_property
+    def has_gaps(self) -> bool:
+        """Whether some sequence lacks a position that some condition selects."""
+        return any(slot_plan.gaps for slot_plan in self.slot_plans)
+
+    def present(
+        self, conditions: int | Int[np.ndarray, "condition"], count: int
+    ) -> Bool[np.ndarray, "*condition example"]:
+        """Says which of `count` examples are long enough for the positions that conditions edit."""
+        if np.ndim(conditions) == 0:
+            return self.present(np.array([conditions]), count)[0]
+        conditions = np.asarray(conditions)
+        present = np.ones((len(conditions), count), bool)
+        for slot_plan in self.slot_plans if self.has_gaps else ():
+            if not (slot_plan.gaps or slot_plan.under is not None):
+                continue
+            on = slot_plan.on(conditions)
+            for column, selects in slot_plan.gaps:
+                present[on] &= selects[column.index[slot_plan.row_of[conditions[on]]], :count]
+            if slot_plan.under is not None and on.any():
+                present[on] &= self.present(slot_plan.unders(conditions[on]), count)
         return present

@@ -11,15 +11,15 @@ import xarray as xr
 from jaxtyping import Bool
 
 from interventions.errors import InputError
-from interventions.language.each import Label
-from interventions.planning.grid import Grid
 from interventions.planning.job import Job
-from interventions.planning.layout import Layout
+from interventions.planning.labels import coordinates_of, label_array
 from interventions.running.program import REFERENCE, UNEDITED, Scores
 
 BASELINE, TOKEN_INDEX = "baseline_", "_token_index"
 # A streamed row is a file, and a smaller one than this would waste its block of the disk.
 _FEWEST_BYTES_STREAMED = 2048
+# A longer coordinate of numbers is stored as an array, not as JSON.
+_MOST_IN_HEADER = 10_000
 
 
 class Field(NamedTuple):
@@ -58,17 +58,16 @@ class Frame:
     @classmethod
     def of(cls, job: Job, shapes: Scores, *, streams: bool) -> "Frame":
         """Returns the frame of a job whose chunks have these scores."""
-        count, conditions = job.examples.count, range(len(job.grid.conditions))
-        coords = labels_of(job.grid, job.layout, custom=True)
+        count = job.examples.count
+        coords = coordinates_of(job.grid, job.layout, custom=True)
         fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
         coords |= _token_indices(job, fields)
         unedited_names = (prefix + name for prefix in (BASELINE, "reference_") for name in fields)
         own = job.examples.labels(taken={*coords, *fields, *job.grid.shape, *unedited_names})
         coords |= {name: xr.Variable("example", column) for name, column in own.items()}
         present = None
-        if job.examples.positions:
-            rows = (job.plan.present(condition, count) for condition in conditions)
-            present = np.fromiter(rows, np.dtype((bool, (count,))), len(conditions)).T
+        if job.plan.has_gaps:
+            present = job.plan.present(np.arange(len(job.grid.conditions)), count).T
             present = None if present.all() else present
         unedited = {BASELINE: UNEDITED}
         unedited |= {} if job.references is None else {"reference_": REFERENCE}
@@ -88,19 +87,22 @@ class Frame:
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Returns it as JSON values and arrays."""
         arrays = {} if self.present is None else {"present": self.present}
-        # Those that run over the examples would outgrow a file's header.
-        arrays |= {f"coords.{n}": x.values for n, x in self.coords.items() if "example" in x.dims}
-        coords = {
-            name: (x.dims, x.shape, [] if "example" in x.dims else x.values.ravel().tolist())
-            for name, x in self.coords.items()
-        }
+        coords = {}
+        for name, x in self.coords.items():
+            # These would outgrow a file's header.
+            if "example" in x.dims or (x.size > _MOST_IN_HEADER and x.dtype.kind in "biuf"):
+                arrays[f"coords.{name}"], coords[name] = x.values, (x.dims, x.shape, [])
+            else:
+                coords[name] = x.dims, x.shape, x.values.ravel().tolist()
         return vars(self) | {"coords": coords, "present": None}, arrays
 
     @classmethod
     def restored(cls, values: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Frame":
         """Undoes `stored`."""
         coords = {
-            name: xr.Variable(dims, arrays.get(f"coords.{name}", _array(labels)).reshape(shape))
+            name: xr.Variable(
+                dims, arrays.get(f"coords.{name}", label_array(labels)).reshape(shape)
+            )
             for name, (dims, shape, labels) in values["coords"].items()
         }
         fields = {name: Field(*field) for name, field in values["fields"].items()}
@@ -160,31 +162,6 @@ def _token_indices(job: Job, fields: Mapping[str, Field]) -> dict[str, xr.Variab
         elif indices[:, 0].any() and not indices[:, 0].all():
             coords[name] = xr.Variable("example", indices[:, 0])
     return coords
-
-
-def labels_of(grid: Grid, layout: Layout, *, custom: bool) -> dict[str, xr.Variable]:
-    """Returns each column of the conditions as a coordinate, over the dimensions it varies on."""
-    coords, columns = {}, dict[str, list[Label]]()
-    for number, condition in enumerate(grid.conditions):
-        for name, text in condition.labels(layout, custom=custom).items():
-            if name not in columns:
-                columns[name] = [""] * len(grid.conditions)
-            columns[name][number] = text
-    for name, column in zip(columns, map(_array, columns.values()), strict=True):
-        label = xr.Variable(tuple(grid.shape), column.reshape(tuple(grid.shape.values())))
-        for dimension in grid.shape.keys() - {"condition", name}:
-            if (label == (first := label.isel({dimension: 0}))).all():
-                label = first
-        coords[name] = label
-    if "condition" in grid.shape:
-        coords["condition"] = xr.Variable("condition", np.arange(len(grid.conditions)))
-    return coords
-
-
-def _array(labels: Sequence[Label]) -> np.ndarray:
-    """Keeps numbers as numbers beside text, so that both `== 3` and `== "all"` work."""
-    mixed = len({isinstance(label, str) for label in labels}) > 1
-    return np.array(labels, object if mixed else None)
 
 
 def storable(result: xr.Dataset) -> xr.Dataset:

@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from interventions.language.by_example import PerExample
+from interventions.planning.columns import LongMask
 from interventions.planning.job import Job
-from interventions.results.frame import Frame, labels_of
-from interventions.running.program import UNEDITED
+from interventions.planning.labels import coordinates_of
+from interventions.planning.plan import SlotPlan
+from interventions.results.frame import Frame
+from interventions.running.program import UNEDITED, Slot
 from interventions.store.corrections import WIDE_SCORES
 from interventions.store.functions import OPAQUE
 from interventions.store.trees import digest
@@ -19,7 +21,7 @@ from interventions.store.trees import digest
 # Fields that only some fingerprints have. The second is random, so that nothing ever matches it.
 CORRECTIONS, ONE_RUN = "corrections", "callbacks"
 OPAQUE_CODE = "There is no telling whether a callback, or a custom_vmap rule, has changed."
-_FEWEST_BYTES_REMEMBERED = 256
+_FEWEST_BYTES_DIGESTED, _ROWS_AT_ONCE = 256, 4096
 
 
 def of(job: Job, frame: Frame) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def of(job: Job, frame: Frame) -> dict[str, Any]:
         "architecture": program.architecture,
         "data": digest([job.examples.take(np.arange(job.examples.count)), references]),
         **({"fields": digest(labels)} if (labels := job.examples.labels(())) else {}),
-        "edits": hashed(_edits(job, frame)),
+        "edits": _edits(job, frame),
         "metrics": _name(program, "metrics"),
         "records": hashed(_records(job)),
         "seed": int(job.shared.seed),
@@ -77,41 +79,80 @@ def hashed(parts: Any) -> str:
     return hasher.hexdigest()
 
 
-def _edits(job: Job, frame: Frame) -> Iterator[Any]:
-    remembered: dict[int, tuple[Any, str]] = {}
+def _edits(job: Job, frame: Frame) -> str:
+    """Returns the SHA-256 of every slot, its inputs in each condition, and the conditions' labels.
 
-    def short(x: Any) -> Any:
-        if isinstance(x, PerExample):
-            return ["per example", short(x.array)]
-        if x is None or np.isscalar(x):
-            return repr(np.asarray(x).item())
-        if x.nbytes < _FEWEST_BYTES_REMEMBERED:
-            return np.asarray(x).tobytes().hex()
-        if id(x) not in remembered:
-            remembered[id(x)] = x, digest(x)
-        return remembered[id(x)][1]
+    Labels of the user's own are left out, as they change no number.
+    """
+    hasher = hashlib.sha256()
 
-    yield digest(job.examples.donors_apart())
+    def add(*parts: Any) -> None:
+        hasher.update("".join(map(json.dumps, parts)).encode())
+
+    add(digest(job.examples.donors_apart()))
     for slot_plan in job.plan.slot_plans:
-        slot, op = slot_plan.slot, slot_plan.first.op
-        capture = slot.source and slot.source.capture
-        yield slot.site, slot.rank, type(op).__name__, slot.leaves, slot.run
-        yield capture and (capture.site, capture.mean)
-        yield from slot.joint
-        if capture and capture.first_and_rest:
-            yield "first and rest"
-        if slot.source and (over := slot.source.over):
-            yield over.start, over.stop
-        yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
-        for number, bound in slot_plan.bound.items():
-            arrays = [*jax.tree.leaves(bound.op), *bound.masks.values(), bound.donors, bound.reads]
-            step = np.asarray(bound.source_step).tolist()
-            yield number, step, bound.under, list(map(short, arrays))
-    yield frame.grid
-    for name, labels in labels_of(job.grid, job.layout, custom=False).items():
-        yield name, labels.values.tolist()
+        add(*_described(slot_plan.slot))
+        for text in _rows_as_json(slot_plan):
+            hasher.update(text.encode())
+    add(frame.grid)
+    coords = frame.coords
+    if any(part.edit.labels for part in job.grid.parts):
+        coords = coordinates_of(job.grid, job.layout, custom=False)
+    for name, labels in coords.items():
+        if set(labels.dims) <= set(frame.grid):
+            add((name, labels.values.tolist()))
     if job.plan.baseline != UNEDITED:
-        yield "baseline", job.plan.baseline
+        add(("baseline", job.plan.baseline))
+    return hasher.hexdigest()
+
+
+def _described(slot: Slot) -> Iterator[Any]:
+    capture = slot.source and slot.source.capture
+    yield slot.site, slot.rank, slot.kind.__name__, slot.leaves, slot.run
+    yield capture and (capture.site, capture.mean)
+    yield from slot.joint
+    if capture and capture.first_and_rest:
+        yield "first and rest"
+    if slot.source and (over := slot.source.over):
+        yield over.start, over.stop
+    yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
+
+
+def _rows_as_json(slot_plan: SlotPlan) -> Iterator[str]:
+    """Yields `[condition, source step, under, [arrays]]` for each row of a slot, in long strings.
+
+    Stored sweeps are recognised by this text, so it must stay just as `json.dumps` writes it. Each
+    value is put into words only once.
+    """
+    arrays = [*slot_plan.leaves, *slot_plan.masks.values()]
+    arrays += [slot_plan.donor, slot_plan.source_positions]
+    steps = slot_plan.source_step.map(lambda step: json.dumps(np.asarray(step).tolist()), axes=0)
+    columns = [steps, *(column.map(_as_json, axes=0) for column in arrays)]
+    texts = [np.array(column.values, object) for column in columns]
+    template = f"[%d, %s, %s, [{', '.join(['%s'] * len(arrays))}]]"
+    users = slot_plan.conditions
+    for first in range(0, len(users), _ROWS_AT_ONCE):
+        conditions = users[first : first + _ROWS_AT_ONCE]
+        rows = slot_plan.row_of[conditions]
+        step, *others = (
+            text[column.index[rows]].tolist() for text, column in zip(texts, columns, strict=True)
+        )
+        unders = ["null"] * len(rows) if slot_plan.under is None else slot_plan.under[rows].tolist()
+        fields = zip(conditions.tolist(), step, unders, *others, strict=True)
+        yield "".join(map(template.__mod__, fields))
+
+
+def _as_json(x: Any) -> str:
+    """Returns a number as text, a small array as its bytes in hex, and a large one as a digest."""
+    if x is None or type(x) in (float, int):
+        return f'"{x!r}"'
+    if isinstance(x, PerExample):
+        return f'["per example", {_as_json(x.array)}]'
+    if isinstance(x, LongMask):
+        x = np.asarray(x)
+    if not isinstance(x, np.ndarray) and np.isscalar(x):
+        return json.dumps(repr(np.asarray(x).item()))
+    return f'"{np.asarray(x).tobytes().hex() if x.nbytes < _FEWEST_BYTES_DIGESTED else digest(x)}"'
 
 
 def _records(job: Job) -> Iterator[Any]:

@@ -317,18 +317,17 @@ def test_sweeps_that_cannot_fit_are_refused_before_they_are_planned(tmp_path, mo
 
 
 def planning_nothing(plan):
-    def spy(conditions, *arguments, **options):
-        assert len(conditions) == 1
-        return plan(conditions, *arguments, **options)
+    def spy(grid, *arguments, **options):
+        assert len(grid.conditions) == 1
+        return plan(grid, *arguments, **options)
 
     return spy
 
 
-def test_a_grid_that_is_too_large_to_hold_is_made_as_it_is_needed(monkeypatch):
-    edits = [*EDITS, iv.patch("h_exit", under=iv.zero("pre", step=iv.each, layer=0), step=iv.each)]
-    held = toy_sweep(edits)
-    monkeypatch.setattr("interventions.planning.lazy._HELD", 1)
-    xr.testing.assert_identical(toy_sweep(edits), held)
+def test_a_long_dimension_is_stored_with_its_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("interventions.results.frame._MOST_IN_HEADER", 1)
+    result = toy_sweep(EDITS, out=tmp_path)
+    xr.testing.assert_identical(iv.open_results(tmp_path), result)
 
 
 def test_attribution_resumes(tmp_path):
