@@ -129,14 +129,8 @@ def path_patch(
     edit = sent = iv.compose(*frozen, iv.patch("z", donor=paired.donor, **where))
     if into:
         edit = iv.patch("z", under=iv.patch(receiver, under=sent, layer=into["layer"]), **into)
-    result = _exact(model, paired, iv.compose(edit, name="path_patch"), metrics, options)
-
-    # Describe the sender, not the edits that carry out the method.
-    chosen = where | {f"receiver_{axis}": selector for axis, selector in into.items()}
-    labels: dict[str, Any] = {"site": "z", "receiver": receiver}
-    labels |= {axis: _label(v) for axis, v in chosen.items() if not isinstance(v, Each)}
-    stale = [a for a, v in where.items() if isinstance(v, Each) and v.name not in (None, a)]
-    result = result.drop_vars(stale, errors="ignore").assign_coords(labels)
+    edit = iv.compose(edit, name="path_patch").labelled(**_path_labels(where, receiver, into))
+    result = _exact(model, paired, edit, metrics, options)
     return _described(result, paired, where["position"])
 
 
@@ -227,6 +221,7 @@ def _own_dimension(selector: Any, name: str) -> Any:
 
 
 def _grid(model: Decoder, site: Any, where: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in the selectors that were not given, to sweep layers by heads or by positions."""
     sites = site.values if isinstance(site, Each) else site
     first = sites[0] if isinstance(sites, list | tuple) and sites else sites
     axes = model.sites[first].axes if first in model.sites else ()
@@ -239,6 +234,7 @@ def _grid(model: Decoder, site: Any, where: Mapping[str, Any]) -> dict[str, Any]
 def _exact(
     model: Decoder, paired: Paired, edit: iv.Edit, extra: Any, options: dict[str, Any]
 ) -> xr.Dataset:
+    """Sweeps an edit with the donors as references. `extra` is the user's own metrics."""
     paired.require_aligned(model, [edit])
     metrics = dataclasses.replace(paired.run.metrics, extra=extra)
     result = iv.sweep(model, paired.run, edit, reference=paired.donor, metrics=metrics, **options)
@@ -246,10 +242,28 @@ def _exact(
 
 
 def _described(result: xr.Dataset, paired: Paired, position: Any) -> xr.Dataset:
+    """Adds the coordinates and attributes that say which pairs and tokens were patched."""
     return paired.labelled(_with_tokens(result, paired.run, paired.donor, position))
 
 
+def _path_labels(
+    sender: Mapping[str, Any], receiver: Receiver, into: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns labels that describe a path, in place of the edits that carry out the method."""
+    chosen = {**sender, **{f"receiver_{axis}": selector for axis, selector in into.items()}}
+    dimensions = {x.name or axis for axis, x in chosen.items() if isinstance(x, Each)}
+    labels: dict[str, Any] = {"site": "z", "receiver": receiver}
+    for axis, selector in chosen.items():
+        if not isinstance(selector, Each):
+            labels[axis] = _label(selector)
+        elif axis not in dimensions:
+            # It is swept under another name, whose coordinate describes it.
+            labels[axis] = None
+    return labels
+
+
 def _label(selector: Any) -> int | str:
+    """Returns a selector as it was written: a number, a name, or its members with spaces."""
     if isinstance(selector, list | tuple | range):
         return " ".join(str(_label(member)) for member in selector)
     return selector if isinstance(selector, int) else getattr(selector, "__name__", str(selector))
@@ -260,10 +274,10 @@ def _with_tokens(result: xr.Dataset, run: Prompts, donor: Prompts, selector: Any
     swept = isinstance(selector, Each)
     selectors = selector.values or range(max(map(len, run.ids))) if swept else [selector]
     positions, count = Positions([run, donor]), len(run)
-    masks = np.stack([positions.select(each, swept=swept).mask for each in selectors], axis=1)
+    masks = np.stack([positions.select(one, swept=swept).mask for one in selectors], axis=1)
     single = (masks.sum(-1) == 1) & (masks.argmax(-1) < positions.lengths[:, None])
     indices = np.where(single, masks.argmax(-1), -1)
-    pieces = [[*each.tokens(i), ""] for each in (run, donor) for i in range(count)]
+    pieces = [[*prompts.tokens(i), ""] for prompts in (run, donor) for i in range(count)]
     tokens = np.array([[own[i] for i in row] for own, row in zip(pieces, indices, strict=True)])
     named = {"token": tokens[:count], "donor_token": tokens[count:], "token_index": indices[:count]}
     axes = ("example", selector.name or "position") if swept else ("example",)
