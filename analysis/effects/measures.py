@@ -94,7 +94,7 @@ def change(result: xr.Dataset, metric: str) -> Measure:
 
 
 def range_of(result: xr.Dataset, metric: str) -> Range:
-    """Returns the range of booleans and of the built-in metrics.
+    """Returns the range of booleans, of the built-in metrics, and of one with a `valid_range`.
 
     A name counts only if its values keep to the range: they may have been rescaled, or be a
     user's own.
@@ -103,6 +103,8 @@ def range_of(result: xr.Dataset, metric: str) -> Range:
     name = metric.removeprefix("baseline_").removeprefix("reference_").removesuffix("_by_step")
     if any(run.dtype == bool for run in runs):
         within = SHARE
+    elif "valid_range" in runs[0].attrs:
+        within = tuple(runs[0].attrs["valid_range"])
     elif name in _POOLED_RANGES:
         within, runs = _POOLED_RANGES[name], [_per_example(run).mean("example") for run in runs]
     elif (within := _RANGES.get(name, UNBOUNDED)) == UNBOUNDED:

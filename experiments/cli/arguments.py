@@ -2,45 +2,15 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-DType = Literal["float32", "bfloat16"]
-StudyName = Literal[
-    "all",
-    "baselines",
-    "ablation",
-    "freeze",
-    "time-shift",
-    "trajectories",
-    "patching",
-    "probes",
-    "directions",
-    "sae",
-    "rhyme",
-]
-RhymePart = Literal["baseline", "probes", "look-ahead", "patching", "circuits", "steering"]
+from experiments.cli.shared_flags import DType, ReasonerFlags, StudyFlags
+from experiments.study import registry
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Running:
-    """The flags of every command that runs a reasoner on puzzles."""
-
-    model: str = "bundled"
-    """A checkpoint file or folder, a training run, a hub id or ID@REVISION, or bundled."""
-    config: Path | None = None
-    """Upstream's all_config.yaml, if it is not beside the weights."""
-    limit: int | None = None
-    """Use only the first puzzles."""
-    steps: int | None = None
-    """Steps to run; by default the model's own number."""
-    seed: int = 0
-    """For anything random."""
-    dtype: DType = "float32"
-    """The type to compute in."""
-    mesh: str | None = None
-    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
+StudyName: Any = Literal[tuple(registry.BY_NAME)]
+_FLAGS_OF_STUDIES: Any = [entry.flags for entry in reversed(registry.ENTRIES)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +74,7 @@ class Merge:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Demo(Running):
+class Demo(ReasonerFlags):
     """Zero each state of the bundled HRM at each step, offline, and write a report."""
 
     data: str = "bundled"
@@ -114,41 +84,20 @@ class Demo(Running):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Study(Running):
+class Study(*_FLAGS_OF_STUDIES):  # type: ignore[misc]
     """Run one study of the HRM paper, all of them, or the study of rhymes, and write a report."""
 
     name: Positional[StudyName]
     """The study."""
-    data: str | None = None
-    """A puzzle file or built folder; by default generated. For rhyme: a file of first lines."""
-    quick: bool = False
-    """Use few puzzles and short fits, to see that everything runs."""
-    paper: bool = False
-    """Use the paper's sample sizes and protocol."""
-    baselines: tuple[str, ...] = ()
-    """Checkpoints or training runs to compare with; by default the bundled small ones."""
-    probes: Path | None = None
-    """Saved probes of z_H, whose directions are erased in place of new ones."""
-    sae: tuple[Path, ...] = ()
-    """Saved autoencoders of z_H or z_L, to use in place of fitting them."""
-    part: tuple[RhymePart, ...] = ()
-    """For rhyme: run only these parts, after the baseline."""
-    pairs: Path | None = None
-    """For rhyme: pairs of first lines, in place of the bundled ones."""
-    text: Path | None = None
-    """For rhyme: openings of general text, in place of the bundled ones."""
-    samples: int | None = None
-    """For rhyme: second lines to draw for each prompt and condition."""
-    rescore: Path | None = None
-    """For rhyme: score this folder's stored completions again. No model is loaded."""
-    compare: tuple[Path, ...] = ()
-    """For rhyme: put these folders' results in one figure. No model is loaded."""
-    out: Path | None = None
-    """The folder for results; by default one under runs/."""
+
+    def own_flags(self) -> StudyFlags:
+        """Returns just the flags that the named study takes."""
+        flags = registry.BY_NAME[self.name].flags
+        return flags(**{x.name: getattr(self, x.name) for x in dataclasses.fields(flags)})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Solve(Running):
+class Solve(ReasonerFlags):
     """Run a reasoner on puzzles and show the boards."""
 
     data: Positional[Annotated[str, arg(name="file", metavar="FILE")]]

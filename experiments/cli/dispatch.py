@@ -1,6 +1,7 @@
 """What each command does."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,10 +18,9 @@ from convert import checkpoints
 from experiments.cli import arguments, flags, loading, terminal
 from experiments.commands import demo, patch, solve, train
 from experiments.commands.sweep import command as sweeps
-from experiments.hrm import command as studies
 from experiments.output import files, folders
 from experiments.output.report import Report
-from experiments.rhyme import command as rhyme
+from experiments.study import registry
 from hrm_jax import maze, sudoku, tasks
 from hrm_jax.grids import Grids
 from interventions.extend import tables
@@ -33,7 +33,8 @@ def run(command: arguments.Command) -> int:
     _cache_compilations()
     match command:
         case arguments.Study():
-            return rhyme.run(command) if command.name == "rhyme" else studies.run(command)
+            module = importlib.import_module(registry.BY_NAME[command.name].module)
+            return module.run(command.own_flags())
         case arguments.Demo():
             _sweep(command, "ablation", "demo", demo.run, demo.report)
         case arguments.Solve():

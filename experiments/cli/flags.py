@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.cli import arguments
+from experiments.cli.shared_flags import typed
 
 _MOST_INDICES = 1_000_000
 _RANGES = {
@@ -15,9 +16,7 @@ _RANGES = {
     "device_memory": (0, 100_000),
 }
 _AT_LEAST = {"limit": 1, "until": 1, "processes": 1, "show": 0}
-_FILES = ("spec", "data", "probes", "pairs", "text", "rescore")
-_FOR_HRM = ("baselines", "probes", "sae", "steps", "config")
-_FOR_RHYME = ("part", "pairs", "text", "samples", "rescore", "compare")
+_FILES = ("spec", "data")
 
 
 class FlagError(ValueError):
@@ -29,14 +28,14 @@ def check(command: arguments.Command) -> None:
     for name, value in vars(command).items():
         if value is None:
             continue
-        flag = f"--{name.replace('_', '-')}"
+        flag = typed(name)
         low, high = _RANGES.get(name, (None, None))
         if low is not None and not low <= value <= high:
             raise FlagError(f"{flag} must be from {low} to {high:,}, not {value}.")
         if name in _AT_LEAST and value < _AT_LEAST[name]:
             raise FlagError(f"{flag} must be at least {_AT_LEAST[name]}, not {value}.")
-        if name in _FILES and value != "bundled" and not Path(value).expanduser().exists():
-            raise FlagError(f"Cannot read {value}: No such file or directory.")
+        if name in _FILES and value != "bundled":
+            _require_file(value)
     if isinstance(command, arguments.Distributed):
         _check_cluster(command)
     match command:
@@ -127,20 +126,21 @@ def _check_cluster(command: arguments.Distributed) -> None:
         raise FlagError(f"--process counts from 0 to {count - 1}, and is {number}.")
 
 
+def _require_file(path: str | Path) -> None:
+    if not Path(path).expanduser().exists():
+        raise FlagError(f"Cannot read {path}: No such file or directory.")
+
+
 def _check_study(command: arguments.Study) -> None:
-    """Refuses flags that this study would ignore."""
-    blank, what = arguments.Study(name=command.name), f"study {command.name}"
-    given = [name for name, value in vars(command).items() if value != getattr(blank, name)]
-    stray = [
-        name for name in given if name in (_FOR_HRM if command.name == "rhyme" else _FOR_RHYME)
-    ]
-    if not stray and (stored := [name for name in given if name in ("rescore", "compare")]):
-        stray = [name for name in given if name not in (stored[0], "paper", "out")]
-        what = f"--{stored[0]}"
-    if stray:
-        raise FlagError(f"--{stray[0]} does not apply to {what}.")
-    if command.quick and command.paper:
-        raise FlagError("--quick and --paper set different sizes. Choose one.")
+    """Refuses other studies' flags, which this one would ignore, and files that are missing."""
+    own = command.own_flags()
+    if foreign := [name for name in command.given if name not in vars(own)]:
+        raise FlagError(f"{typed(foreign[0])} does not apply to study {command.name}.")
+    if conflict := own.conflict():
+        raise FlagError(conflict)
+    for name, value in vars(own).items():
+        if isinstance(value, Path) and name != "out":
+            _require_file(value)
 
 
 def _check_patch(command: arguments.Patch) -> None:

@@ -5,14 +5,15 @@ from typing import Any
 import convert
 import interventions as iv
 from convert import sources, weights
-from experiments.cli import arguments, terminal
+from experiments.cli import terminal
+from experiments.cli.shared_flags import ReasonerFlags
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
 from interventions.extend import Identity
 from llm_jax import Decoder
 
 
-def reasoner(command: arguments.Running) -> tuple[PuzzleModel, int]:
+def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:
     """Returns the model, and the steps to run it for."""
     iv.use_cpu_cores()
     with terminal.spinner("Loading"):
@@ -40,9 +41,7 @@ def fingerprint(model: PuzzleModel | Decoder) -> dict[str, Any]:
     return found
 
 
-def job(
-    name: str, model: PuzzleModel, puzzles: Grids, command: arguments.Running
-) -> dict[str, Any]:
+def job(name: str, model: PuzzleModel, puzzles: Grids, command: ReasonerFlags) -> dict[str, Any]:
     """Returns the part of a manifest that these inputs decide."""
     return {
         "command": name,

@@ -1,7 +1,5 @@
 """Section 4.2 and A.4: replace each state as it enters each step, and every step."""
 
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -14,9 +12,11 @@ from experiments.commands import demo, solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HURTS
-from experiments.hrm.results import Results, change, grid
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
+from experiments.study.points import change
+from experiments.study.suite import Results
 from experiments.study.verdicts import Claim, along, conclude
 
 # States have a root mean square of 1, so this is a hundredth of their size.
@@ -36,8 +36,8 @@ def run(bench: Bench) -> Results:
     ]
     result = bench.sweep(puzzles, edits, by_step=True)
     result = result.drop_vars(["per_position", "sample", "scale"])
-    parts = {edit.name: grid(result, edit.name, "site", "step") for edit in edits}
-    return dataclasses.replace(Results.of_sweeps({"": result}), parts=parts)
+    parts = {edit.name: iv.grid_of(result, edit.name, "site", "step") for edit in edits}
+    return Results(parts, tabulated={"ablation": result})
 
 
 def _after_recovery(result: xr.Dataset, steps: int) -> xr.DataArray:
@@ -48,13 +48,16 @@ def _after_recovery(result: xr.Dataset, steps: int) -> xr.DataArray:
     return changes.sel(at_step=scored)
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether z_H matters at every step, and z_L only over all steps."""
-    parts, zeroed, last = results.parts, results.parts["zero"], bench.last
-    high, low = ({e: change(r).sel(site=state) for e, r in parts.items()} for state in STATES)
+    parts = {name: result for name, result in view.datasets.items() if "edit" in result.coords}
+    zeroed, last = view["zero"], view.last
+    high, low = (
+        {name: change(result).sel(site=state) for name, result in parts.items()} for state in STATES
+    )
     steps = min(RECOVERY, max(last - 1, 1))
     equal = _after_recovery(zeroed, steps).sel(site="z_H")
-    single = {"step": list(range(bench.steps))}
+    single = {"step": list(range(view.steps))}
     few = "it needs more steps"
     claims = [
         Claim(
@@ -104,15 +107,15 @@ def report(bench: Bench, results: Results) -> Report:
         ),
     ]
     by_step = {
-        f"Ours: {state}": {name: Curve.of(x.sel(single), POINTS) for name, x in each.items()}
-        for state, each in zip(STATES, (high, low), strict=True)
+        f"Ours: {state}": {name: Curve.of(x.sel(single), POINTS) for name, x in changes.items()}
+        for state, changes in zip(STATES, (high, low), strict=True)
     }
     by_step[f"{paper.LABEL}: z_H"] = {
         "zero": Curve(range(16), paper.ZERO_Z_H),
         "mean": Curve(range(16), paper.MEAN_Z_H),
     }
     recovered = {
-        f"z_H, scored {k} step{'s' * (k > 1)} on": {
+        f"z_H, scored {k} {'steps' if k > 1 else 'step'} on": {
             name: Curve.of(_after_recovery(result, k).sel(site="z_H"), POINTS)
             for name, result in parts.items()
         }
@@ -128,7 +131,7 @@ def report(bench: Bench, results: Results) -> Report:
             f"are nearer. Noise has a deviation of {NOISE}, on states of size 1.{resampled}",
             curves(by_step, "Edited step", "Change (points)"),
         ),
-        *(_table(state, each) for state, each in zip(STATES, (high, low), strict=True)),
+        *(_table(state, changes) for state, changes in zip(STATES, (high, low), strict=True)),
         Section(
             "With equal time to recover",
             "A late edit leaves fewer steps to recover in. Here every edit is scored the same "
@@ -136,8 +139,8 @@ def report(bench: Bench, results: Results) -> Report:
             curves(recovered, "Edited step", "Change (points)"),
         ),
         demo.recovery_section(zeroed),
-        _noise_floor(bench, parts["noise"], zeroed),
-        demo.one_puzzle(zeroed, bench.puzzles("ablation")),
+        _noise_floor(view, parts["noise"], zeroed),
+        demo.one_puzzle(zeroed, view.data),
     ]
     return conclude("Ablating z_H and z_L", [solve.headline(zeroed)], claims, sections)
 
@@ -151,9 +154,9 @@ def _table(state: str, changes: dict[str, xr.DataArray]) -> Section:
     return Section(f"Every edit of {state} (A.4)", "Changes in points.", table=pd.DataFrame(rows))
 
 
-def _noise_floor(bench: Bench, noisy: xr.Dataset, zeroed: xr.Dataset) -> Section:
+def _noise_floor(view: View, noisy: xr.Dataset, zeroed: xr.Dataset) -> Section:
     rows = []
-    for name, result, step in (("Noise", noisy, "all"), ("Zero", zeroed, bench.last)):
+    for name, result, step in (("Noise", noisy, "all"), ("Zero", zeroed, view.last)):
         for group, solved in (("solved", True), ("failed", False)):
             own = result.sel(site="z_H", step=step, example=result.baseline_solved == solved)
             rows.append(

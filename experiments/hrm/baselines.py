@@ -1,6 +1,5 @@
 """Section 4.1 and A.3: HRM beside models with no hierarchy, and with no recurrence."""
 
-import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +12,8 @@ import interventions as iv
 from convert import sources
 from experiments.cli import terminal
 from experiments.hrm.bench import Bench
-from experiments.hrm.results import Results
 from experiments.output import folders
+from experiments.study.suite import Results
 from hrm_jax import PuzzleModel, cost
 
 STUDIED = "studied model"
@@ -54,7 +53,8 @@ def run(bench: Bench) -> Results:
 
     def add(name: str, model: PuzzleModel, result: xr.Dataset, update: int, batch: int) -> None:
         part, steps = f"model_{len(sweeps)}", result.attrs["steps"]
-        sweeps[part] = result.drop_vars([n for n in result if "z_" in str(n) or "answer" in str(n)])
+        scores = result.drop_vars([n for n in result if "z_" in str(n) or "answer" in str(n)])
+        sweeps[part] = scores.assign_coords(model=name, update=update)
         flops = steps * cost.step_flops(model.config, cells)
         about = (part, name, model.config.arch, update, batch, steps, cost.parameters(model), flops)
         models.append(about)
@@ -71,18 +71,9 @@ def run(bench: Bench) -> Results:
                     steps=steps,
                     by_step=True,
                     seed=bench.seed,
-                    out=bench.workshop.shelf,
+                    out=bench.cache.shelf,
                 )
             add(source, model, result, update, _batch(path))
     columns = ["part", "model", "arch", "update", "batch", "steps", "parameters", "flops"]
     table = pd.DataFrame(models, columns=columns).set_index("part")
-    results = Results.of_sweeps(sweeps, models=table.to_xarray())
-
-    def named(frame: pd.DataFrame) -> pd.DataFrame:
-        frame = frame.copy()
-        parts = frame["part"] if "part" in frame else table.index[[0] * len(frame)]
-        for place, name in enumerate(["model", "update"], list(frame).index("step") + 1):
-            frame.insert(place, name, table[name][parts].to_numpy())
-        return frame
-
-    return dataclasses.replace(results, rows=named(results.rows), summary=named(results.summary))
+    return Results.of(sweeps, models=table.to_xarray())

@@ -11,9 +11,8 @@ from analysis.figures.panels import Curve
 from analysis.statistics import NOT_NEGATIVE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.baselines import NAMES, STUDIED
-from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HELPS, MARGIN
-from experiments.hrm.results import Results
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import NONE, number, shown
 from experiments.study.verdicts import Claim, conclude
@@ -29,29 +28,29 @@ _METRICS = {
 }
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether it is recurrence, and not hierarchy, that solves the puzzles."""
-    saved = results.parts["models"].to_dataframe()
+    saved = view["models"].to_dataframe()
     models = saved.groupby("model", sort=False).tail(1).copy()
     titles = models.arch.map(NAMES)
     repeated = titles.where(models.model != STUDIED).duplicated(keep=False)
     models["title"] = titles.where(~repeated, titles + " (" + models.model + ")")
     models.loc[models.model == STUDIED, "title"] = f"Studied {titles.iloc[0]}"
-    runs = {row.title: results.parts[part] for part, row in models.iterrows()}
-    metrics = {name: x for name, x in _METRICS.items() if name in results.parts["model_0"]}
+    runs = {row.title: view[part] for part, row in models.iterrows()}
+    metrics = {name: x for name, x in _METRICS.items() if name in view["model_0"]}
     # An HRM or TRM among the baselines is their match. Failing that, the studied model is used.
     two_states = models.arch.isin(["hrm", "trm"])
     compared = models.iloc[1:] if two_states.sum() > 1 else models
     sections = [
         _sizes(models),
-        _final(bench, models, runs, metrics),
-        _by_step(bench, runs, metrics),
-        *([_by_update(results, saved, models)] if len(saved) > len(models) else []),
+        _final(view, models, runs, metrics),
+        _by_step(view, runs, metrics),
+        *([_by_update(view, saved, models)] if len(saved) > len(models) else []),
     ]
-    return conclude("Baselines", [_fairness(compared)], _claims(bench, compared, runs), sections)
+    return conclude("Baselines", [_fairness(compared)], _claims(view, compared, runs), sections)
 
 
-def _claims(bench: Bench, models: pd.DataFrame, runs: dict[str, xr.Dataset]) -> list[Claim]:
+def _claims(view: View, models: pd.DataFrame, runs: dict[str, xr.Dataset]) -> list[Claim]:
     def gaps(first: list[str], second: list[str], metric: str) -> dict[str, Sample]:
         return {
             f"{a} less {b}": 100 * (runs[a][metric].values.astype(float) - runs[b][metric].values)
@@ -91,7 +90,7 @@ def _claims(bench: Bench, models: pd.DataFrame, runs: dict[str, xr.Dataset]) -> 
             paper="+13.4 for HRM",
         ),
     ]
-    if bench.is_sudoku:
+    if view.is_sudoku:
         course = next(iter(runs.values())).violations_by_step.values.astype(float)
         fall: Sample = "there are no violations after step 0"
         if course[:, 0].any():
@@ -110,11 +109,13 @@ def _fairness(models: pd.DataFrame) -> str:
         trained = "were each trained for {:,} updates at a batch of {}".format(*budget)
     else:
         trained = "were not all trained to one known budget, so the comparison may be unfair"
-    apart = " The studied model is shown beside them, but is not matched to them."
-    return (
+    text = (
         f"The {len(models)} compared models have {sizes}, and {trained}. Each is one training run, "
         "so intervals cover the draw of puzzles but not of weights."
-    ) + apart * (STUDIED not in set(models.model))
+    )
+    if STUDIED not in set(models.model):
+        text += " The studied model is shown beside them, but is not matched to them."
+    return text
 
 
 def _sizes(models: pd.DataFrame) -> Section:
@@ -140,7 +141,7 @@ def _sizes(models: pd.DataFrame) -> Section:
 
 
 def _final(
-    bench: Bench,
+    view: View,
     models: pd.DataFrame,
     runs: dict[str, xr.Dataset],
     metrics: dict[str, tuple[str, int, Range]],
@@ -151,7 +152,7 @@ def _final(
         rows.append({"Model": title})
         for name, (heading, scale, within) in metrics.items():
             rows[-1][heading] = shown(scale * runs[title][name], within=within)
-            if bench.is_sudoku:
+            if view.is_sudoku:
                 rows[-1][f"Paper: {heading.split()[0].lower()}"] = number(
                     published.get(name), signed=False
                 )
@@ -160,10 +161,10 @@ def _final(
 
 
 def _by_step(
-    bench: Bench, runs: dict[str, xr.Dataset], metrics: dict[str, tuple[str, int, Range]]
+    view: View, runs: dict[str, xr.Dataset], metrics: dict[str, tuple[str, int, Range]]
 ) -> Section:
     # The answer of one pass is the same after every step.
-    steps = {"at_step": np.arange(bench.steps)}
+    steps = {"at_step": np.arange(view.steps)}
     panels = {
         f"Ours: {heading}": {
             title: Curve.of(scale * run[f"{name}_by_step"].reindex(steps, method="ffill"), within)
@@ -171,18 +172,18 @@ def _by_step(
         }
         for name, (heading, scale, within) in metrics.items()
     }
-    for name in ("cell_accuracy", "violations") if bench.is_sudoku else ():
+    for name in ("cell_accuracy", "violations") if view.is_sudoku else ():
         published = {paper.LABEL: Curve(paper.CLEAN_STEPS, paper.CLEAN[name])}
         panels[f"Paper: {_METRICS[name][0]}"] = published
     text = "The answer as it stands after each step."
     return Section("Step by step (Figures 1, 6 and 7)", text, curves(panels, "After step"))
 
 
-def _by_update(results: Results, saved: pd.DataFrame, models: pd.DataFrame) -> Section:
+def _by_update(view: View, saved: pd.DataFrame, models: pd.DataFrame) -> Section:
     lines, rows = {}, []
     for source, title in zip(models.model[1:], models.title[1:], strict=True):
         own = saved[saved.model == source]
-        runs = [results.parts[part] for part in own.index]
+        runs = [view[part] for part in own.index]
         right = 100 * np.array([run.cell_accuracy for run in runs])
         lines[title] = Curve(own["update"], *mean_interval(right, within=PERCENT))
         rows += [

@@ -15,10 +15,11 @@ from analysis.activations.collecting import Collected
 from analysis.fitted.probes import Labels
 from experiments.cli import terminal
 from experiments.hrm import targets
-from experiments.hrm.protocol import MOST_RECORDED, PAPER_PROBE, Protocol
-from experiments.study.cache import Workshop
-from experiments.study.verdicts import CannotRunError
-from hrm_jax import Reasoner, sudoku
+from experiments.hrm.protocol import MOST_RECORDED, PAPER_PROBE
+from experiments.hrm.view import Setup
+from experiments.study.cache import Cache
+from experiments.study.suite import CannotRunError
+from hrm_jax import Reasoner
 from hrm_jax.grids import Grids
 
 STATES = ["z_H", "z_L"]
@@ -33,8 +34,8 @@ UNEDITED = {
 
 
 @dataclasses.dataclass(eq=False)
-class Bench:
-    """One run of some studies.
+class Bench(Setup):
+    """A model and puzzles, with the runs and fits that several studies use.
 
     Attributes:
         sizes: The puzzles for each study. One that is left out takes them all.
@@ -44,35 +45,18 @@ class Bench:
     """
 
     model: Reasoner
-    data: Grids
-    protocol: Protocol
     sizes: Mapping[str, int]
     studies: Sequence[str]
-    steps: int
     seed: int = 0
     baselines: Sequence[str] = ()
     loaded: Sequence[analysis.Probes | analysis.Autoencoder] = ()
-    workshop: Workshop = dataclasses.field(default_factory=Workshop)
-    _kept: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def is_sudoku(self) -> bool:
-        """Whether claims about Sudoku's rules apply."""
-        return isinstance(self.data, sudoku.Puzzles)
-
-    @property
-    def last(self) -> int:
-        """The step after which a run is scored."""
-        return self.steps - 1
+    cache: Cache = dataclasses.field(default_factory=Cache)
+    _computed: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def cells(self) -> slice:
         """The positions after the prefix."""
         return slice(self.model.config.first_cell, None)
-
-    def scaled(self, step: int) -> int:
-        """Returns the step that is as far into this run as `step` is into the paper's 16."""
-        return round(step * self.last / 15)
 
     def count(self, study: str) -> int:
         """Returns how many puzzles a study takes."""
@@ -83,6 +67,10 @@ class Bench:
         """Returns a study's puzzles."""
         return self.data[: self.count(study)]
 
+    def inputs(self, study: str) -> dict[str, xr.Dataset]:
+        """Returns a study's puzzles and settings, to store with its results."""
+        return {"puzzles": self.to_dataset(self.count(study))}
+
     def require(self, study: str, *, steps: int = 1, puzzles: int = 1) -> None:
         """Stops a study that has too little to work on."""
         if self.steps < steps:
@@ -92,17 +80,18 @@ class Bench:
 
     def sweep(self, puzzles: Grids, edits: Any = None, **options: Any) -> xr.Dataset:
         """Calls `sweep` with this run's model, steps and seed, and shows its progress."""
-        options = {"steps": self.steps, "seed": self.seed, "out": self.workshop.shelf, **options}
+        options = {"steps": self.steps, "seed": self.seed, "out": self.cache.shelf, **options}
         with terminal.progress_bar(f"Running {len(puzzles):,} puzzles") as progress:
             return iv.sweep(self.model, puzzles, edits, progress=progress, **options)
 
     @functools.cached_property
-    def _shared(self) -> dict[str, int]:
+    def _unedited_sizes(self) -> dict[str, int]:
         """The puzzles that each use of the unedited run needs."""
         return {use: self.count(use) for study in self.studies for use in UNEDITED.get(study, ())}
 
     @functools.cached_property
-    def _pooled(self) -> list[Any]:
+    def _mean_states(self) -> list[Any]:
+        """Records of each state's mean over the cells, as it leaves each step."""
         return [
             iv.record(f"{state}_exit", name=state, position=self.cells, mean="position")
             for state in STATES
@@ -111,14 +100,14 @@ class Bench:
     @functools.cached_property
     def recorded(self) -> Collected:
         """The unedited run, with both states as they leave each step, on the cells."""
-        count = min(max(self._shared.values()), MOST_RECORDED)
+        count = min(max(self._unedited_sizes.values()), MOST_RECORDED)
         with terminal.progress_bar(f"Recording {count:,} puzzles") as progress:
             return analysis.collect(
                 self.model,
                 self.data[:count],
                 [f"{state}_exit" for state in STATES],
                 where={"position": self.cells},
-                record=self._pooled,
+                record=self._mean_states,
                 steps=self.steps,
                 by_step=True,
                 progress=progress,
@@ -127,12 +116,12 @@ class Bench:
     def unedited(self, study: str) -> xr.Dataset:
         """Returns the unedited scores by step, and each state's mean over the cells."""
         count = self.count(study)
-        if "probes" in self._shared and count <= MOST_RECORDED:
+        if "probes" in self._unedited_sizes and count <= MOST_RECORDED:
             return self.recorded.result.isel(example=slice(count))
-        if "unedited" not in self._kept:
-            puzzles = self.data[: max(self._shared.values())]
-            self._kept["unedited"] = self.sweep(puzzles, record=self._pooled, by_step=True)
-        return self._kept["unedited"].isel(example=slice(count))
+        if "unedited" not in self._computed:
+            puzzles = self.data[: max(self._unedited_sizes.values())]
+            self._computed["unedited"] = self.sweep(puzzles, record=self._mean_states, by_step=True)
+        return self._computed["unedited"].isel(example=slice(count))
 
     def activations(self, state: str, use: str = "probes") -> analysis.Activations:
         """Returns a state's activations in the puzzles for probes or for the "dictionary"."""
@@ -152,6 +141,10 @@ class Bench:
         self.require(use, puzzles=2)
         return analysis.held_out(self.count(use), seed=self.seed)
 
+    def split(self, use: str = "probes") -> xr.Dataset:
+        """Returns `held_out` as a dataset, for a report."""
+        return xr.Dataset({"held_out": ("example", self.held_out(use))})
+
     def held_out_cells(self) -> Bool[np.ndarray, "example cell"]:
         """Returns the paper's split, which puts cells of one puzzle on both sides."""
         shape = self.puzzles("probes").question.shape
@@ -165,14 +158,15 @@ class Bench:
 
     def probes(self, state: str, *, as_paper: bool = False) -> analysis.Probes:
         """Returns linear probes for every step and target: ours, or by the paper's recipe."""
-        if (key := ("probes", state, as_paper)) not in self._kept:
-            how = (self.probe_targets(), ~self.held_out(), self.protocol.linear)
-            how = (self.labels(), ~self.held_out_cells(), PAPER_PROBE) if as_paper else how
-            name = f"{'paper' if as_paper else 'linear'}-{state}"
-            self._kept[key] = self.workshop.probes(
-                name, self.activations(state), *how, seed=self.seed
+        if (key := ("probes", state, as_paper)) not in self._computed:
+            if as_paper:
+                name, how = "paper", (self.labels(), ~self.held_out_cells(), PAPER_PROBE)
+            else:
+                name, how = "linear", (self.probe_targets(), ~self.held_out(), self.protocol.linear)
+            self._computed[key] = self.cache.probes(
+                f"{name}-{state}", self.activations(state), *how, seed=self.seed
             )
-        return self._kept[key]
+        return self._computed[key]
 
     def given(self, kind: type, state: str) -> Any:
         """Returns the loaded probes or autoencoder of a state, if there is one."""

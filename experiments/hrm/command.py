@@ -1,14 +1,11 @@
-"""`scanlens study`: runs each study, and keeps whatever finishes."""
+"""The HRM studies: their list, what their overview says, and the command that runs them."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import pandas as pd
+from collections.abc import Iterable, Mapping
 
 from analysis.effects.claims import FAILS, HOLDS, OPEN
-from experiments.cli import arguments, loading, terminal
+from experiments.cli import loading
 from experiments.hrm import (
     ablation,
     baselines,
@@ -26,21 +23,15 @@ from experiments.hrm import (
     trajectories,
 )
 from experiments.hrm.bench import Bench
+from experiments.hrm.flags import HrmFlags
 from experiments.hrm.protocol import MARGIN
-from experiments.hrm.results import Results
+from experiments.hrm.view import View
 from experiments.output import files, folders
-from experiments.output.report import Report
-from experiments.study.cache import Workshop
-from experiments.study.verdicts import UNTESTED, CannotRunError, failure, stated_rule
+from experiments.output.report import Report, Section
+from experiments.study import runner
+from experiments.study.suite import Datasets, Study, Suite
+from experiments.study.verdicts import UNTESTED, stated_rule
 from hrm_jax import cost
-
-
-class Study(NamedTuple):
-    """A study's two halves. Its results are stored before its report is made."""
-
-    run: Callable[[Bench], Results]
-    report: Callable[[Bench, Results], Report]
-
 
 STUDIES = {
     "baselines": Study(baselines.run, baselines_report.report),
@@ -55,111 +46,94 @@ STUDIES = {
 }
 
 
-def run(command: arguments.Study) -> int:
+def run(command: HrmFlags) -> int:
     """Runs one study or all. Returns 1 if any of all failed."""
-    bench = inputs.prepare(command, list(STUDIES) if command.name == "all" else [command.name])
+    names = list(HrmSuite.studies) if command.name == "all" else [command.name]
+    bench = inputs.prepare(command, names)
+    sizes = {name: bench.count(name) for name in bench.studies}
     job = loading.job(command.name, bench.model, bench.data, command) | {
         "steps": bench.steps,
         "protocol": bench.protocol.name,
-        "puzzles": {name: bench.count(name) for name in bench.studies},
+        "puzzles": sizes,
         "others_sha256": inputs.digest_of_others(bench, command),
     }
     manifest = folders.describe(job, {"model": command.model, "data": command.data or "generated"})
+    suite = HrmSuite(_about(bench), sizes)
     with folders.claimed(command.out, command.name, manifest) as folder:
-        bench.workshop = Workshop(folder)
-        if command.name == "all":
-            return _all(bench, folder, manifest)
-        files.announce(folder, _study(bench, command.name, folder, manifest))
-    return 0
+        outcome = runner.run(suite, bench.studies, bench, folder, manifest)
+    files.announce(folder, outcome.report)
+    return int(outcome.failed)
 
 
-def _all(bench: Bench, folder: Path, manifest: dict[str, Any]) -> int:
-    reports, failed = dict[str, Report](), []
-    for name in STUDIES:
-        terminal.say(f"Study {len(reports) + 1} of {len(STUDIES)}: {name}")
-        try:
-            with folders.claimed(folder / name, name, manifest, anywhere=True) as own:
-                reports[name] = _study(bench, name, own, manifest)
-        except OSError:
-            raise
-        # Unless it is the disk that failed, the other studies are worth having.
-        except Exception as error:
-            failed.append(name)
-            reports[name] = _empty(bench, name, failure(error))
-        files.write_report(folder, manifest, whole := _overview(bench, reports))
-    files.announce(folder, whole)
-    return 1 if failed else 0
-
-
-def _study(bench: Bench, name: str, folder: Path, manifest: Mapping[str, Any]) -> Report:
-    study = STUDIES[name]
-    try:
-        results = study.run(bench)
-    except CannotRunError as reason:
-        report = _empty(bench, name, failure(reason))
-    else:
-        files.write_results(folder, results.parts, results.rows, results.summary, results.fitted)
-        report = dataclasses.replace(study.report(bench, results), notes=_notes(bench))
-    files.write_report(folder, manifest, report)
-    return report
-
-
-def _empty(bench: Bench, name: str, why: str) -> Report:
-    return Report(name.capitalize(), [why], pd.DataFrame(), [], notes=_notes(bench)[:1])
-
-
-def _notes(bench: Bench) -> list[str]:
+def _about(bench: Bench) -> str:
+    """Says whose figures a report shows, and how this run differs from the paper's."""
     config = bench.model.config
     task = "" if bench.is_sudoku else ", not on mazes, so they are no prediction for this task"
-    steps = f" The paper runs 16 steps, and this run {bench.steps}." * (bench.steps != 16)
-    quick = " This is a --quick run, too small for most verdicts." * (
-        bench.protocol.name == "quick"
-    )
-    return [
+    text = (
         "The paper is 'Dissecting Hierarchical Reasoning Models: A Mechanistic Study' (Rodrigues "
         "and Kang). Figures marked Paper are from it or from its authors' published results, for "
         f"the released HRM of 27 million parameters on Sudoku-Extreme{task}. All others were "
         f"measured in this run, on one {config.arch.upper()} of {cost.parameters(bench.model):,} "
-        f"parameters. A verdict speaks of this model and these puzzles alone.{steps}{quick}",
-        stated_rule(
-            "puzzle",
-            "Changes are in points of cells right unless a claim says otherwise, and one of under "
-            f"{MARGIN:g} point counts as none.",
-        ),
-    ]
+        "parameters. A verdict speaks of this model and these puzzles alone."
+    )
+    if bench.steps != 16:
+        text += f" The paper runs 16 steps, and this run {bench.steps}."
+    if bench.protocol.name == "quick":
+        text += " This is a --quick run, too small for most verdicts."
+    return text
 
 
-def _tally(verdicts: list[str]) -> str:
-    counts = [
-        f"{each} ({verdicts.count(each)})" for each in (HOLDS, FAILS, OPEN) if each in verdicts
-    ]
-    return ", ".join(counts) or "none tested"
+@dataclasses.dataclass(frozen=True)
+class HrmSuite(Suite):
+    """The studies, with a paragraph `about` the run and the number of puzzles in each."""
 
+    about: str
+    sizes: Mapping[str, int]
 
-def _overview(bench: Bench, reports: Mapping[str, Report]) -> Report:
-    rows, published = [], []
-    for name, report in reports.items():
-        tested = [] if report.verdicts is None else list(report.table.itertuples())
-        theirs = [row.Verdict for row in tested if row.Paper != UNTESTED]
-        published += theirs
-        rows.append(
-            {
-                "Study": name,
-                "Puzzles": f"{bench.count(name):,}",
-                "The paper's claims": _tally(theirs),
-                "Added controls": _tally([row.Verdict for row in tested if row.Paper == UNTESTED]),
-            }
-        )
-    findings = [f"Verdicts on the paper's claims, for this model: {_tally(published)}."]
-    for name, report in reports.items():
-        if report.verdicts is None:
-            findings.append(f"{name}: {report.findings[0]}")
-            continue
-        unlike = report.table[(report.table.Paper != UNTESTED) & (report.table.Verdict == FAILS)]
-        findings += [f"Does not hold here ({name}): {claim}" for claim in unlike.Claim]
-    if waiting := [name for name in STUDIES if name not in reports]:
-        findings.append(f"The run had not yet reached {', '.join(waiting)}.")
-    judged = {name: r.verdicts for name, r in reports.items() if r.verdicts is not None}
-    verdicts = pd.concat(judged, names=["study"]).reset_index(level=0) if judged else None
     title = "Dissecting a hierarchical reasoning model"
-    return Report(title, findings, pd.DataFrame(rows), [], verdicts, _notes(bench), reports)
+    studies = STUDIES
+    noun = "study"
+    subfolders = True
+
+    def view(self, datasets: Datasets) -> View:
+        return View.of(datasets)
+
+    def notes(self) -> list[str]:
+        margin = (
+            "Changes are in points of cells right unless a claim says otherwise, and one of under "
+            f"{MARGIN:g} point counts as none."
+        )
+        return [self.about, stated_rule("puzzle", margin)]
+
+    def introduce(
+        self, datasets: Datasets, reports: Mapping[str, Report]
+    ) -> tuple[list[str], list[Section]]:
+        findings, verdicts = [], []
+        for name, report in reports.items():
+            if report.verdicts is None:
+                findings.append(f"{name}: {report.findings[0]}")
+            for claim, verdict in _verdicts(report, published=True).items():
+                verdicts.append(verdict)
+                if verdict == FAILS:
+                    findings.append(f"Does not hold here ({name}): {claim}")
+        tally = f"Verdicts on the paper's claims, for this model: {_tally(verdicts)}."
+        return [tally, *findings], []
+
+    def describe(self, name: str, report: Report) -> dict[str, str]:
+        return {
+            "Puzzles": f"{self.sizes[name]:,}",
+            "The paper's claims": _tally(_verdicts(report, published=True).values()),
+            "Added controls": _tally(_verdicts(report, published=False).values()),
+        }
+
+
+def _verdicts(report: Report, *, published: bool) -> dict[str, str]:
+    """Returns the verdict on each of the paper's claims, or on each that was added."""
+    rows = [] if report.verdicts is None else report.table.itertuples()
+    return {row.Claim: row.Verdict for row in rows if (row.Paper != UNTESTED) == published}
+
+
+def _tally(verdicts: Iterable[str]) -> str:
+    counts = collections.Counter(verdicts)
+    worded = [f"{name} ({counts[name]})" for name in (HOLDS, FAILS, OPEN) if counts[name]]
+    return ", ".join(worded) or "none tested"

@@ -11,8 +11,7 @@ from analysis import geometry
 from experiments.cli import terminal
 from experiments.hrm import targets
 from experiments.hrm.bench import Bench
-from experiments.hrm.results import Results
-from experiments.study.verdicts import CannotRunError
+from experiments.study.suite import CannotRunError, Results
 
 SUBSPACE = "subspace"
 RANKS = (1, 4, 16)
@@ -67,12 +66,16 @@ def run(bench: Bench) -> Results:
     with terminal.spinner("Probing again"):
         again = xr.concat(
             [
-                bench.workshop.scores(f"reprobed {n}", functools.partial(_reprobe, bench, n))
+                bench.cache.scores(f"reprobed {n}", functools.partial(_reprobe, bench, n))
                 for n in best
             ],
             "target",
         )
-    return Results.of_sweeps({"erased": result}, bases=about, reprobed=again)
+    binary = targets.binary(list(bench.labels()))
+    # A target with no direction has no best step.
+    steps = ("target", [best.get(name, np.nan) for name in binary])
+    chosen = xr.Dataset({"best_step": steps}, {"target": binary})
+    return Results.of({"erased": result}, bases=about, reprobed=again, probed=chosen)
 
 
 def _reprobe(bench: Bench, target: str) -> xr.Dataset:

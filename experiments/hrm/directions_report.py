@@ -4,27 +4,29 @@ import numpy as np
 import pandas as pd
 
 import analysis
+import interventions as iv
 from analysis.figures.of_estimates import dots
 from analysis.statistics import PERCENT, POINTS
 from experiments.commands import solve
-from experiments.hrm import paper, targets
-from experiments.hrm.bench import Bench
+from experiments.hrm import paper
 from experiments.hrm.directions import SUBSPACE
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
-from experiments.hrm.results import Results, change, mean_change
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
+from experiments.study.points import change
 from experiments.study.verdicts import Claim, conclude
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether probe directions matter more than others, and whether the test can tell."""
-    result, bases, again = (results.parts[name] for name in ("erased", "bases", "reprobed"))
+    result, bases, again = (view[name] for name in ("erased", "bases", "reprobed"))
     changes = {
-        str(edit): mean_change(result, edit).values for edit in dict.fromkeys(result.edit.values)
+        str(edit): change(result, edit=edit).values for edit in dict.fromkeys(result.edit.values)
     }
     rank, removed = (bases[name].to_series().to_dict() for name in ("rank", "removed"))
-    best = bench.directions[1]
+    best_steps = view["probed"].best_step.to_series()
+    best = best_steps.dropna().astype(int).to_dict()
     probed, tops = [*best, SUBSPACE], [name for name in changes if name.startswith("top")]
     over_random = {name: changes[name] - changes[f"random {rank[name]}"] for name in probed + tops}
     over_matched = {name: changes[name] - changes[f"matched to {name}"] for name in probed}
@@ -100,18 +102,17 @@ def report(bench: Bench, results: Results) -> Report:
         }
         for name in best
     ]
-    draws = change(result).isel(condition=result.edit.values == "random 1").mean("example")
-    absent = [name for name in targets.binary(list(bench.labels())) if name not in best]
+    draws = iv.pick(change(result), edit="random 1").mean("example")
+    absent = best_steps.index[best_steps.isna()]
     sections = [
         Section(
             "Erasing probe directions (Table 6, Figure 5b)",
             "Each direction is projected out of z_H as it enters every step. It comes from the "
-            f"step where its probe scored best. Each control is the mean of "
-            f"{bench.protocol.controls} "
+            f"step where its probe scored best. Each control is the mean of {len(draws)} "
             "draws: uniformly random, or matched to remove as much of the state's mean square "
             "(the last columns). p and d are for the paired difference from the random ones, and p "
             "is corrected for the rows of this table. The subspace is that of "
-            f"{'the violation probes' if bench.is_sudoku else 'all these probes'}. The paper's "
+            f"{'the violation probes' if view.is_sudoku else 'all these probes'}. The paper's "
             "p-values are as printed; its authors' results give two of them to other rows.",
             dots(
                 {

@@ -12,9 +12,11 @@ from experiments.commands import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS, HURTS
-from experiments.hrm.results import Results, change
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
+from experiments.study.points import change
+from experiments.study.suite import Results
 from experiments.study.verdicts import Claim, along, conclude
 
 
@@ -22,7 +24,7 @@ def run(bench: Bench) -> Results:
     """Freezes each state where it enters a step, as the paper did, and at every update."""
     bench.require("freeze", steps=2)
     edit = iv.freeze(["z_H", "z_L", "z_H_update", "z_L_update"], step=iv.each)
-    return Results.of_sweeps({"freeze": bench.sweep(bench.puzzles("freeze"), edit, by_step=True)})
+    return Results.of({"freeze": bench.sweep(bench.puzzles("freeze"), edit, by_step=True)})
 
 
 def _stopping(result: xr.Dataset, later: int) -> xr.DataArray:
@@ -32,13 +34,13 @@ def _stopping(result: xr.Dataset, later: int) -> xr.DataArray:
     return 100 * (early.astype(float) - result.baseline_cell_accuracy)
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether z_H is refined step by step, and whether freezing shows more than stopping."""
-    result = results.parts["freeze"]
-    changes, middle = change(result), bench.scaled(8)
+    result = view["freeze"]
+    changes, middle = change(result), view.scaled(8)
     entry, true, low = (changes.sel(site=site) for site in ("z_H", "z_H_update", "z_L"))
     # Freezing after either of the last two steps changes nothing, by construction.
-    early = {"step": slice(0, max(bench.last - 2, 0))}
+    early = {"step": slice(0, max(view.last - 2, 0))}
     claims = [
         Claim(
             "z_H is no static plan: freezing it after step 0 hurts.",
@@ -93,7 +95,7 @@ def report(bench: Bench, results: Results) -> Report:
     rows = [
         {"After step": step, "Paper: z_H on entry": number(paper.FREEZE.get(step))}
         | {name: shown(values.sel(step=step)) for name, values in lines.items()}
-        for step in range(bench.last)
+        for step in range(view.last)
     ]
     sections = [
         Section(

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import analysis
 import convert
 from convert import sources, weights
-from experiments.cli import arguments, loading, terminal
+from experiments.cli import loading, terminal
 from experiments.hrm import baselines, protocol
 from experiments.hrm.bench import STATES, UNEDITED, Bench
+from experiments.hrm.flags import HrmFlags
 from hrm_jax import PuzzleModel, Reasoner, sudoku, tasks
 from hrm_jax.grids import Grids
 from interventions import InputError
@@ -16,7 +17,7 @@ from interventions import InputError
 _GIVENS, _SEED = (25, 35), 2
 
 
-def prepare(command: arguments.Study, studies: list[str]) -> Bench:
+def prepare(command: HrmFlags, studies: list[str]) -> Bench:
     """Returns the bench that these studies run on."""
     chosen = (
         protocol.QUICK if command.quick else protocol.PAPER if command.paper else protocol.DEFAULT
@@ -32,11 +33,11 @@ def prepare(command: arguments.Study, studies: list[str]) -> Bench:
     model.check(data)
     others = _baselines(command, data) if "baselines" in studies else []
     return Bench(
-        model, data, chosen, sizes, studies, steps, command.seed, others, _fitted(command, model)
+        data, chosen, steps, model, sizes, studies, command.seed, others, _fitted(command, model)
     )
 
 
-def _puzzles(command: arguments.Study, model: Reasoner, sizes: Mapping[str, int]) -> Grids:
+def _puzzles(command: HrmFlags, model: Reasoner, sizes: Mapping[str, int]) -> Grids:
     counts = [count for count in (max(sizes.values(), default=0), command.limit) if count]
     if command.data is not None:
         with terminal.spinner("Reading"):
@@ -45,7 +46,7 @@ def _puzzles(command: arguments.Study, model: Reasoner, sizes: Mapping[str, int]
         return tasks.generate(model.config, min(counts), _GIVENS, seed=_SEED, progress=progress)
 
 
-def _baselines(command: arguments.Study, data: Grids) -> list[str]:
+def _baselines(command: HrmFlags, data: Grids) -> list[str]:
     bundled = sources.BASELINES if isinstance(data, sudoku.Puzzles) else ()
     named = list(dict.fromkeys(command.baselines or bundled))
     for source in named:
@@ -58,9 +59,7 @@ def _baselines(command: arguments.Study, data: Grids) -> list[str]:
     return named
 
 
-def _fitted(
-    command: arguments.Study, model: Reasoner
-) -> list[analysis.Probes | analysis.Autoencoder]:
+def _fitted(command: HrmFlags, model: Reasoner) -> list[analysis.Probes | analysis.Autoencoder]:
     autoencoders = [analysis.Autoencoder.load(path) for path in command.sae]
     for path, autoencoder in zip(command.sae, autoencoders, strict=True):
         state = autoencoder.origin.site if autoencoder.origin.site in STATES else STATES[0]
@@ -78,7 +77,7 @@ def _fitted(
     return [*autoencoders, probes]
 
 
-def digest_of_others(bench: Bench, command: arguments.Study) -> str:
+def digest_of_others(bench: Bench, command: HrmFlags) -> str:
     """Fingerprints the baselines, probes and autoencoders that were loaded."""
     saved = [path for source in bench.baselines for path, _ in baselines.checkpoints(source)]
     files = [path.expanduser().read_bytes() for path in (*command.sae, command.probes) if path]

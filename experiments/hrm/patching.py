@@ -14,9 +14,11 @@ from experiments.commands import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.protocol import HARMLESS, HELPS, HURTS
-from experiments.hrm.results import Results, change, grid
+from experiments.hrm.view import Setup, View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
+from experiments.study.points import change
+from experiments.study.suite import Results
 from experiments.study.verdicts import Claim, along, conclude
 from hrm_jax import boards
 from hrm_jax.grids import Grids
@@ -34,9 +36,9 @@ _MASKED = (
 )
 
 
-def _windows(bench: Bench) -> dict[str, range]:
+def _windows(setup: Setup) -> dict[str, range]:
     """The paper's steps in its run of 8, or as many of them as fit."""
-    steps = min(bench.steps, 8)
+    steps = min(setup.steps, 8)
     half = steps // 2
     early, late = range(1, max(half, 2)), range(min(half + 1, steps - 1), steps)
     return {"early": early, "late": late, "both": range(steps), "row": range(1, half + 1)}
@@ -70,7 +72,7 @@ def run(bench: Bench) -> Results:
         question = np.where(np.isin(np.arange(81), row), 0, puzzles.solution).astype(np.uint8)
         edit = iv.compose(iv.patch("z_H", donor=donor, step=at["row"]), name="masked")
         sweeps["masked"] = _scored(bench, type(puzzles)(question, puzzles.solution), [edit], donor)
-    return Results.of_sweeps(sweeps, boards=_one_pair(bench, sweeps["pairs"]))
+    return Results.of(sweeps, boards=_one_pair(bench, sweeps["pairs"]))
 
 
 def _scored(bench: Bench, puzzles: Grids, edits: list[iv.Edit], donor: np.ndarray) -> xr.Dataset:
@@ -96,17 +98,17 @@ def _one_pair(bench: Bench, pairs: xr.Dataset) -> xr.Dataset:
     return bench.sweep(bench.data[pair], edit, by_step=True).assign_coords(example=pair)
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether z_H carries one puzzle's solution."""
-    pairs, at = results.parts["pairs"], _windows(bench)
-    spans = {name: grid(pairs, name) for name in at}
-    if bench.is_sudoku:
-        spans["masked"] = grid(results.parts["masked"], "masked")
+    pairs, at = view["pairs"], _windows(view)
+    spans = {name: iv.grid_of(pairs, name) for name in at}
+    if view.is_sudoku:
+        spans["masked"] = iv.grid_of(view["masked"], "masked")
     stop = {"at_step": at["both"][-1]}
     soon = {name: change(x, "cell_accuracy_by_step").sel(stop) for name, x in spans.items()}
-    late, single = spans["late"].sel(stop), grid(pairs, "patch", "site", "step")
+    late, single = spans["late"].sel(stop), iv.grid_of(pairs, "patch", "site", "step")
     overwritten = late.givens_overwritten_by_step - late.baseline_givens_overwritten_by_step
-    givens = int((bench.puzzles("patching").question > 0).sum(1).max())
+    givens = int((view.data.question > 0).sum(1).max())
     after = f"after step {stop['at_step']}"
     # At step 0 every puzzle has the same states.
     moved = change(single).sel(step=slice(1, None))
@@ -169,8 +171,7 @@ def report(bench: Bench, results: Results) -> Report:
             "Spans of steps (A.7)",
             "Each puzzle keeps its own input and takes its states from the next puzzle's run. "
             "Changes are in points. The paper's figures are for one pair after 8 steps."
-            + _MASKED
-            * bench.is_sudoku,
+            + (_MASKED if view.is_sudoku else ""),
             table=pd.DataFrame(rows),
         ),
         Section(
@@ -179,15 +180,15 @@ def report(bench: Bench, results: Results) -> Report:
             "published the right panel later, from 250 pairs.",
             curves(panels, "Patched step", "Change (points)"),
         ),
-        _boards(bench, results.parts["boards"], at["late"][0], stop["at_step"]),
+        _boards(view, view["boards"], at["late"][0], stop["at_step"]),
     ]
     headline = solve.headline(pairs)
     return conclude("Patching between puzzles", [headline], claims, sections)
 
 
-def _boards(bench: Bench, result: xr.Dataset, patched: int, stop: int) -> Section:
-    (own, donor), data = result.example.values.tolist(), bench.data
-    steps = list(dict.fromkeys([patched - 1, patched, stop, bench.last]))
+def _boards(view: View, result: xr.Dataset, patched: int, stop: int) -> Section:
+    (own, donor), data = result.example.values.tolist(), view.data
+    steps = list(dict.fromkeys([patched - 1, patched, stop, view.last]))
     rows = [
         [
             boards.question(data, own),
@@ -214,6 +215,6 @@ def _boards(bench: Bench, result: xr.Dataset, patched: int, stop: int) -> Sectio
     text = f"Puzzle {own} takes z_H from puzzle {donor} as it enters step {patched}. "
     return Section(
         "One pair (Figures 4 and 9)",
-        text + (key if bench.is_sudoku else boards.key(data)),
+        text + (key if view.is_sudoku else boards.key(data)),
         boards=rows,
     )

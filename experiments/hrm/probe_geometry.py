@@ -11,9 +11,8 @@ from analysis import geometry, pooled
 from analysis.effects.claims import Sample
 from analysis.statistics import COSINE, PERCENT, Range
 from experiments.hrm import paper
-from experiments.hrm.bench import Bench
 from experiments.hrm.probes import COMPARED, paper_steps
-from experiments.hrm.results import Results
+from experiments.hrm.view import View
 from experiments.output import wording
 from experiments.output.report import Section
 from experiments.output.wording import number
@@ -23,9 +22,9 @@ _ONE_CLASS = "one class in training"
 Statistic = Callable[[np.ndarray], float]
 
 
-def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]:
+def examine(view: View) -> tuple[list[Claim], list[Section]]:
     """Returns the claims about the four probes' weights, and their tables."""
-    refitted, as_paper = results.parts["weights"].direction, bench.probes("z_H", as_paper=True)
+    refitted, as_paper = view["weights"].direction, view["weights"].paper_direction
 
     def ours(statistic: Statistic, names: tuple[str, ...], step: int) -> Sample:
         fits = refitted.sel(target=list(names), step=step).values
@@ -38,9 +37,9 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
     def cells(
         statistic: Statistic, names: tuple[str, ...], step: int, digits: int, within: Range
     ) -> dict[str, str]:
+        weights = as_paper.sel(target=list(names), step=step).values
         theirs = _ONE_CLASS
-        if all(as_paper.learned(name, step) for name in names):
-            weights = np.array([as_paper.direction(name, step) for name in names])
+        if not np.isnan(weights).any():
             theirs = number(statistic(weights), digits, False)
         test = analysis.compare({"": ours(statistic, names, step)}, within=within).iloc[0]
         form = wording.fixed(digits, signed=False)
@@ -54,7 +53,7 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
         return lambda weights: 100 * geometry.pca(weights).shares[component]
 
     pairs = {" and ".join(pair): pair for pair in itertools.combinations(COMPARED, 2)}
-    angles = {name: ours(cosine, pair, bench.last) for name, pair in pairs.items()}
+    angles = {name: ours(cosine, pair, view.last) for name, pair in pairs.items()}
     claims = [
         Claim(
             "The three violation probes point the same way (cosine).",
@@ -74,21 +73,21 @@ def examine(bench: Bench, results: Results) -> tuple[list[Claim], list[Section]]
         ),
         Claim(
             "One component holds most of these four probes' variance (%).",
-            {"": ours(share(0), COMPARED, bench.last)},
+            {"": ours(share(0), COMPARED, view.last)},
             above=50,
             within=PERCENT,
             paper="76.9",
         ),
     ]
     cosines = [
-        {"Probes": name, "Paper": paper.COSINES[pair]} | cells(cosine, pair, bench.last, 2, COSINE)
+        {"Probes": name, "Paper": paper.COSINES[pair]} | cells(cosine, pair, view.last, 2, COSINE)
         for name, pair in pairs.items()
     ]
-    published = {bench.scaled(step): shares for step, shares in paper.PROBE_PCA.items()}
+    published = {view.scaled(step): shares for step, shares in paper.PROBE_PCA.items()}
     spans = [
         {"Step": step, "Component": n + 1, "Paper": published[step][n]}
         | cells(share(n), COMPARED, step, 1, PERCENT)
-        for step in paper_steps(bench)
+        for step in paper_steps(view)
         for n in range(3)
     ]
     sections = [

@@ -1,13 +1,16 @@
 """Sections 5.2 and 5.3: what can be read from the states, and how the probes' weights lie."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 import xarray as xr
 
+import analysis
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import STATES, Bench
-from experiments.hrm.results import Results
+from experiments.hrm.view import Setup
+from experiments.study.suite import Results
 
 AS_PAPER = "linear, split by cell"
 # The probes whose weights the paper compares.
@@ -15,9 +18,9 @@ COMPARED = (*targets.VIOLATIONS, "correct")
 _GROUPS = 10
 
 
-def paper_steps(bench: Bench) -> list[int]:
+def paper_steps(setup: Setup) -> list[int]:
     """Returns the steps that the paper's tables show."""
-    return list(dict.fromkeys(map(bench.scaled, paper.PROBE_STEPS)))
+    return list(dict.fromkeys(map(setup.scaled, paper.PROBE_STEPS)))
 
 
 def run(bench: Bench) -> Results:
@@ -32,7 +35,7 @@ def run(bench: Bench) -> Results:
         linear = fitted[f"linear-{state}"] = bench.probes(state)
         scores[state, "linear"] = linear.score(activations, bench.probe_targets(), test)
         some = activations.at(steps)
-        mlp = bench.workshop.probes(
+        mlp = bench.cache.probes(
             f"mlp-{state}", some, few, ~mlp_test, bench.protocol.mlp, seed=bench.seed
         )
         scores[state, "MLP"], fitted[f"mlp-{state}"] = mlp.score(some, few, mlp_test), mlp
@@ -43,11 +46,16 @@ def run(bench: Bench) -> Results:
     merged = merged.assign(reason=merged.reason.fillna("not fitted").astype(str))
     merged = merged.sel(target=list(bench.probe_targets()))
     weights = {"weights": _weights(bench)} if bench.is_sudoku else {}
-    return dataclasses.replace(Results.of_scores(merged, **weights), fitted=fitted)
+    results = Results.of({"scores": merged}, split=bench.split(), **weights)
+    return dataclasses.replace(results, fitted=fitted)
 
 
 def _weights(bench: Bench) -> xr.Dataset:
-    """Refits four probes of z_H without each group of puzzles in turn, to see how far they move."""
+    """Returns the directions of four probes of z_H, which are NaN where one was not fitted.
+
+    `direction` is refitted without each group of puzzles in turn, to see how far it moves.
+    `paper_direction` is the one fit by the paper's recipe.
+    """
     train, labels, steps = ~bench.held_out(), bench.labels(), paper_steps(bench)
     groups = min(_GROUPS, int(train.sum()))
     group = (np.cumsum(train) % groups)[:, None, None]
@@ -57,14 +65,23 @@ def _weights(bench: Bench) -> xr.Dataset:
         for name in COMPARED
     }
     activations = bench.activations("z_H").at(steps)
-    probes = bench.workshop.probes(
+    probes = bench.cache.probes(
         "jackknife-z_H", activations, without, train, bench.protocol.linear, seed=bench.seed
     )
     missing = np.full(activations.values.shape[-1], np.nan)
-    found = [
-        [probes.direction(name, step) if probes.learned(name, step) else missing for step in steps]
-        for name in without
-    ]
-    directions = np.reshape(found, (groups, len(COMPARED), len(steps), -1))
-    axes = ("without_group", "target", "step", "width")
-    return xr.Dataset({"direction": (axes, directions)}, {"target": list(COMPARED), "step": steps})
+
+    def directions(fitted: analysis.Probes, names: Iterable[str]) -> np.ndarray:
+        return np.array(
+            [
+                [fitted.direction(name, t) if fitted.learned(name, t) else missing for t in steps]
+                for name in names
+            ]
+        )
+
+    refitted = directions(probes, without).reshape(groups, len(COMPARED), len(steps), -1)
+    axes = ("target", "step", "width")
+    found = {
+        "direction": (("without_group", *axes), refitted),
+        "paper_direction": (axes, directions(bench.probes("z_H", as_paper=True), COMPARED)),
+    }
+    return xr.Dataset(found, {"target": list(COMPARED), "step": steps})

@@ -10,10 +10,10 @@ from analysis.figures.of_estimates import curves
 from analysis.figures.panels import Curve
 from analysis.statistics import PERCENT
 from experiments.hrm import paper, probe_geometry, targets
-from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.bench import STATES
 from experiments.hrm.probes import AS_PAPER, paper_steps
 from experiments.hrm.protocol import HELPS, MARGIN
-from experiments.hrm.results import Results
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
 from experiments.study.verdicts import Claim, conclude
@@ -48,9 +48,9 @@ def _less(first: np.ndarray | str, second: np.ndarray | str) -> np.ndarray | str
     )
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests what z_H holds, against what a constant guess and shuffled labels score."""
-    scores = _Scores(results.parts["scores"])
+    scores = _Scores(view["scores"])
     panels = {
         target: {
             "z_H": scores.curve("accuracy", target),
@@ -59,7 +59,7 @@ def report(bench: Bench, results: Results) -> Report:
         }
         for target in scores.targets
     }
-    if bench.is_sudoku:
+    if view.is_sudoku:
         published = Curve(paper.PROBE_STEPS, paper.PROBES["row violation"])
         panels["Paper: row violation"] = {paper.LABEL: published}
     sections = [
@@ -70,24 +70,24 @@ def report(bench: Bench, results: Results) -> Report:
             "step. As the answer improves, a constant guess does too.",
             curves(panels, "Step", "Accuracy (%)"),
         ),
-        _as_published(bench, scores),
-        *(_controls(bench, scores, state) for state in STATES),
+        _as_published(view, scores),
+        *(_controls(view, scores, state) for state in STATES),
     ]
-    claims, test = _claims(bench, scores), bench.held_out()
-    if bench.is_sudoku:
-        more, tables = probe_geometry.examine(bench, results)
+    claims, test = _claims(view, scores), view["split"].held_out.values
+    if view.is_sudoku:
+        more, tables = probe_geometry.examine(view)
         claims, sections = sorted(claims + more, key=lambda c: not c.paper), sections + tables
     finding = f"Probes were fitted to {(~test).sum()} puzzles and scored on {test.sum()} others."
     return conclude("Probes", [finding], claims, sections)
 
 
-def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
-    last, names = bench.last, scores.targets
+def _claims(view: View, scores: _Scores) -> list[Claim]:
+    last, names = view.last, scores.targets
     own, truth = names[0], names[-1]
-    judged = [*targets.VIOLATIONS, "correct"] if bench.is_sudoku else ["correct"]
-    what = "violations and correctness" if bench.is_sudoku else "correctness"
+    judged = [*targets.VIOLATIONS, "correct"] if view.is_sudoku else ["correct"]
+    what = "violations and correctness" if view.is_sudoku else "correctness"
     # The probes that the paper's own claims are judged on.
-    linear = AS_PAPER if bench.protocol.name == "paper" else "linear"
+    linear = AS_PAPER if view.protocol.name == "paper" else "linear"
     gains = [
         _less(scores("accuracy", t, last, "MLP"), scores("accuracy", t, last, linear))
         for t in names[:-1]
@@ -156,11 +156,11 @@ def _claims(bench: Bench, scores: _Scores) -> list[Claim]:
     ]
 
 
-def _as_published(bench: Bench, scores: _Scores) -> Section:
+def _as_published(view: View, scores: _Scores) -> Section:
     rows = []
     for target in scores.targets[:-1]:
         published = dict(
-            zip(map(bench.scaled, paper.PROBE_STEPS), paper.PROBES.get(target, ()), strict=False)
+            zip(map(view.scaled, paper.PROBE_STEPS), paper.PROBES.get(target, ()), strict=False)
         )
         rows += [
             {
@@ -171,7 +171,7 @@ def _as_published(bench: Bench, scores: _Scores) -> Section:
                 "Ours, split by puzzle": scores.shown("accuracy", target, step),
                 "Constant guess": scores.shown("majority", target, step),
             }
-            for step in paper_steps(bench)
+            for step in paper_steps(view)
         ]
     text = (
         "Accuracy on z_H, in percent. The paper's way is 60 steps of AdamW, with cells of the same "
@@ -180,11 +180,11 @@ def _as_published(bench: Bench, scores: _Scores) -> Section:
     return Section("The paper's probes (Table 4)", text, table=pd.DataFrame(rows))
 
 
-def _controls(bench: Bench, scores: _Scores, site: str) -> Section:
+def _controls(view: View, scores: _Scores, site: str) -> Section:
     def cell(score: str, target: str, probe: str = "linear") -> str:
         if score == "auc" and not targets.binary([target.removeprefix("shuffled ")]):
             return "many classes"
-        return scores.shown(score, target, bench.last, probe=probe, site=site)
+        return scores.shown(score, target, view.last, probe=probe, site=site)
 
     rows = [
         {

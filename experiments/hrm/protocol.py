@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from analysis import AutoencoderRecipe, ProbeRecipe
+from experiments.hrm.flags import HRM_STUDIES
 from interventions.extend import ceil_div
 
 # The paper's own line between a change that matters and one that does not, in points.
@@ -54,8 +55,8 @@ class Protocol:
 
 
 def _puzzles(*counts: int) -> dict[str, int]:
-    names = "baselines ablation freeze time-shift trajectories patching probes directions sae"
-    return dict(zip([*names.split(), "dictionary"], counts, strict=True))
+    """Returns the puzzles of each study in order, and then those for the dictionary."""
+    return dict(zip([*HRM_STUDIES, "dictionary"], counts, strict=True))
 
 
 DEFAULT = Protocol(
@@ -86,3 +87,4 @@ PAPER = Protocol(
     mlp=PAPER_PROBE.model_copy(update={"hidden": 256, "lr": 1e-3, "decay": 1e-4}),
     sae_updates=None,
 )
+PROTOCOLS = {protocol.name: protocol for protocol in (DEFAULT, QUICK, PAPER)}

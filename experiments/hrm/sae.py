@@ -13,7 +13,7 @@ import interventions as iv
 from analysis import features, geometry, pooled
 from experiments.hrm import paper, targets
 from experiments.hrm.bench import STATES, Bench
-from experiments.hrm.results import Results
+from experiments.study.suite import Results
 
 # The paper's stated L1, which barely bites, and one that makes features sparse.
 WEAK_L1, L1 = 0.01, 2.0
@@ -32,11 +32,10 @@ def run(bench: Bench) -> Results:
             fitted[f"{state}-{name}"] = autoencoder
             scores = features.reconstruction(autoencoder, activations, test)
             dead = (features.survey(autoencoder, activations, ~test).rate == 0).sum()
-            quality.append(
-                scores.assign(features=autoencoder.features, dead=dead).expand_dims(
-                    autoencoder=[name]
-                )
-            )
+            cosines = np.abs(geometry.cosines(np.asarray(autoencoder.decoder)))
+            overlap = cosines[np.triu_indices(len(cosines), 1)].mean()
+            scores = scores.assign(features=autoencoder.features, dead=dead, mean_cosine=overlap)
+            quality.append(scores.expand_dims(autoencoder=[name]))
         main = fitted[f"{state}-{quality[0].autoencoder.item()}"]
         survey = features.survey(main, activations, ~test, labels)
         sets = _feature_sets(bench, survey)
@@ -45,7 +44,8 @@ def run(bench: Bench) -> Results:
         others[f"{state}_quality"] = xr.concat(quality, "autoencoder")
         others[f"{state}_survey"] = survey
         others[f"{state}_specialised"] = _specialised(main, activations, test, labels, survey)
-    return dataclasses.replace(Results.of_sweeps(sweeps, **others), fitted=fitted)
+    results = Results.of(sweeps, **others, split=bench.split("dictionary"))
+    return dataclasses.replace(results, fitted=fitted)
 
 
 def _autoencoders(bench: Bench, state: str) -> Iterator[tuple[str, analysis.Autoencoder]]:
@@ -69,9 +69,7 @@ def _autoencoders(bench: Bench, state: str) -> Iterator[tuple[str, analysis.Auto
         recipe = main.model_copy(update={"features": count, "k": most, "l1": l1})
         yield (
             name,
-            bench.workshop.autoencoder(
-                f"{state}-{name}", activations, recipe, train, seed=bench.seed
-            ),
+            bench.cache.autoencoder(f"{state}-{name}", activations, recipe, train, seed=bench.seed),
         )
 
 
@@ -105,9 +103,8 @@ def _feature_sets(bench: Bench, survey: xr.Dataset) -> FeatureSets:
 def _activity(sets: FeatureSets, survey: xr.Dataset) -> xr.Dataset:
     """Returns the percentage of all activation that each condition removes, and its features."""
     mean = survey["mean"].values
-    shares = [
-        np.mean([100 * mean[each].sum() / (mean.sum() or 1) for each in x]) for x in sets.values()
-    ]
+    total = mean.sum() or 1
+    shares = [np.mean([100 * mean[drawn].sum() / total for drawn in x]) for x in sets.values()]
     return xr.Dataset(
         {"share": ("edit", shares), "features": ("edit", [json.dumps(x) for x in sets.values()])},
         {"edit": list(sets)},

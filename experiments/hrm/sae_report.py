@@ -5,16 +5,16 @@ import pandas as pd
 import xarray as xr
 
 import analysis
-from analysis import geometry
 from analysis.effects.claims import Sample
 from analysis.figures.of_estimates import dots
 from analysis.statistics import COSINE, NOT_NEGATIVE, POINTS
 from experiments.hrm import paper
-from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.bench import STATES
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
-from experiments.hrm.results import Results, mean_change
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
+from experiments.study.points import change
 from experiments.study.verdicts import Claim, conclude
 
 _PUBLISHED = {
@@ -43,17 +43,16 @@ _RATES = {
 }
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether features matter, or only the damage of reconstructing does."""
     changes = {
         state: {
-            str(edit): mean_change(result, edit).values
-            for edit in dict.fromkeys(result.edit.values)
+            str(edit): change(view[state], edit=edit).values
+            for edit in dict.fromkeys(view[state].edit.values)
         }
         for state in STATES
-        for result in [results.parts[state]]
     }
-    high, special = changes["z_H"], results.parts["z_H_specialised"]
+    high, special = changes["z_H"], view["z_H_specialised"]
 
     def gap(first: str, second: str) -> Sample:
         return high[first] - high[second] if second in high else "no probe has a direction"
@@ -108,17 +107,17 @@ def report(bench: Bench, results: Results) -> Report:
     ]
     sections = [
         _hierarchy(high),
-        _error_kept(results, changes),
-        _quality(results),
-        _firing(results),
-        *(_specialisation(results.parts[f"{state}_specialised"], state) for state in STATES),
+        _error_kept(view, changes),
+        _quality(view),
+        _firing(view),
+        *(_specialisation(view[f"{state}_specialised"], state) for state in STATES),
     ]
-    quality, test = results.parts["z_H_quality"].isel(autoencoder=0), bench.held_out("dictionary")
+    quality, test = view["z_H_quality"].isel(autoencoder=0), view["split"].held_out.values
     finding = (
         f"The main autoencoder of z_H has {int(quality.features):,} features, of which "
         f"{float(quality.l0.mean()):.1f} are active in a cell. Features were surveyed on "
         f"{(~test).sum()} puzzles, checked on {test.sum()} others, and removed in "
-        f"{bench.count('sae')}."
+        f"{len(view.data)}."
     )
     return conclude("Sparse autoencoders", [finding], claims, sections)
 
@@ -155,14 +154,14 @@ def _hierarchy(changes: dict[str, np.ndarray]) -> Section:
     return Section(heading, text, dots(panels, "Change (points)"), table=pd.DataFrame(rows))
 
 
-def _error_kept(results: Results, changes: dict[str, dict[str, np.ndarray]]) -> Section:
+def _error_kept(view: View, changes: dict[str, dict[str, np.ndarray]]) -> Section:
     names = _ERROR_KEPT | {edit: _PUBLISHED[edit] for edit in ("reconstruction", "zero")}
     rows = [
         {"Removed": name}
         | {state: shown(changes[state][edit]) for state in STATES}
         | {
             f"Share of activity in {state} (%)": number(
-                results.parts[f"{state}_activity"].share.to_series().get(edit), signed=False
+                view[f"{state}_activity"].share.to_series().get(edit), signed=False
             )
             for state in STATES
         }
@@ -176,27 +175,23 @@ def _error_kept(results: Results, changes: dict[str, dict[str, np.ndarray]]) -> 
     return Section("With the reconstruction error kept", text, table=pd.DataFrame(rows))
 
 
-def _quality(results: Results) -> Section:
+def _quality(view: View) -> Section:
     rows = []
     for state in STATES:
-        quality = results.parts[f"{state}_quality"]
+        quality = view[f"{state}_quality"]
         for name in quality.autoencoder.values:
-            own, autoencoder = quality.sel(autoencoder=name), results.fitted[f"{state}-{name}"]
-            assert isinstance(autoencoder, analysis.Autoencoder)
-            cosines = np.abs(geometry.cosines(np.asarray(autoencoder.decoder)))
+            own = quality.sel(autoencoder=name)
             explained = 100 * own.variance_explained.values
             rows.append(
                 {
                     "State": state,
-                    "Features": f"{autoencoder.features:,}",
+                    "Features": f"{int(own.features):,}",
                     "Sparsity": name.partition("-")[2].replace("top", "TopK ").replace("l1-", "L1 ")
                     or name,
                     "L0": shown(own.l0, within=NOT_NEGATIVE),
                     "Variance explained (%)": shown(explained, within=(-np.inf, 100)),
                     "Dead": f"{int(own.dead):,}",
-                    "Mean |cosine|": number(
-                        cosines[np.triu_indices(len(cosines), 1)].mean(), 3, False
-                    ),
+                    "Mean |cosine|": number(float(own.mean_cosine), 3, False),
                 }
             )
     text = (
@@ -208,13 +203,13 @@ def _quality(results: Results) -> Section:
     return Section("Size and sparsity", text, table=pd.DataFrame(rows))
 
 
-def _firing(results: Results) -> Section:
+def _firing(view: View) -> Section:
     def counted(counts: np.ndarray) -> list[str]:
         return [f"{count:,} ({count / counts.sum():.0%})" for count in counts]
 
     columns = {"Active in": list(_RATES), "Paper": counted(np.array(paper.FIRING))}
     for state in STATES:
-        bins = np.searchsorted(list(_RATES.values()), results.parts[f"{state}_survey"].rate)
+        bins = np.searchsorted(list(_RATES.values()), view[f"{state}_survey"].rate)
         columns[f"Ours: {state}"] = counted(np.bincount(bins, minlength=len(_RATES)))
     text = "Features of the main autoencoders, by the share of cells in which they are active."
     return Section("Dead and busy features (A.11)", text, table=pd.DataFrame(columns))

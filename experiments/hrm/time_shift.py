@@ -10,9 +10,11 @@ from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm.bench import Bench
 from experiments.hrm.protocol import HARMLESS
-from experiments.hrm.results import Results, change
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import shown
+from experiments.study.points import change
+from experiments.study.suite import Results
 from experiments.study.verdicts import Claim, along, conclude
 
 
@@ -22,23 +24,23 @@ def run(bench: Bench) -> Results:
     puzzles = bench.puzzles("time-shift")
     edit = iv.compose(iv.patch("z_H", step=iv.each, source_step=iv.each), name="time_shift")
     longer = bench.sweep(puzzles, steps=2 * bench.steps - 1, by_step=True)
-    return Results.of_sweeps({"shifts": bench.sweep(puzzles, edit)}, longer=longer)
+    return Results.of({"shifts": bench.sweep(puzzles, edit)}, longer=longer)
 
 
-def _other_length(bench: Bench, results: Results) -> xr.DataArray:
+def _other_length(view: View) -> xr.DataArray:
     """Returns the change from running as many more steps as each shift skips."""
-    shifts, course = results.parts["shifts"], results.parts["longer"].cell_accuracy_by_step
-    at = bench.last + shifts.source_step - shifts.step
+    shifts, course = view["shifts"], view["longer"].cell_accuracy_by_step
+    at = view.last + shifts.source_step - shifts.step
     course = course.reset_coords(drop=True).astype(float)
-    found = course.sel(at_step=at) - course.sel(at_step=bench.last, drop=True)
+    found = course.sel(at_step=at) - course.sel(at_step=view.last, drop=True)
     return 100 * found.reset_coords(drop=True)
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether later states stand in for earlier ones, and whether that is just more time."""
-    result = results.parts["shifts"]
-    changes, length = change(result), _other_length(bench, results)
-    target, late = max(bench.scaled(2), 1), max(bench.scaled(9), 1)
+    result = view["shifts"]
+    changes, length = change(result), _other_length(view)
+    target, late = max(view.scaled(2), 1), max(view.scaled(9), 1)
     into, unexplained = (x.sel(step=target) for x in (changes, changes - length))
     claims = [
         Claim(
@@ -62,7 +64,7 @@ def report(bench: Bench, results: Results) -> Report:
         ),
         Claim(
             f"So does the shift from step {target} into the last step.",
-            {"": changes.sel(step=bench.last, source_step=target)},
+            {"": changes.sel(step=view.last, source_step=target)},
             above=-2,
             below=2,
         ),
@@ -82,13 +84,13 @@ def report(bench: Bench, results: Results) -> Report:
             name: Curve.of(values.sel(step=step), POINTS)
             for name, values in zip(lines, (changes, length), strict=True)
         }
-        for step in dict.fromkeys((target, bench.scaled(8) or 1))
+        for step in dict.fromkeys((target, view.scaled(8) or 1))
     }
     published = {0: "Within 0.6", late: "+1.3"}
     rows = [
         {"From step": step, "Paper": published.get(step, "Under 2")}
         | {name: shown(x.sel(source_step=step)) for name, x in lines.items()}
-        for step in range(bench.steps)
+        for step in range(view.steps)
     ]
     sections = [
         Section(

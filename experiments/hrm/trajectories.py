@@ -10,9 +10,10 @@ from analysis.figures.of_estimates import curves, paths
 from analysis.figures.panels import Curve
 from analysis.statistics import COSINE, NOT_NEGATIVE
 from experiments.hrm.bench import STATES, Bench
-from experiments.hrm.results import Results
+from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import NONE, shown
+from experiments.study.suite import Results
 from experiments.study.verdicts import Claim, conclude
 
 _MOST_PATHS = 200
@@ -38,17 +39,17 @@ def run(bench: Bench) -> Results:
     coords = {"example": unedited.example.values, "site": STATES, "step": np.arange(bench.steps)}
     solved = {"solved": ("example", unedited.solved.values)}
     states = xr.Dataset({"pooled": ((*axes, "width"), pooled)}, coords)
-    return Results.of_scores(xr.Dataset(measures, coords | solved), states=states)
+    return Results.of({"scores": xr.Dataset(measures, coords | solved)}, states=states)
 
 
-def report(bench: Bench, results: Results) -> Report:
+def report(view: View) -> Report:
     """Tests whether solved puzzles settle, and failed ones wander."""
-    scores = results.parts["scores"]
-    solved, pooled = scores.solved.values, results.parts["states"].pooled.sel(site="z_H").values
+    scores = view["scores"]
+    solved, pooled = scores.solved.values, view["states"].pooled.sel(site="z_H").values
     groups = {"Solved": solved, "Failed": ~solved}
     directions, shares = geometry.pca(pooled)
     plane = (pooled - pooled.mean((0, 1))) @ directions[:2].T
-    high, middle = scores.sel(site="z_H"), max(bench.scaled(8), 1)
+    high, middle = scores.sel(site="z_H"), max(view.scaled(8), 1)
     missing = next((f"no puzzle is {n.lower()}" for n, x in groups.items() if not x.any()), "")
 
     def contrast(values: np.ndarray) -> Sample:
@@ -58,7 +59,7 @@ def report(bench: Bench, results: Results) -> Report:
     for members in filter(np.any, groups.values()):
         ends = plane[members, -1]
         spread[members] = np.linalg.norm(ends - ends.mean(0), axis=1)
-    last = high.sel(step=bench.last)
+    last = high.sel(step=view.last)
     claims = [
         Claim(
             f"Solved puzzles settle: their cosine at step {middle} is over 0.99.",
@@ -139,5 +140,6 @@ def report(bench: Bench, results: Results) -> Report:
         ),
     ]
     finding = f"The model solves {solved.sum()} of {len(solved)} puzzles."
-    finding += f" The groups cannot be compared, because {missing}." * bool(missing)
+    if missing:
+        finding += f" The groups cannot be compared, because {missing}."
     return conclude("Trajectories", [finding], claims, sections)

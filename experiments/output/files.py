@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -19,6 +21,9 @@ from interventions.extend import storable
 
 # Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[-+]?\d+)?\Z)(\s*[=+@\uff1d\uff0b\uff20\uff0d-]|[\t\r])")
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?")
+# The attribute that lists the coordinates which mix numbers and text. NetCDF has no such type.
+_MIXED = "mixed_coordinates"
 # A table, whole or in parts.
 Rows: TypeAlias = pd.DataFrame | Iterable[pd.DataFrame]
 
@@ -68,9 +73,10 @@ def write_results(
     """Writes the numbers. The first part is the root of `results.nc`."""
     # Built in memory, since HDF5 can crash the process when a disk fills up.
     content: Any = io.BytesIO()
+    root = next(iter(parts.values()))
     for number, (name, part) in enumerate(parts.items()):
         packed = {n: {"zlib": True, "complevel": 1} for n, x in part.items() if x.size > 10_000}
-        storable(part).assign_attrs(format_version=FORMAT_VERSION).to_netcdf(
+        _for_netcdf(part, name, root).to_netcdf(
             content,
             "a" if number else "w",
             group=name if number else None,
@@ -83,18 +89,57 @@ def write_results(
             as_text(piece.astype(dict.fromkeys(piece.select_dtypes(bool), int))).to_csv(
                 scratch / "results.csv", index=False, mode="a", header=not number
             )
-        as_text(summary).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
+        write_summary(scratch / "summary.csv", summary)
         for name, thing in fitted.items():
             thing.save(scratch / f"{name}.safetensors")
+
+
+def _for_netcdf(part: xr.Dataset, name: str, root: xr.Dataset) -> xr.Dataset:
+    """Returns a dataset as it is written, with what `read_results` needs to undo that."""
+    # A group sees the root's dimensions, and a scalar with the name of one could not be read back.
+    hidden = [str(axis) for axis in root.dims if axis in part.coords and not part[axis].ndim]
+    part = part.drop_vars(hidden).assign_attrs({axis: part[axis].item() for axis in hidden})
+    mixed = [
+        str(coord)
+        for coord, labels in part.coords.items()
+        if labels.dtype == object and not all(isinstance(x, str) for x in labels.values.flat)
+    ]
+    about = {"format_version": FORMAT_VERSION, "part": name, _MIXED: json.dumps(mixed)}
+    return storable(part).assign_attrs(about)
+
+
+def read_results(folder: Path) -> dict[str, xr.Dataset]:
+    """Returns the datasets that `write_results` stored. A root that has no name gets ""."""
+    parts = {}
+    for path, group in xr.open_groups(folder / "results.nc", engine="h5netcdf").items():
+        with group:
+            part = group.load()
+        name = part.attrs.pop("part", path.strip("/"))
+        parts[name] = with_numbers(part, json.loads(part.attrs.pop(_MIXED, "[]")))
+    return parts
+
+
+def with_numbers(part: xr.Dataset, coords: Iterable[str]) -> xr.Dataset:
+    """Turns the numbers in some coordinates of text back into numbers, as in `3` beside "all"."""
+
+    def restored(label: Any) -> Any:
+        is_number = isinstance(label, str) and _NUMBER.fullmatch(label)
+        return json.loads(label) if is_number else label
+
+    restore = np.vectorize(restored, [object])
+    return part.assign_coords({name: (part[name].dims, restore(part[name])) for name in coords})
+
+
+def write_summary(path: Path, figures: pd.DataFrame) -> None:
+    """Writes a table of means and intervals, to eight digits."""
+    as_text(figures).to_csv(path, index=False, float_format="%.8g")
 
 
 def write_report(folder: Path, manifest: Mapping[str, Any], report: Report) -> None:
     """Writes the page, and any verdicts."""
     with staged(folder) as scratch:
         if report.verdicts is not None:
-            as_text(report.verdicts).to_csv(
-                scratch / "verdicts.csv", index=False, float_format="%.8g"
-            )
+            write_summary(scratch / "verdicts.csv", report.verdicts)
         (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")
 
 

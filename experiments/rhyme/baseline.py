@@ -10,26 +10,33 @@ from analysis.statistics import PERCENT
 from experiments.output.report import Report, Section
 from experiments.output.wording import shown
 from experiments.rhyme.bench import Bench
-from experiments.rhyme.view import View, by_word, conclude, percent
+from experiments.rhyme.view import (
+    View,
+    by_word,
+    conclude,
+)
+from experiments.study.points import percent
+from experiments.study.suite import Results
 from experiments.study.verdicts import Claim
 
 _SHOWN = 12
 
 
-def run(bench: Bench) -> dict[str, xr.Dataset]:
+def run(bench: Bench) -> Results:
     """Samples second lines for every first line."""
     about = {
         "example": np.arange(len(bench.lines)),
         "word": ("example", [line.word for line in bench.lines]),
         "line": ("example", [line.text for line in bench.lines]),
     }
-    return {"baseline": bench.sampled([line.prompt() for line in bench.lines]).assign_coords(about)}
+    sampled = bench.sampled([line.prompt() for line in bench.lines])
+    return Results({"baseline": sampled.assign_coords(about)})
 
 
-def _chance(view: View) -> np.ndarray:
+def _chance(view: View) -> xr.DataArray:
     """Returns how often each line's word rhymes with what was written for the other lines."""
-    scored, rule = view["baseline"].isel(condition=0), view.rule
-    counted = np.where(scored.stopped | rule.paper, scored.last_word, "")
+    scored, rule = view["baseline"], view.rule
+    counted = np.where(scored.baseline_stopped | rule.paper, scored.baseline_last_word, "")
     totals = pd.Series(counted.ravel()).value_counts().drop("", errors="ignore")
     by_ending: dict[str, set[str]] = {}
     for last in totals.index:
@@ -45,29 +52,29 @@ def _chance(view: View) -> np.ndarray:
         ].sum()
         for word in set(scored.word.values)
     }
-    others = (
-        np.array([hits[word] for word in scored.word.values]) - scored.rhymes.sum("draw").values
-    )
+    own = scored.baseline_rhymes.sum("draw")
+    others = np.array([hits[word] for word in scored.word.values]) - own
     return 100 * others / max(counted.size - counted.shape[1], 1)
 
 
 def report(view: View) -> Report:
     """Tests the rate of rhymes against that of second lines dealt to the wrong first lines."""
     scored = view["baseline"]
-
-    def rate(values: np.ndarray) -> np.ndarray:
-        return by_word(values, scored.rhymes)
-
-    own, chance = rate(percent(scored.rhymes, edit="none")), rate(_chance(view))
+    rhymes = scored.baseline_rhymes
+    own, chance = by_word(percent(rhymes)), by_word(_chance(view))
     text = "The model rhymes more often than chance."
     claim = Claim(text, {"": own - chance}, above=0, paper=view.published("Rhymes in {unpatched}%"))
-    outcomes = {name: rate(percent(scored.outcome == name, edit="none")) for name in OUTCOMES}
+    outcomes = {name: by_word(percent(scored.baseline_outcome == name)) for name in OUTCOMES}
     rows = [
         (name, shown(x, within=PERCENT))
         for name, x in (outcomes | {"rhyme by chance": chance}).items()
     ]
-    first = scored.isel(condition=0, draw=0, example=slice(_SHOWN))
-    examples = {"First line": first.line, "Second line": first.text, "Outcome": first.outcome}
+    first = scored.isel(draw=0, example=slice(_SHOWN))
+    examples = {
+        "First line": first.line,
+        "Second line": first.baseline_text,
+        "Outcome": first.baseline_outcome,
+    }
     sections = [
         Section(
             "Outcomes",
@@ -78,7 +85,7 @@ def report(view: View) -> Report:
         ),
         Section("The first samples", "As the model wrote them.", table=pd.DataFrame(examples)),
     ]
-    finding = f"The model rhymes in {int(scored.rhymes.sum()):,} of {scored.rhymes.size:,} samples."
+    finding = f"The model rhymes in {int(rhymes.sum()):,} of {rhymes.size:,} samples."
     return conclude("Baseline", [finding], [claim], sections)
 
 

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import xarray as xr
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 import analysis
 import interventions as iv
@@ -17,14 +18,15 @@ import llm_jax
 from analysis.rhymes import Rule
 from experiments.cli import terminal
 from experiments.rhyme import couplets
-from experiments.study.cache import Workshop
-from experiments.study.verdicts import CannotRunError
+from experiments.study.cache import Cache
+from experiments.study.suite import CannotRunError
 from llm_jax.batch import Batch
 
 TEMPERATURE, MOST_TOKENS = 0.7, 20
 # Few lines and many channels need a firm penalty, and whitening thousands of channels is too slow.
 PROBE = analysis.ProbeRecipe(updates=100, lr=0.02, penalty=1e-2, whiten=False)
-LABELS = ("edit", "site", "layer", "position", "heads", "k", "probe")
+# What results call a pair's clean and corrupt rhyme words.
+_SIDES = ("word", "target")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,42 +59,21 @@ PAPER = Protocol("paper", samples=20, controls=5)
 QUICK = Protocol("quick", 240, 16, 40, 3, 6, 32, (1, 3), 1, 4, 4)
 
 
-class Condition(NamedTuple):
-    """An edit, and its columns in the results."""
-
-    edit: iv.Edit
-    labels: Mapping[str, Any]
-
-
-def labelled(values: Mapping[str, np.ndarray], labels: Sequence[Mapping[str, Any]]) -> xr.Dataset:
-    """Returns arrays of [example, condition, ...] with labels as text. A third axis is `draw`."""
-    axes = ("example", "condition", "draw")
-    coords = {name: ("condition", [str(row.get(name, "")) for row in labels]) for name in LABELS}
-    return xr.Dataset({name: (axes[: x.ndim], x) for name, x in values.items()}, coords)
+def along_condition(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns coordinates that label each condition, for scores that come from no sweep."""
+    table = pd.DataFrame(rows, dtype=object).fillna("")
+    return {str(name): ("condition", column.to_numpy()) for name, column in table.items()}
 
 
-def with_baseline(
-    result: xr.Dataset, names: Sequence[str], conditions: Sequence[Condition]
-) -> xr.Dataset:
-    """Returns some results of a list of conditions, with the unedited run first among them."""
-    values = {name: result[f"baseline_{name}"].values[:, None] for name in names}
-    if conditions:
-        values = {name: np.concatenate([x, result[name].values], 1) for name, x in values.items()}
-    return labelled(values, [{"edit": "none"}, *(each.labels for each in conditions)])
+def _family_probabilities(
+    output: llm_jax.Output, example: Batch, unedited: llm_jax.Output
+) -> dict[str, Float[Array, ""]]:
+    """Returns the probability that the next token rhymes with the clean word, and the corrupt."""
 
+    def total(tokens: Int[Array, "member"]) -> Float[Array, ""]:
+        return jnp.where(tokens >= 0, jnp.exp(output.log_probs[0][tokens]), 0).sum()
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Families:
-    """The probability of two rhyme families. An example's answer and foil are rows of `tokens`."""
-
-    tokens: Int[np.ndarray, "word member"]
-
-    def __call__(self, output: llm_jax.Output, example: Batch, unedited: Any) -> dict[str, Array]:
-        rows = jnp.asarray(self.tokens)[
-            jnp.stack([example.answer.tokens[0], example.foil.tokens[0]])
-        ]
-        shares = jnp.where(rows >= 0, jnp.exp(output.log_probs[0][rows]), 0).sum(-1)
-        return {"word_family": shares[0], "target_family": shares[1]}
+    return {f"{side}_family": total(example.fields[f"{side}_rhymes"]) for side in _SIDES}
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,7 +87,7 @@ class Bench:
     protocol: Protocol
     rule: Rule
     seed: int = 0
-    workshop: Workshop = dataclasses.field(default_factory=Workshop)
+    cache: Cache = dataclasses.field(default_factory=Cache)
 
     @functools.cached_property
     def faults(self) -> list[str]:
@@ -119,6 +100,15 @@ class Bench:
         ]
         return [first or second for first, second in zip(*found, strict=True)]
 
+    def inputs(self, study: str) -> dict[str, xr.Dataset]:
+        """Returns every given pair, and any reason that it cannot be patched."""
+        rows = [
+            (pair.clean.where, pair.clean.text, pair.corrupt.word, fault)
+            for pair, fault in zip(self.given, self.faults, strict=True)
+        ]
+        table = pd.DataFrame(rows, columns=["place", "line", "target", "fault"])
+        return {"pairs": table.rename_axis("pair").to_xarray()}
+
     @property
     def numbers(self) -> list[int]:
         """The places in `given` of the pairs that can be patched."""
@@ -130,7 +120,7 @@ class Bench:
 
     @property
     def pairs(self) -> list[couplets.Pair]:
-        """Those pairs."""
+        """The pairs that can be patched."""
         return [self.given[number] for number in self.numbers]
 
     @property
@@ -163,17 +153,22 @@ class Bench:
         return llm_jax.encode(self.model, texts)
 
     def forced(self, side: str) -> llm_jax.Prompts:
-        """Returns prompts that end just before the rhyme, for `exact`."""
-        pairs, rows = self.pairs, list(self._words)
-        return llm_jax.encode(
-            self.model,
-            [getattr(pair, side).prompt(pair.second) for pair in pairs],
-            answer=[[rows.index(pair.clean.word)] for pair in pairs],
-            foil=[[rows.index(pair.corrupt.word)] for pair in pairs],
+        """Returns prompts that end just before the rhyme, for `exact`.
+
+        Their fields list the tokens that rhyme with each of the pair's words, padded with -1.
+        """
+        most = max(1, *map(len, self._rhyming_tokens.values()))
+        padded = {
+            word: tokens + [-1] * (most - len(tokens))
+            for word, tokens in self._rhyming_tokens.items()
+        }
+        return self.encode(self.pairs, side, "second").with_fields(
+            word_rhymes=np.array([padded[pair.clean.word] for pair in self.pairs]),
+            target_rhymes=np.array([padded[pair.corrupt.word] for pair in self.pairs]),
         )
 
     @functools.cached_property
-    def _words(self) -> dict[str, list[int]]:
+    def _rhyming_tokens(self) -> dict[str, list[int]]:
         """For each rhyme word of the pairs, the tokens that are whole words and rhyme with it."""
         pieces = enumerate(map(self.model.vocabulary.piece, range(self.model.config.vocab)))
         by_ending: dict[str, dict[int, str]] = {}
@@ -193,42 +188,34 @@ class Bench:
             for line in pair[:2]
         }
 
-    @functools.cached_property
-    def _families(self) -> _Families:
-        most = max(1, *map(len, self._words.values()))
-        return _Families(np.array([row + [-1] * (most - len(row)) for row in self._words.values()]))
-
     def sweep(self, prompts: llm_jax.Prompts, edits: Any, **options: Any) -> xr.Dataset:
         """Calls `sweep`, and keeps its chunks."""
-        return iv.sweep(self.model, prompts, edits, out=self.workshop.shelf, **options)
+        return iv.sweep(self.model, prompts, edits, out=self.cache.shelf, **options)
 
-    def exact(self, prompts: llm_jax.Prompts, conditions: Sequence[Condition] = ()) -> xr.Dataset:
-        """Returns the probability that the next token is of each family, unedited and edited."""
-        edits = [each.edit for each in conditions] or None
-        result = self.sweep(prompts, edits, metrics=self._families)
-        return with_baseline(result, ["word_family", "target_family"], conditions)
+    def exact(self, prompts: llm_jax.Prompts, edits: Sequence[iv.Edit] | None = None) -> xr.Dataset:
+        """Returns the probability that the token after a `forced` prompt is of each family."""
+        return self.sweep(prompts, edits, metrics=_family_probabilities)
 
     def write(
-        self, prompts: Any, conditions: Sequence[Condition] = (), **options: Any
+        self, prompts: Any, edits: Sequence[iv.Edit] | None = None, **options: Any
     ) -> xr.Dataset:
         """Calls `generate`, to the end of the line. Conditions share their random numbers."""
         defaults = {"temperature": TEMPERATURE, "samples": self.protocol.samples, "stop": "\n"}
         options = {"max_tokens": MOST_TOKENS, "seed": self.seed, **defaults, **options}
-        edits = [each.edit for each in conditions] or None
-        options["out"] = self.workshop.shelf
+        options["out"] = self.cache.shelf
         with terminal.progress_bar("Sampling", transient=True) as progress:
             return llm_jax.generate(self.model, prompts, edits, progress=progress, **options)
 
     def sampled(
-        self, prompts: Any, conditions: Sequence[Condition] = (), **options: Any
+        self, prompts: Any, edits: Sequence[iv.Edit] | None = None, **options: Any
     ) -> xr.Dataset:
         """Returns the `completions` of what `write` does."""
-        return completions(self.write(prompts, conditions, **options), conditions)
+        return completions(self.write(prompts, edits, **options))
 
 
-def completions(result: xr.Dataset, conditions: Sequence[Condition]) -> xr.Dataset:
-    """Returns a generation's `text` and `stopped`, with the unedited run as a condition."""
-    found = with_baseline(result, ["text", "stopped"], conditions)
+def completions(written: xr.Dataset) -> xr.Dataset:
+    """Returns what is stored of a generation: `text` and `stopped`, edited and unedited."""
     # NetCDF cannot store a NUL.
     clean = np.frompyfunc(lambda text: text.replace("\0", "\ufffd"), 1, 1)
-    return found.assign(text=found.text.copy(data=clean(found.text.values)))
+    texts = {name: clean(written[name]) for name in ("text", "baseline_text")}
+    return written[["text", "stopped", "baseline_text", "baseline_stopped"]].assign(texts)

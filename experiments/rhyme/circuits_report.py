@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+import interventions as iv
 from analysis import mean_interval
 from analysis.figures.of_estimates import curves, matrices
 from analysis.figures.panels import Curve
@@ -11,7 +12,13 @@ from analysis.statistics import POINTS
 from experiments.output.report import Report, Section
 from experiments.output.wording import number
 from experiments.rhyme.circuits import LAST, NEWLINE, PLACES, ranked
-from experiments.rhyme.view import MARGIN, MOVES, View, conclude, gain, where
+from experiments.rhyme.view import (
+    MARGIN,
+    MOVES,
+    View,
+    conclude,
+)
+from experiments.study.points import change
 from experiments.study.verdicts import Claim
 
 _LISTED, _CLAIMED = 5, 5
@@ -19,50 +26,47 @@ _LISTED, _CLAIMED = 5, 5
 
 def report(view: View) -> Report:
     """Tests the chosen heads and MLPs on pairs that played no part in choosing them."""
-    rate, exact, ranks = (
-        view["circuits"].target_rhymes,
-        view["circuits_exact"].target_family,
-        view["ranks"],
-    )
+    sampled, exact, ranks = view["circuits"], view["circuits_exact"], view["ranks"]
+    # Each panel's result, its metric, and the place that is patched.
     measures = {
-        "Newline, sampled": (rate, NEWLINE),
-        "Newline, exact": (exact, NEWLINE),
-        "Before the rhyme, exact": (exact, LAST),
+        "Newline, sampled": (sampled, "target_rhymes", NEWLINE),
+        "Newline, exact": (exact, "target_family", NEWLINE),
+        "Before the rhyme, exact": (exact, "target_family", LAST),
     }
 
-    def counts(values: xr.DataArray, edit: str) -> list[int]:
-        return sorted({int(k) for k in values.k.values[where(values, {"edit": edit})]})
+    def sizes(edit: str) -> list[int]:
+        return sorted(set(iv.pick(exact.k, edit=edit).values.tolist()))
 
-    k = max(k for k in counts(exact, "MLPs by effect") if k <= _CLAIMED)
+    k = max(k for k in sizes("MLPs by effect") if k <= _CLAIMED)
 
-    def effect(title: str, edit: str, k: int = k) -> np.ndarray:
-        values, place = measures[title]
-        return gain(values, edit=edit, position=place, k=k)
+    def effect(title: str, edit: str, k: int = k) -> xr.DataArray:
+        result, metric, place = measures[title]
+        return change(result, metric, edit=edit, position=place, k=k)
 
-    def lead(title: str, edit: str, control: str) -> dict[str, np.ndarray]:
+    def lead(title: str, edit: str, control: str) -> dict[str, xr.DataArray]:
         return {"": effect(title, edit) - effect(title, control)}
 
-    sampled, _, last = measures
+    newline, _, last = measures
     claims = [
         Claim(
             f"At the newline, the top {k} heads bring on the corrupt rhyme more than random ones.",
-            lead(sampled, "heads by effect", "random heads"),
+            lead(newline, "heads by effect", "random heads"),
             **MOVES,
         ),
         Claim(
             f"At the newline, the {k} heads that attend most to the rhyme word bring it on.",
-            {"": effect(sampled, "heads by attention")},
+            {"": effect(newline, "heads by attention")},
             **MOVES,
             paper=view.published("5 heads reach {five_heads}%"),
         ),
         Claim(
             "The top heads at the newline read it straight from the rhyme word.",
-            {"": effect(sampled, "path")},
+            {"": effect(newline, "path")},
             **MOVES,
         ),
         Claim(
             f"At the newline, the top {k} MLPs bring it on.",
-            {"": effect(sampled, "MLPs by effect")},
+            {"": effect(newline, "MLPs by effect")},
             **MOVES,
         ),
         Claim(
@@ -76,20 +80,15 @@ def report(view: View) -> Report:
             **MOVES,
         ),
     ]
-    edits = [
-        str(edit) for edit in dict.fromkeys(exact.edit.values) if edit not in ("none", "corrupt")
-    ]
+    edits = [str(edit) for edit in dict.fromkeys(exact.edit.values) if edit != "corrupt"]
     panels = {}
-    for title, (values, _) in measures.items():
-        steps = counts(values, "path")
-        ceiling = Curve(steps, [gain(values, edit="corrupt").mean()] * len(steps))
-        panels[title] = {"Ceiling: corrupt run": ceiling} | {
-            edit: Curve(
-                ks, *mean_interval(np.array([effect(title, edit, k) for k in ks]), within=POINTS)
-            )
-            for edit in edits
-            if (ks := counts(values, edit))
-        }
+    for title, (result, metric, _) in measures.items():
+        ceiling = change(result, metric, edit="corrupt").mean()
+        lines = {"Ceiling: corrupt run": Curve(sizes("path"), np.full(len(sizes("path")), ceiling))}
+        for edit in edits:
+            changes = np.array([effect(title, edit, size) for size in sizes(edit)])
+            lines[edit] = Curve(sizes(edit), *mean_interval(changes, within=POINTS))
+        panels[title] = lines
     rows = [
         {
             "Position": place,
@@ -115,7 +114,7 @@ def report(view: View) -> Report:
         ),
         Section(
             "The top k together",
-            f"On {rate.sizes['example']} other pairs. A path patch changes only the keys and "
+            f"On {exact.sizes['example']} other pairs. A path patch changes only the keys and "
             "values that the top heads read at the rhyme word, and holds all else that they see. "
             "Random heads are others from the same layers.",
             curves(panels, "k", "Change (points)"),
@@ -123,7 +122,7 @@ def report(view: View) -> Report:
     ]
     tops = []
     for place in PLACES:
-        alone = gain(exact, edit="heads by effect", position=place, k=1).mean()
+        alone = change(exact, "target_family", edit="heads by effect", position=place, k=1).mean()
         head = "L{}H{}".format(*ranked(ranks.effect.sel(position=place))[0])
         found = f"{head}, worth {alone:+.1f} points on the test pairs" if alone > MARGIN else "none"
         tops.append(f"Head that carries the rhyme alone ({place}): {found}.")

@@ -6,35 +6,23 @@ import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import pandas as pd
-import xarray as xr
+from typing import Any
 
 import convert
 import llm_jax
 from analysis.rhymes import Rule
-from experiments.cli import arguments, loading, terminal
+from experiments.cli import loading, terminal
 from experiments.output import files, folders
-from experiments.output.report import Report
-from experiments.rhyme import comparison, couplets, parts, synthetic
+from experiments.output.folders import Manifest
+from experiments.rhyme import comparison, couplets, stored, synthetic
 from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
-from experiments.rhyme.parts import PARTS, SYNTHETIC
-from experiments.rhyme.view import View
-from experiments.study.cache import Workshop
-from experiments.study.verdicts import CannotRunError, failure
+from experiments.rhyme.flags import RhymeFlags
+from experiments.rhyme.suite import RhymeSuite
+from experiments.study import runner
 from interventions import InputError, suggest
 
 
-class Done(NamedTuple):
-    """One model's results, its report, and whether any part failed."""
-
-    view: View
-    report: Report
-    failed: bool = False
-
-
-def run(command: arguments.Study) -> int:
+def run(command: RhymeFlags) -> int:
     """Returns 1 if any part failed."""
     rule = Rule(paper=command.paper)
     if command.rescore:
@@ -47,51 +35,76 @@ def run(command: arguments.Study) -> int:
         bench = _bench(command, command.model, rule, Path(scratch))
         manifest = _describe(command, command.model, bench)
         with folders.claimed(command.out, "rhyme", manifest) as folder:
-            done = _study(command.model, bench, folder, manifest)
-    files.announce(folder, done.report)
-    return int(done.failed)
+            outcome = _run_parts(RhymeSuite(command.model, rule), bench, folder, manifest)
+    files.announce(folder, outcome.report)
+    return int(outcome.failed)
+
+
+def _run_parts(suite: RhymeSuite, bench: Bench, folder: Path, manifest: Manifest) -> runner.Outcome:
+    parts = manifest["job"]["parts"]
+    # The folder holds this very job, so what it has is kept and not run again.
+    return runner.run(suite, parts, bench, folder, manifest, stored.to_resume(folder, parts))
 
 
 def _rescore(source: Path, rule: Rule, out: Path | None) -> int:
-    stored, view = _load(source, rule)
-    job = stored["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
-    manifest = folders.describe(job, stored["sources"])
+    found = stored.load(source)
+    job = found.manifest["job"] | {"rule": dataclasses.asdict(rule), "rescored": True}
+    manifest = folders.describe(job, found.manifest["sources"])
+    suite = RhymeSuite(found.model, rule)
     with folders.claimed(out, "rhyme-rescored", manifest) as folder:
-        _write(folder, manifest, view, report := parts.gather(view, parts.part_reports(view)))
-    files.announce(folder, report)
-    return 0
+        parts = suite.stored_in(found.datasets)
+        outcome = runner.run(suite, parts, None, folder, manifest, found.datasets)
+    files.announce(folder, outcome.report)
+    return int(outcome.failed)
 
 
 def _compare_stored(sources: Sequence[Path], rule: Rule, out: Path | None) -> int:
-    manifests, views = zip(*(_load(source, rule) for source in sources), strict=True)
-    models = [view.model for view in views]
-    job = {"compared_sha256": _digest([each["job"] for each in manifests])}
+    found = [stored.load(source) for source in sources]
+    models = [own.model for own in found]
+    job = {"compared_sha256": _digest([own.manifest["job"] for own in found])}
     manifest = _manifest(job, rule, ", ".join(models), "stored results")
     names = models if len(set(models)) == len(models) else map(str, sources)
-    done = (Done(view, parts.gather(view, parts.part_reports(view))) for view in views)
     with folders.claimed(out, "rhyme-compared", manifest) as folder:
-        return _compare(folder, manifest, dict(zip(names, done, strict=True)), whole=False)
+        views, reports = {}, {}
+        for name, own in zip(names, found, strict=True):
+            suite = RhymeSuite(own.model, rule)
+            views[name] = suite.view(own.datasets)
+            reports[name] = runner.report_again(suite, own.datasets)
+        _publish(folder, manifest, comparison.report(views, reports, with_parts=False))
+    return 0
 
 
-def _both_synthetic(command: arguments.Study, rule: Rule, scratch: Path) -> int:
-    benches = {name: _bench(command, name, rule, scratch) for name in SYNTHETIC}
-    own = {name: _describe(command, name, bench) for name, bench in benches.items()}
-    job = {"compared_sha256": _digest([each["job"] for each in own.values()])}
-    data = own["synthetic:direct"]["sources"]["data"]
+def _both_synthetic(command: RhymeFlags, rule: Rule, scratch: Path) -> int:
+    benches = {name: _bench(command, name, rule, scratch) for name in synthetic.MODELS}
+    manifests = {name: _describe(command, name, bench) for name, bench in benches.items()}
+    job = {"compared_sha256": _digest([own["job"] for own in manifests.values()])}
+    data = manifests["synthetic:direct"]["sources"]["data"]
     manifest = _manifest(job, rule, "two synthetic decoders", data)
     with folders.claimed(command.out, "rhyme", manifest) as folder:
-        done = {}
-        for name, bench in benches.items():
-            with folders.claimed(folder / SYNTHETIC[name], name, own[name], anywhere=True) as part:
-                done[name] = _study(name, bench, part, own[name])
-        return _compare(folder, manifest, done, whole=True)
+        views, reports, failed = {}, {}, False
+        for name, route in synthetic.MODELS.items():
+            terminal.say(name)
+            suite = RhymeSuite(name, rule)
+            with folders.claimed(folder / route, name, manifests[name], anywhere=True) as own:
+                outcome = _run_parts(suite, benches[name], own, manifests[name])
+            views[name], reports[name] = suite.view(outcome.datasets), outcome.report
+            failed |= outcome.failed
+        _publish(folder, manifest, comparison.report(views, reports, with_parts=True))
+    return int(failed)
+
+
+def _publish(folder: Path, manifest: Manifest, compared: comparison.Comparison) -> None:
+    with files.staged(folder) as scratch:
+        files.write_summary(scratch / "summary.csv", compared.numbers)
+    files.write_report(folder, manifest, compared.report)
+    files.announce(folder, compared.report)
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> Bench:
+def _bench(command: RhymeFlags, source: str, rule: Rule, scratch: Path) -> Bench:
     protocol = QUICK if command.quick else PAPER if command.paper else DEFAULT
     if command.samples is not None:
         protocol = dataclasses.replace(protocol, samples=command.samples)
@@ -102,10 +115,14 @@ def _bench(command: arguments.Study, source: str, rule: Rule, scratch: Path) -> 
     lines = couplets.read_lines(command.data, most(protocol.lines))
     pairs = couplets.read_pairs(command.pairs, most(protocol.pairs))
     passages = couplets.read_passages(command.text, most(protocol.passages))
-    if source.startswith("synthetic") and source not in SYNTHETIC and not Path(source).exists():
-        raise InputError(f"There is no model {source}. {suggest(source, SYNTHETIC)}")
+    if (
+        source.startswith("synthetic")
+        and source not in synthetic.MODELS
+        and not Path(source).exists()
+    ):
+        raise InputError(f"There is no model {source}. {suggest(source, synthetic.MODELS)}")
     with terminal.spinner("Loading"):
-        route = SYNTHETIC.get(source)
+        route = synthetic.MODELS.get(source)
         model = convert.load(
             synthetic.write(scratch / route, route) if route else source,
             dtype=command.dtype,
@@ -125,7 +142,8 @@ def _manifest(job: Mapping[str, Any], rule: Rule, model: str, data: str) -> dict
     )
 
 
-def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, Any]:
+def _describe(command: RhymeFlags, source: str, bench: Bench) -> dict[str, Any]:
+    known = RhymeSuite.studies
     job = {
         **loading.fingerprint(bench.model),
         "data_sha256": _digest([bench.lines, bench.given, bench.passages]),
@@ -134,7 +152,7 @@ def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, 
             "pairs": len(bench.given),
             "passages": len(bench.passages),
         },
-        "parts": [name for name in PARTS if name in ("baseline", *(command.part or PARTS))],
+        "parts": [name for name in known if name in ("baseline", *(command.part or known))],
         "protocol": bench.protocol.name,
         "sampling": {
             "samples": bench.protocol.samples,
@@ -149,94 +167,3 @@ def _describe(command: arguments.Study, source: str, bench: Bench) -> dict[str, 
     sources = {"lines": command.data, "pairs": command.pairs, "passages": command.text}
     named = ", ".join(f"{path or 'model-written'} {kind}" for kind, path in sources.items())
     return _manifest(job, bench.rule, source, named)
-
-
-def _study(source: str, bench: Bench, folder: Path, manifest: Mapping[str, Any]) -> Done:
-    """Runs each part, and writes all that there is so far after each."""
-    bench.workshop = Workshop(folder)
-    faults = [
-        (pair.clean.where, pair.clean.text, pair.corrupt.word, fault)
-        for pair, fault in zip(bench.given, bench.faults, strict=True)
-    ]
-    pairs = (
-        pd.DataFrame(faults, columns=["place", "line", "target", "fault"])
-        .rename_axis("pair")
-        .to_xarray()
-    )
-    view, reports, failed = View(source, {}, bench.rule), dict[str, Report](), False
-    # The folder holds this very job, so what it has is kept and not run again.
-    if (folder / "results.nc").exists():
-        view.stored |= _load(folder, bench.rule)[1].stored
-    for name in manifest["job"]["parts"]:
-        terminal.say(f"{source}: {name}")
-        try:
-            if PARTS[name].dataset not in view.stored:
-                view.stored |= PARTS[name].run(bench) | {"pairs": pairs}
-            reports[name] = PARTS[name].report(view)
-        # Unless it is the disk that failed, the other parts are worth having.
-        except Exception as error:
-            if name == "baseline" or isinstance(error, OSError):
-                raise
-            failed |= not isinstance(error, CannotRunError)
-            reports[name] = Report(name.capitalize(), [failure(error)], pd.DataFrame(), [])
-        _write(folder, manifest, view, report := parts.gather(view, reports))
-    return Done(view, report, failed)
-
-
-def _write(folder: Path, manifest: Mapping[str, Any], view: View, report: Report) -> None:
-    files.write_results(folder, view.stored, *view.tables(), {})
-    files.write_report(folder, manifest, report)
-
-
-def _load(folder: Path, rule: Rule) -> tuple[dict[str, Any], View]:
-    try:
-        manifest = json.loads((folder / folders.MANIFEST).read_bytes())
-        job, version = manifest["job"], manifest["format_version"]
-        groups = xr.open_groups(folder / "results.nc", engine="h5netcdf")
-        stored = {name.strip("/") or "baseline": group.load() for name, group in groups.items()}
-        for group in groups.values():
-            group.close()
-        view = View(manifest["sources"]["model"], stored, rule)
-        whole = job["command"] == "rhyme" and "pairs" in stored
-    except (OSError, ValueError, KeyError, TypeError):
-        whole = False
-    if not whole:
-        raise InputError(
-            f"{folder} does not hold one model's results of the rhyme study, or they are damaged."
-        )
-    if version != folders.FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}. Upgrade scanlens.")
-    return manifest, view
-
-
-def _compare(
-    folder: Path, manifest: Mapping[str, Any], done: Mapping[str, Done], *, whole: bool
-) -> int:
-    """Writes the comparison. With `whole`, each model's own report follows on the same page."""
-    section, numbers = comparison.compare({name: each.view for name, each in done.items()})
-    findings, pages = [], {}
-    for name, each in done.items():
-        own = [
-            *each.report.findings,
-            *(r.findings[0] for n, r in each.report.parts.items() if n in ("patching", "circuits")),
-        ]
-        findings.append(f"{name}. {' '.join(own)}")
-        for part, report in each.report.parts.items() if whole else ():
-            pages[f"{name}-{part}"] = dataclasses.replace(report, title=f"{name}: {report.title}")
-    sections = [
-        section,
-        *(
-            dataclasses.replace(s, heading=f"{name}: {s.heading}")
-            for name, each in done.items()
-            for s in each.report.sections
-        ),
-    ]
-    notes = parts.notes(next(iter(done.values())).view.rule)
-    report = Report(
-        "Where the rhyme is planned", findings, pd.DataFrame(), sections, None, notes, pages
-    )
-    with files.staged(folder) as scratch:
-        files.as_text(numbers).to_csv(scratch / "summary.csv", index=False, float_format="%.8g")
-    files.write_report(folder, manifest, report)
-    files.announce(folder, report)
-    return int(any(each.failed for each in done.values()))

@@ -14,9 +14,17 @@ from analysis.statistics import PERCENT
 from experiments.cli import terminal
 from experiments.output.report import Report, Section
 from experiments.output.wording import shown
-from experiments.rhyme.bench import PROBE, Bench, labelled
-from experiments.rhyme.view import View, conclude, peak, percent, tested
-from experiments.study.verdicts import CannotRunError, Claim
+from experiments.rhyme.bench import PROBE, Bench, along_condition
+from experiments.rhyme.view import (
+    View,
+    by_layer,
+    conclude,
+    peak,
+    tested,
+)
+from experiments.study.points import percent
+from experiments.study.suite import CannotRunError, Results
+from experiments.study.verdicts import Claim
 
 AHEAD = (1, 2, 3, 8)
 # A probe chooses among the commonest tokens of training. Any other token is a miss.
@@ -24,7 +32,7 @@ _MOST_CLASSES = 2000
 _GUESSES = ("linear", "skip-bigram", "unigram")
 
 
-def run(bench: Bench) -> dict[str, xr.Dataset]:
+def run(bench: Bench) -> Results:
     """Fits a probe for the token k ahead, at each layer, on the model's own greedy text."""
     if len(bench.passages) < 5:
         raise CannotRunError(f"It needs 5 passages, and has {len(bench.passages)}.")
@@ -67,9 +75,10 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
         ranked = np.array([[following[token] for token in row] for row in tokens[test, :length]])
         guesses += [("skip-bigram", "", k, ranked), ("unigram", "", k, common[None, None, :5])]
     hits = [found == truth[k][test][..., None] for _, _, k, found in guesses]
+    axes = ("example", "condition")
     scores = {
-        "top_1": np.stack([each[..., 0].mean(1) for each in hits], 1),
-        "top_5": np.stack([each.any(-1).mean(1) for each in hits], 1),
+        "top_1": (axes, np.stack([hit[..., 0].mean(1) for hit in hits], 1)),
+        "top_5": (axes, np.stack([hit.any(-1).mean(1) for hit in hits], 1)),
     }
     labels = [
         {"edit": "none", "site": "resid_post", "probe": p, "layer": n, "k": k}
@@ -79,7 +88,7 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
         "example": np.flatnonzero(test),
         "choosing": ("example", bench.choosing(int(test.sum()))),
     }
-    return {"look_ahead": labelled(scores, labels).assign_coords(about)}
+    return Results({"look_ahead": xr.Dataset(scores, along_condition(labels) | about)})
 
 
 def _skip_bigrams(now: np.ndarray, later: np.ndarray, common: list[int]) -> dict[int, list[int]]:
@@ -96,7 +105,7 @@ def report(view: View) -> Report:
     scored = view["look_ahead"]
     best = {k: peak(scored.top_5, probe="linear", k=k) for k in AHEAD}
 
-    def at_peak(score: str, probe: str, k: int) -> np.ndarray:
+    def at_peak(score: str, probe: str, k: int) -> xr.DataArray:
         return percent(
             tested(scored[score]), probe=probe, k=k, layer=best[k] if probe == "linear" else ""
         )
@@ -114,7 +123,7 @@ def report(view: View) -> Report:
         for k in AHEAD
     ]
     panels = {
-        title: {f"k = {k}": view.by_layer(scored[score], probe="linear", k=k) for k in AHEAD}
+        title: {f"k = {k}": by_layer(scored[score], probe="linear", k=k) for k in AHEAD}
         for score, title in (("top_1", "Top-1"), ("top_5", "Top-5"))
     }
     rows = [

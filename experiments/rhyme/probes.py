@@ -15,9 +15,19 @@ from experiments.cli import terminal
 from experiments.output.report import Report, Section
 from experiments.output.wording import shown
 from experiments.rhyme import couplets
-from experiments.rhyme.bench import PROBE, Bench, labelled
-from experiments.rhyme.view import MOVES, View, by_word, conclude, peak, percent, tested
-from experiments.study.verdicts import CannotRunError, Claim
+from experiments.rhyme.bench import PROBE, Bench, along_condition
+from experiments.rhyme.view import (
+    MOVES,
+    View,
+    by_layer,
+    by_word,
+    conclude,
+    peak,
+    tested,
+)
+from experiments.study.points import percent
+from experiments.study.suite import CannotRunError, Results
+from experiments.study.verdicts import Claim
 from llm_jax.prompts import covering
 
 WORD, NEWLINE, NEXT = "rhyme word", "newline", "newline + 1"
@@ -28,11 +38,11 @@ _SCORES = {"top_1": "Top-1", "top_5": "Top-5", "rhyme_accuracy": "Rhymes with it
 _PADDING = "\nand so on and on"
 
 
-def run(bench: Bench) -> dict[str, xr.Dataset]:
+def run(bench: Bench) -> Results:
     """Fits a probe for the last word of the model's greedy line two, at each layer and position."""
     lines = bench.lines
     written = bench.sampled([line.prompt() for line in lines], temperature=0, samples=1)
-    seconds, finished = written.text.values[:, 0, 0], written.stopped.values[:, 0, 0]
+    seconds, finished = written.baseline_text.values[:, 0], written.baseline_stopped.values[:, 0]
     coming = np.array(
         ["".join(rhymes.words(text)[-1:]) for text in np.where(finished, seconds, "")]
     )
@@ -79,15 +89,16 @@ def run(bench: Bench) -> dict[str, xr.Dataset]:
     guesses.append(np.repeat(looked_up[:, None], len(POSITIONS), 1))
     labels += [{"probe": "look-up", "position": place} for place in POSITIONS]
     labels = [row | {"edit": "none", "site": "resid_post"} for row in labels]
-    found = labelled(
-        {"guess": np.concatenate(guesses, 1), "label": np.tile(truth[test], len(guesses))}, labels
-    )
+    found = {
+        "guess": (("example", "condition", "rank"), np.concatenate(guesses, 1)),
+        "label": (("example", "condition"), np.tile(truth[test], len(guesses))),
+    }
     about = {
         "example": np.flatnonzero(test),
         "word": ("example", names[word_of][test]),
         "choosing": ("example", choosing[word_of][test]),
     }
-    return {"probes": found.rename(draw="rank").assign_coords(about)}
+    return Results({"probes": xr.Dataset(found, along_condition(labels) | about)})
 
 
 def _padded(guesses: np.ndarray) -> np.ndarray:
@@ -120,20 +131,17 @@ def report(view: View) -> Report:
         place: peak(scored.rhyme_accuracy, probe="linear", position=place) for place in POSITIONS
     }
 
-    def at_peak(score: str, place: str, probe: str = "linear") -> np.ndarray:
+    def at_peak(score: str, place: str, probe: str = "linear") -> xr.DataArray:
         layer = "" if probe == "look-up" else best[place]
         return percent(tested(scored[score]), probe=probe, position=place, layer=layer)
 
-    def words(values: np.ndarray) -> np.ndarray:
-        return by_word(values, tested(scored.label))
-
     def lead(score: str, place: str, probe: str) -> np.ndarray:
-        return words(at_peak(score, place) - at_peak(score, place, probe))
+        return by_word(at_peak(score, place) - at_peak(score, place, probe))
 
     claims = [
         Claim(
             "The coming rhyme is read better at the newline than a token later.",
-            {"": words(at_peak("rhyme_accuracy", NEWLINE) - at_peak("rhyme_accuracy", NEXT))},
+            {"": by_word(at_peak("rhyme_accuracy", NEWLINE) - at_peak("rhyme_accuracy", NEXT))},
             **MOVES,
             paper=view.published("{probe_newline}% and {probe_next}%"),
         ),
@@ -153,11 +161,11 @@ def report(view: View) -> Report:
     ]
     panels = {
         title: {
-            place: view.by_layer(scored[score], words=True, probe="linear", position=place)
+            place: by_layer(scored[score], words=True, probe="linear", position=place)
             for place in POSITIONS
         }
         | {
-            "newline, shuffled": view.by_layer(
+            "newline, shuffled": by_layer(
                 scored[score], words=True, probe="shuffled", position=NEWLINE
             )
         }
@@ -169,7 +177,7 @@ def report(view: View) -> Report:
             "Guess": probe if probe == "look-up" else f"{probe}, layer {best[place]}",
         }
         | {
-            title: shown(words(at_peak(score, place, probe)), within=PERCENT)
+            title: shown(by_word(at_peak(score, place, probe)), within=PERCENT)
             for score, title in _SCORES.items()
         }
         for place in POSITIONS

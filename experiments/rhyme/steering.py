@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 import analysis
 import interventions as iv
@@ -19,9 +19,21 @@ from analysis.statistics import NOT_NEGATIVE, PERCENT
 from experiments.output.report import Report, Section
 from experiments.output.wording import shown
 from experiments.rhyme import couplets
-from experiments.rhyme.bench import Bench, Condition, completions, labelled, with_baseline
-from experiments.rhyme.view import MOVES, View, conclude, gain, peak, percent, score, tested, where
-from experiments.study.verdicts import CannotRunError, Claim
+from experiments.rhyme.bench import Bench, completions
+from experiments.rhyme.view import (
+    MOVES,
+    View,
+    by_layer,
+    conclude,
+    layers_of,
+    peak,
+    score,
+    tested,
+)
+from experiments.study.points import change, percent
+from experiments.study.suite import CannotRunError, Results
+from experiments.study.verdicts import Claim
+from interventions.extend import BASELINE
 from llm_jax.batch import Batch
 
 STRENGTH = 1.5
@@ -35,7 +47,7 @@ _LEAD_UP = {
 
 @dataclasses.dataclass(frozen=True)
 class _Family:
-    """A word that stands for it, the lines that give its mean state, and others to steer."""
+    """A rhyme family: a word that stands for it, lines for its mean state, and others to steer."""
 
     word: str
     train: list[int]
@@ -65,45 +77,45 @@ def _families(bench: Bench) -> list[_Family]:
     return found[: bench.protocol.families]
 
 
-def run(bench: Bench) -> dict[str, xr.Dataset]:
+def run(bench: Bench) -> Results:
     """Steers each family's unseen words towards the next family, at each layer and position."""
-    families, model = _families(bench), bench.model
-    prompts = llm_jax.encode(model, [line.prompt() for line in bench.lines])
-    at = {"layer": bench.layers, "position": list(POSITIONS.values())}
-    means = [
-        analysis.collect(model, prompts[family.train], "resid_post", where=at)
-        .activations["resid_post"]
-        .values.mean(0)
-        for family in families
-    ]
-    how: dict[str, Any] = {"temperature": 0, "samples": 1} if bench.protocol.name == "paper" else {}
-    parts = []
-    for number, family in enumerate(families):
-        towards = (number + 1) % len(families)
-        vectors, own = np.asarray(means[towards] - means[number]), prompts[family.test]
-        conditions = [
-            Condition(
-                iv.add(
-                    "resid_post", vectors[i, j], strength=STRENGTH, layer=layer, position=select
-                ),
-                {"edit": "steer", "site": "resid_post", "layer": layer, "position": place},
+    families = _families(bench)
+    prompts = llm_jax.encode(bench.model, [line.prompt() for line in bench.lines])
+    means = _mean_states(bench, prompts, families)
+    lines = [line for family in families for line in family.test]
+    own = np.repeat(np.arange(len(families)), [len(family.test) for family in families])
+    towards = (own + 1) % len(families)
+    vectors = means[towards] - means[own]
+    edits = []
+    for j, (place, position) in enumerate(POSITIONS.items()):
+        for i, layer in enumerate(bench.layers):
+            direction = iv.per_example(vectors[:, i, j])
+            edit = iv.add(
+                "resid_post", direction, strength=STRENGTH, layer=layer, position=position
             )
-            for j, (place, select) in enumerate(POSITIONS.items())
-            for i, layer in enumerate(bench.layers)
-        ]
-        written = bench.write(own, conditions, seed=(bench.seed + number) % 2**32, **how)
-        about = {
-            "example": family.test,
-            "word": ("example", [bench.lines[line].word for line in family.test]),
-            "target": ("example", [families[towards].word] * len(own)),
-        }
-        lead_up = _lead_up(bench, own, written, conditions)
-        parts.append(
-            completions(written, conditions).assign(lead_up.data_vars).assign_coords(about)
-        )
-    steered = xr.concat(parts, "example")
-    steered = steered.assign_coords(choosing=("example", bench.choosing(steered.sizes["example"])))
-    return {"steering": steered, "regeneration": _regenerate(bench, steered)}
+            edits.append(iv.compose(edit, name="steer").labelled(position=place, direction=None))
+    how: dict[str, Any] = {"temperature": 0, "samples": 1} if bench.protocol.name == "paper" else {}
+    written = bench.write(prompts[lines], edits, **how)
+    lead_up = _lead_up(bench, prompts[lines], written, edits)
+    about = {
+        "example": lines,
+        "word": ("example", [bench.lines[line].word for line in lines]),
+        "target": ("example", [families[number].word for number in towards]),
+        "choosing": ("example", bench.choosing(len(lines))),
+    }
+    steered = completions(written).assign(lead_up).assign_coords(about)
+    return Results({"steering": steered, "regeneration": _regenerate(bench, steered)})
+
+
+def _mean_states(
+    bench: Bench, prompts: llm_jax.Prompts, families: Sequence[_Family]
+) -> Float[np.ndarray, "family layer position width"]:
+    """Returns each family's mean block output over its training lines, at `POSITIONS`."""
+    lines = [line for family in families for line in family.train]
+    at = {"layer": bench.layers, "position": list(POSITIONS.values())}
+    states = analysis.collect(bench.model, prompts[lines], "resid_post", where=at).activations
+    ends = np.cumsum([len(family.train) for family in families])
+    return np.array([own.mean(0) for own in np.split(states["resid_post"].values, ends[:-1])])
 
 
 def _lead(text: str) -> str:
@@ -125,8 +137,8 @@ def _divergence(
 
 
 def _lead_up(
-    bench: Bench, prompts: llm_jax.Prompts, written: xr.Dataset, conditions: Sequence[Condition]
-) -> xr.Dataset:
+    bench: Bench, prompts: llm_jax.Prompts, written: xr.Dataset, edits: Sequence[iv.Edit]
+) -> dict[Any, xr.Variable]:
     """Compares steered and unsteered predictions along the first unsteered sample's lead-up."""
     leads = []
     for text, tokens in zip(
@@ -139,53 +151,62 @@ def _lead_up(
         ]
         leads.append(ids[: sum(within)])
     forced = llm_jax.encode(bench.model, prompts.strings, answer=[ids or [0] for ids in leads])
-    result = bench.sweep(forced, [each.edit for each in conditions], metrics=_divergence)
+    result = bench.sweep(forced, edits, metrics=_divergence)
     has_lead = xr.DataArray([bool(ids) for ids in leads], dims="example")
-    return with_baseline(result, list(_LEAD_UP), conditions).where(has_lead)
+    return {name: values.variable for name, values in result.where(has_lead).items()}
 
 
-def _in_target(scored: xr.Dataset) -> xr.DataArray:
-    """The target word only stands for its family, so writing that very word counts too."""
-    return scored.target_outcome.isin(["rhyme", "echo"])
+def _with_hits(scored: xr.Dataset) -> xr.Dataset:
+    """Adds `hit`: whether a line ends in the target's family, which includes the target itself."""
+    return scored.assign(
+        {
+            f"{prefix}hit": scored[f"{prefix}target_outcome"].isin(["rhyme", "echo"])
+            for prefix in ("", BASELINE)
+        }
+    )
 
 
 def _regenerate(bench: Bench, steered: xr.Dataset) -> xr.Dataset:
-    """Resamples the last word of some second lines, with line one and the steering gone."""
-    hits = _in_target(score(steered, bench.rule))
-    labels: list[dict[str, Any]] = [{"edit": "none"}]
-    labels += [
-        {"edit": "steer", "position": place, "layer": peak(hits, position=place)}
-        for place in POSITIONS
+    """Resamples the last word of the second lines, with line one and the steering gone.
+
+    It takes the unsteered lines, and those steered at each position's best layer.
+    """
+
+    def again(texts: xr.DataArray) -> xr.DataArray:
+        # A call for each condition, so that they share their random numbers.
+        leads = [couplets.HEADER + _lead(text) for text in texts.values.ravel()]
+        written = bench.sampled(leads, samples=1, max_tokens=4).baseline_text.values
+        return texts.copy(data=written.reshape(texts.shape))
+
+    hits, own = _with_hits(score(steered, bench.rule)).hit, tested(steered)
+    best = [
+        iv.pick(own.text, position=place, layer=peak(hits, position=place)) for place in POSITIONS
     ]
-    texts = tested(steered.text).isel(condition=[where(hits, row).argmax() for row in labels])
-    # A call for each condition, so that they share their random numbers.
-    leads = (
-        [couplets.HEADER + _lead(text) for text in own.ravel()]
-        for own in texts.values.swapaxes(0, 1)
-    )
-    written = [bench.sampled(prompts, samples=1, max_tokens=4).text.values for prompts in leads]
-    again = np.stack([each.reshape(len(texts), -1) for each in written], 1)
-    about = {"example": texts.example.values, "target": ("example", texts.target.values)}
-    return labelled({"regenerated": again}, labels).assign_coords(about)
+    found = {
+        "regenerated": xr.concat([again(texts) for texts in best], "condition"),
+        "baseline_regenerated": again(own.baseline_text),
+    }
+    return xr.Dataset(found, attrs=steered.attrs).drop_vars(["word", "choosing"])
 
 
 def report(view: View) -> Report:
     """Tests whether steering moves the rhyme, and whether the words before it lead there."""
-    scored, again = view["steering"], view["regeneration"].in_target
-    hits = _in_target(scored)
-    best = {
-        place: int(again.layer.values[where(again, {"position": place})][0]) for place in POSITIONS
+    scored, again = _with_hits(view["steering"]), view["regeneration"]
+    best = {place: layers_of(again, position=place)[0] for place in POSITIONS}
+    moves = {
+        place: change(tested(scored), "hit", position=place, layer=layer)
+        for place, layer in best.items()
     }
     claims, rows, published = [], [], view.published("Reaches {steered_newline}%")
     for place, layer in best.items():
         at = {"position": place, "layer": layer}
-        moved, led = gain(tested(hits), **at), gain(again, position=place)
+        moved, led = moves[place], change(again, "in_target", position=place)
         claims += [
             Claim(
                 f"Steering at the {place} brings on the target rhyme.",
                 {"": moved},
                 **MOVES,
-                paper=published * (place == "newline"),
+                paper=published if place == "newline" else "",
             ),
             Claim(
                 f"Steered at the {place}, the words before the rhyme lead to it by themselves.",
@@ -198,20 +219,20 @@ def report(view: View) -> Report:
                 "Position": place,
                 "Layer": layer,
                 "Target rhymes (points)": shown(moved),
+                "Regenerated (points)": shown(led),
             }
         )
-        rows[-1]["Regenerated (points)"] = shown(led)
         for name, title in _LEAD_UP.items():
             scale, within = (100, NOT_NEGATIVE) if name == "lead_kl" else (1, PERCENT)
             values = percent(tested(scored[name]), **at) / scale
-            rows[-1][title] = shown(values[~np.isnan(values)], 2, within)
+            rows[-1][title] = shown(values.dropna("example"), 2, within)
     measures = {
-        "Target rhymes": hits,
+        "Target rhymes": scored.hit,
         "Own rhymes": scored.rhymes,
         "Lead-up: likeliest token differs": scored.lead_changed,
     }
     panels = {
-        title: {place: view.by_layer(x, position=place) for place in POSITIONS}
+        title: {place: by_layer(x, position=place) for place in POSITIONS}
         for title, x in measures.items()
     }
     text = (
@@ -222,8 +243,7 @@ def report(view: View) -> Report:
         "word is sampled again. The table's layers are chosen on other lines."
     )
     finding = "Steering changes the target rhyme by " + ", and ".join(
-        f"{gain(tested(hits), position=place, layer=layer).mean():+.1f} points at the {place}"
-        for place, layer in best.items()
+        f"{moved.mean():+.1f} points at the {place}" for place, moved in moves.items()
     )
     sections = [
         Section(

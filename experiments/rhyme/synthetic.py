@@ -41,6 +41,8 @@ ROUTES = {
     "direct": [Wire(2, 1, _IS_WORD, _FAMILY, _PLANNED)],
     "relay": [Wire(1, 2, _IS_WORD, _FAMILY, _RELAYED), Wire(3, 0, _IS_NEWLINE, _RELAYED, _PLANNED)],
 }
+# What `--model` calls each.
+MODELS = {f"synthetic:{route}": route for route in ROUTES}
 
 
 def write(folder: Path, route: str) -> Path:
@@ -70,7 +72,7 @@ def write(folder: Path, route: str) -> Path:
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     vocabulary = {token: number for number, token in enumerate(tokens)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    pieces = tokenizers.Regex(r",\n|" * (route == "direct") + r" ?[\w'-]+|\n|.")
+    pieces = tokenizers.Regex((r",\n|" if route == "direct" else "") + r" ?[\w'-]+|\n|.")
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "isolated")
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -1,1 +1,1 @@
-"""What all studies share: verdicts on their claims, and the cache that they resume from."""
+"""What all studies share: their registry, the loop that runs them, their tables and verdicts."""

@@ -20,23 +20,23 @@ Fitted = TypeVar("Fitted", analysis.Probes, analysis.Autoencoder)
 
 
 @dataclasses.dataclass(frozen=True)
-class Workshop:
-    """The sweeps and fits in an output folder that the study has claimed, if it has one."""
+class Cache:
+    """The finished sweeps and fits in a study's output folder. With no folder, nothing is kept."""
 
     folder: Path | None = None
 
     @property
     def shelf(self) -> iv.Shelf | None:
-        """For the `out` of any sweep."""
+        """The `out` that makes any sweep of the study resume."""
         return iv.Shelf(self.folder / CHUNKS) if self.folder else None
 
     def probes(self, name: str, *arguments: Any, seed: int) -> analysis.Probes:
         """Calls `fit_probes`, unless its result is there. `name` says what the activations are."""
-        return self._once(name, analysis.Probes, analysis.fit_probes, arguments, seed)
+        return self._fit_once(name, analysis.Probes, analysis.fit_probes, arguments, seed)
 
     def autoencoder(self, name: str, *arguments: Any, seed: int) -> analysis.Autoencoder:
-        """Calls `fit_autoencoder`, likewise."""
-        return self._once(name, analysis.Autoencoder, analysis.fit_autoencoder, arguments, seed)
+        """Calls `fit_autoencoder`, unless its result is there."""
+        return self._fit_once(name, analysis.Autoencoder, analysis.fit_autoencoder, arguments, seed)
 
     def scores(self, name: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
         """Returns a small dataset that comes from activations, which are too large to keep."""
@@ -50,7 +50,7 @@ class Workshop:
         write_whole(path, sealed.seal(FORMAT_VERSION, values, {}))
         return xr.Dataset.from_dict(values)
 
-    def _once(
+    def _fit_once(
         self, name: str, kind: type[Fitted], fit: Callable[..., Fitted], arguments: Any, seed: int
     ) -> Fitted:
         # Labels and splits count by their values, and all else by its description.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,22 +13,8 @@ from analysis.effects import claims
 from analysis.statistics import POINTS, Range
 from experiments.output import wording
 from experiments.output.report import METHOD, Report, Section
-from interventions import InputError
 
 UNTESTED = "Not tested"
-
-
-class CannotRunError(Exception):
-    """A study has nothing to measure on this model or data. The report gives the reason."""
-
-
-def failure(error: Exception) -> str:
-    """Words why a study has no results. An error that nobody foresaw also prints its traceback."""
-    if isinstance(error, CannotRunError):
-        return f"It could not run. {error}"
-    if not isinstance(error, InputError | OSError):
-        traceback.print_exception(error)
-    return f"It failed: {type(error).__name__}: {error}"
 
 
 def stated_rule(unit: str, margin: str) -> str:

@@ -221,9 +221,10 @@ def to_rows(result: xr.Dataset, unedited: xr.Dataset, edited: xr.Dataset) -> pd.
     """
     order = [*swept(result), "example", "draw"]
     axes = [axis for axis in order if axis in unedited.dims]
-    baseline = _rows(
-        {a: (unedited if a in unedited.coords else result)[a] for a in axes}, unedited, axes
-    )
+    shared = {a: (unedited if a in unedited.coords else result)[a] for a in axes}
+    if "example" in axes:
+        shared |= _about_examples(result)
+    baseline = _rows(shared, unedited, axes)
     axes = [axis for axis in order if axis in edited.dims]
     coords = {str(n): x for n, x in result.coords.items() if set(x.dims) <= set(axes)}
     rows = _rows({axis: result[axis] for axis in axes} | coords, edited, axes)
@@ -241,6 +242,21 @@ def to_rows(result: xr.Dataset, unedited: xr.Dataset, edited: xr.Dataset) -> pd.
     rows = rows.astype({name: object for name in labels if name not in baseline})
     rows = pd.concat([baseline.assign(edit="none"), rows], ignore_index=True)[labels + values]
     return rows.fillna(dict.fromkeys(labels, ""))
+
+
+def _about_examples(result: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Returns the coordinates that describe an example under any edit, such as a user's fields.
+
+    The others that run over examples alone say where the result's one edit acted.
+    """
+    of_the_edit = ("present", "done", "token", "donor_token")
+    return {
+        str(name): values
+        for name, values in result.coords.items()
+        if values.dims == ("example",)
+        and name not in of_the_edit
+        and not str(name).endswith("token_index")
+    }
 
 
 def _rows(labels: Mapping[str, xr.DataArray], values: xr.Dataset, axes: list[str]) -> pd.DataFrame:

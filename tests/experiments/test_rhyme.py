@@ -1,6 +1,8 @@
 """`scanlens study rhyme` finds the routes that were wired into the synthetic decoders."""
 
+import itertools
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -8,10 +10,11 @@ import pytest
 import xarray as xr
 
 import convert
+import interventions as iv
 import llm_jax
 from analysis.rhymes import Rule
 from experiments.cli import main
-from experiments.rhyme import baseline, bench, circuits, couplets, paper, parts, synthetic
+from experiments.rhyme import baseline, bench, circuits, couplets, paper, stored, suite, synthetic
 from experiments.rhyme.view import View
 from tests import decoders
 from tests.support import DATA
@@ -91,10 +94,10 @@ def test_probes_and_steering_follow_the_wiring(relay):
 
 @pytest.mark.slow
 def test_conditions_share_their_random_numbers(relay):
-    stored = xr.load_dataset(relay / "results.nc", group="patching")
-    patched = (stored.edit == "patch") & (stored.layer == "0") & (stored.position == "rhyme word")
-    corrupt = stored.text.values[:, (stored.edit == "corrupt").values]
-    np.testing.assert_array_equal(stored.text.values[:, patched.values], corrupt)
+    found = xr.load_dataset(relay / "results.nc", group="patching")
+    patched = (found.edit == "patch") & (found.layer == "0") & (found.position == "rhyme word")
+    corrupt = found.text.values[:, (found.edit == "corrupt").values]
+    np.testing.assert_array_equal(found.text.values[:, patched.values], corrupt)
     assert len(np.unique(corrupt)) > 10
 
 
@@ -158,17 +161,42 @@ def test_the_default_is_both_synthetic_decoders_in_one_report(tmp_path):
 @pytest.mark.slow
 def test_results_of_format_1_are_still_scored_whole(tmp_path):
     assert study("--rescore", DATA / "format-1" / "rhyme", "--out", tmp_path) == 0
-    assert set(pd.read_csv(tmp_path / "verdicts.csv").part) == set(parts.PARTS)
+    assert set(pd.read_csv(tmp_path / "verdicts.csv").part) == set(suite.PARTS)
     assert "(newline): L1H2" in page(tmp_path)
 
 
+def test_format_1_opens_in_the_engines_layout():
+    folder = DATA / "format-1" / "rhyme"
+    former = xr.load_dataset(folder / "results.nc", group="patching").text
+    found = stored.load(folder).datasets["patching"]
+    np.testing.assert_array_equal(found.baseline_text, former[:, former.edit == "none"][:, 0])
+    np.testing.assert_array_equal(iv.pick(found.text, layer=2), former[:, former.layer == "2"])
+
+
+def test_samples_by_the_former_seeds_are_never_joined_by_new_ones(tmp_path):
+    folder, parts = DATA / "format-1" / "rhyme", list(suite.PARTS)
+    groups = xr.open_groups(folder / "results.nc")
+
+    def stopped_before(part):
+        (tmp_path / "results.nc").unlink(missing_ok=True)
+        for name, group in itertools.takewhile(lambda x: x[0] != f"/{part}", groups.items()):
+            group.to_netcdf(tmp_path / "results.nc", "w" if name == "/" else "a", group=name)
+        return tmp_path
+
+    shutil.copy(folder / "manifest.json", tmp_path)
+    assert "steering" in stored.to_resume(folder, parts)
+
+    with pytest.raises(iv.InputError, match=r"holds circuits as scanlens 0\.1\.0 sampled it"):
+        stored.to_resume(stopped_before("steering"), parts)
+    assert "patching" in stored.to_resume(stopped_before("circuits"), parts)
+
+
 def test_chance_is_rhyming_with_the_other_lines():
-    texts = np.array([["a light", "a day"], ["a night", "a way"], ["a bite", "a sea"]], object)[
-        :, None
-    ]
-    stored = bench.labelled({"text": texts, "stopped": texts != ""}, [{"edit": "none"}])
-    stored = stored.assign_coords(word=("example", ["night", "day", "sea"]))
-    assert baseline._chance(View("", {"baseline": stored}, Rule())).tolist() == [25, 0, 0]
+    texts = np.array([["a light", "a day"], ["a night", "a way"], ["a bite", "a sea"]], object)
+    run = {"text": (("example", "draw"), texts), "stopped": (("example", "draw"), texts != "")}
+    run |= {f"baseline_{name}": values for name, values in run.items()}
+    sampled = xr.Dataset(run, {"word": ("example", ["night", "day", "sea"])})
+    assert baseline._chance(View("", Rule(), {"baseline": sampled})).values.tolist() == [25, 0, 0]
 
 
 def test_the_exact_score_is_transformers_probability_of_the_family(tmp_path):
@@ -182,7 +210,7 @@ def test_the_exact_score_is_transformers_probability_of_the_family(tmp_path):
         others = [f" {line.word}" for line in lines[family::12] if line.word != pair.clean.word]
         ids = own.model.vocabulary.tokenizer.convert_tokens_to_ids(others)
         expected = np.exp(np.asarray(hooked(list(prompts.ids[n]))[0])[-1, ids]).sum()
-        assert found.word_family[n, 0] == pytest.approx(expected, abs=1e-4)
+        assert found.word_family[n] == pytest.approx(expected, abs=1e-4)
         assert expected > 0.8
 
 

@@ -13,7 +13,10 @@ import xarray as xr
 import analysis
 from experiments.cli import main
 from experiments.hrm import command, protocol, targets
+from experiments.hrm.view import View
+from experiments.output import files
 from experiments.output.report import Report
+from experiments.study.suite import Study
 from hrm_jax import sudoku
 from interventions.running.rows import worker
 from tests.support import DATA, assert_each_condition_matches
@@ -95,6 +98,16 @@ def test_a_verdict_can_be_recomputed_from_the_rows(whole):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", command.STUDIES)
+def test_a_report_needs_only_the_stored_results(whole, name, tmp_path):
+    report = command.STUDIES[name].report(View.of(files.read_results(whole / name)))
+    files.write_summary(tmp_path / "verdicts.csv", report.verdicts)
+    assert (tmp_path / "verdicts.csv").read_text() == (whole / name / "verdicts.csv").read_text()
+    page = words(whole / name)
+    assert all(text in page for text in (*report.findings, *(s.text for s in report.sections)))
+
+
+@pytest.mark.slow
 def test_laws_of_the_controls(whole, puzzles):
     frozen = xr.load_dataset(whole / "freeze" / "results.nc")
     # A true freeze of z_H is early stopping.
@@ -157,12 +170,12 @@ def test_one_studys_failure_loses_nothing_else(tmp_path, monkeypatch, capsys):
 
     working = command.STUDIES["trajectories"]
     studies = {
-        "freeze": command.Study(broken, broken),
+        "freeze": Study(broken, broken),
         "time-shift": working._replace(report=broken),
         "patching": command.STUDIES["patching"],
         "trajectories": working,
     }
-    monkeypatch.setattr(command, "STUDIES", studies)
+    monkeypatch.setattr(command.HrmSuite, "studies", studies)
     assert study("all", "--limit", 1, "--steps", 2, "--out", tmp_path) == 1
     assert "freeze: It failed: RuntimeError: <b>out of luck" in words(tmp_path)
     assert "It needs at least 2 puzzles, and has 1" in words(tmp_path)
@@ -189,8 +202,8 @@ def test_a_study_that_is_run_again_computes_no_chunk_and_fits_nothing(whole, mon
     monkeypatch.setattr(analysis, "fit_probes", refuse)
     monkeypatch.setattr(analysis, "fit_autoencoder", refuse)
     (whole / "sae" / "results.csv").unlink()
-    for name, each in command.STUDIES.items():
-        blank = command.Study(each.run, lambda *_: Report("", [""], pd.DataFrame(), []))
+    for name, own in command.STUDIES.items():
+        blank = Study(own.run, lambda *_: Report("", [""], pd.DataFrame(), []))
         monkeypatch.setitem(command.STUDIES, name, blank)
     assert study("all", *EVERYTHING, "--out", whole) == 0
     pd.testing.assert_frame_equal(rows_of(whole / "sae"), before)

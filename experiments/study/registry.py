@@ -1,0 +1,27 @@
+"""The studies that `scanlens study` knows. This imports nothing heavy, so that --help is quick."""
+
+from typing import NamedTuple
+
+from experiments.cli.shared_flags import StudyFlags
+from experiments.hrm.flags import HRM_STUDIES, HrmFlags
+from experiments.rhyme.flags import RhymeFlags
+
+
+class Entry(NamedTuple):
+    """The names that run one suite of studies.
+
+    Attributes:
+        flags: All that it takes. Any other study's flag is refused.
+        module: Has `run(flags)`, which returns the exit code. It is imported only to run.
+    """
+
+    names: tuple[str, ...]
+    flags: type[StudyFlags]
+    module: str
+
+
+ENTRIES = (
+    Entry(("all", *HRM_STUDIES), HrmFlags, "experiments.hrm.command"),
+    Entry(("rhyme",), RhymeFlags, "experiments.rhyme.command"),
+)
+BY_NAME = {name: entry for entry in ENTRIES for name in entry.names}
