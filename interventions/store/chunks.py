@@ -41,7 +41,7 @@ class ChunkFolder:
         self._versions = {name: importlib.metadata.version(name) for name in ("scanlens", "jax")}
 
     @classmethod
-    def found_in(cls, folder: Path) -> "Chunks":
+    def found_in(cls, folder: Path) -> "ChunkFolder":
         """Returns what a folder holds."""
         if not (path := folder / CHUNKS / _MANIFEST).is_file():
             raise InputError(f"{folder} holds no sweep: there is no {path}.")
@@ -54,7 +54,7 @@ class ChunkFolder:
             raise InputError(f"{path} has format version {version}. Upgrade scanlens.")
         return cls(folder, identity)
 
-    def differences(self, other: "Chunks") -> list[str]:
+    def differences(self, other: "ChunkFolder") -> list[str]:
         """Returns the fields in which two fingerprints differ."""
         ours, theirs = (json.loads(json.dumps(each.identity)) for each in (self, other))
         return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]

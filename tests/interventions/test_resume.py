@@ -109,7 +109,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
     assert counts[-1] > counts[0]
     same = functools.partial(toy_sweep, EDITS[0], examples=1000, record=WIDE)
     xr.testing.assert_identical(same(out=folder), same())
-    rows = [chunk.piece for chunk in chunks.Chunks.found_in(folder).read()]
+    rows = [chunk.piece for chunk in chunks.ChunkFolder.found_in(folder).read()]
     assert sum((piece.columns >= 0).sum() for piece in rows) == 5000
 
 
@@ -117,7 +117,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*damaged")
 def test_damaged_chunks_and_records_are_computed_again(harm, whole, launched, tmp_path):
     sweep(out=tmp_path)
-    lost = list(chunks.Chunks.found_in(tmp_path).read())[3].piece
+    lost = list(chunks.ChunkFolder.found_in(tmp_path).read())[3].piece
     for path in (
         tmp_path / "chunks/000004.safetensors",
         tmp_path / "records.zarr/wide/c/20/8/0/0/0",
