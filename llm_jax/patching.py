@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 import interventions as iv
-from interventions.extend import Each, Positions
+from interventions.extend import RUN_OPTIONS, Each, Positions, over_models
 from llm_jax.alignment import Direction, Paired, pair_up
 from llm_jax.encoder import Encoder
 from llm_jax.model import Decoder
@@ -19,9 +19,8 @@ Receiver = Literal["logits", "q", "k", "v"]
 # A smaller mean gap between the prompts' scores is rounding, and cannot be divided by.
 _SMALLEST_GAP = 1e-3
 _SOURCES = ("source_layer", "source_step", "source_position")
-_RUNNING = ("steps", "seed", "precision", "lanes", "devices", "progress", "out")
-_SWEEPING = ("record", "by_step", *_RUNNING)
-_ATTRIBUTING = ("objective", *_RUNNING)
+_SWEEPING = ("record", "by_step", "pack", *RUN_OPTIONS)
+_ATTRIBUTING = ("objective", *RUN_OPTIONS)
 _OF_READING = "It belongs to read_pairs."
 _OF_PATHS = "It belongs to path_patch."
 _OF_SWEEPS = "The pairs decide what is read and compared. For anything else, use iv.sweep."
@@ -36,11 +35,12 @@ _ELSEWHERE = {
     "foil": "Each Pair has its own.",
     **dict.fromkeys(("fields", "ids", "limit"), _OF_READING),
     **dict.fromkeys(("receiver", "receiver_layer", "receiver_head", "through_mlps"), _OF_PATHS),
-    **dict.fromkeys(("donor", "under", "reference", "shard"), _OF_SWEEPS),
+    **dict.fromkeys(("donor", "under", "reference", "baseline", "shard"), _OF_SWEEPS),
 }
 _OF_PAIRS = ("direction", "chat", "mid_word", "bos", "skip_unaligned")
 
 
+@over_models
 def patch(
     model: Decoder,
     pairs: Sequence[Pair],
@@ -79,6 +79,7 @@ def patch(
     return _described(result, paired, where["position"])
 
 
+@over_models
 def path_patch(
     model: Decoder,
     pairs: Sequence[Pair],
@@ -134,6 +135,7 @@ def path_patch(
     return _described(result, paired, where["position"])
 
 
+@over_models
 def attribution_patch(
     model: Decoder,
     pairs: Sequence[Pair],

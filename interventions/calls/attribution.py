@@ -7,17 +7,20 @@ from typing import Any
 import jax
 import xarray as xr
 
+from interventions.calls.by_model import over_models
 from interventions.errors import InputError
 from interventions.language.edits import Edit
 from interventions.planning.job import check_number, prepare
 from interventions.running.driver import Progress, drive
 from interventions.running.gradients.kernel import Objective
 from interventions.running.gradients.worker import Attributor
+from interventions.running.limits import obstacle
 from interventions.sites import Model, require_model
 from interventions.store import Out
 from interventions.store.functions import keyed, traced
 
 
+@over_models
 def attribute(
     model: Model,
     data: Any,
@@ -59,11 +62,13 @@ def attribute(
     check_number("integrate", integrate, 0, 10_000)
     options: dict[str, Any] = {"seed": seed, "precision": precision, "lanes": lanes, "steps": steps}
     job = prepare(model, data, edits, devices=devices, gradients=True, **options)
-    terms = [term for part in job.grid.parts for term in part.edit.terms]
-    if not terms or any(t.kind in ("freeze", "restore") or t.arguments.get("under") for t in terms):
+    kinds = {term.kind for part in job.grid.parts for term in part.edit.terms}
+    if not kinds:
+        raise InputError("Attribution needs an edit, whose effect it estimates.")
+    if (need := obstacle("gradients", job)) or "restore" in kinds:
         raise InputError(
-            "Attribution needs an edit, and cannot estimate freeze, restore or under, which act "
-            "only on a run that has already changed. Use sweep for those."
+            f"Attribution cannot estimate {need.value if need else 'restore'}, which acts only on "
+            "a run that has already changed. Use sweep for that."
         )
 
     example = job.examples.take(0)

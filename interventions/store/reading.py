@@ -12,12 +12,14 @@ from interventions.devices.hosts import Hosts
 from interventions.errors import InputError
 from interventions.results.dataset import Piece, Results
 from interventions.store import journal, streams
+from interventions.store.by_model import merges_models, opens_models
 from interventions.store.chunks import ChunkFolder
 
 PathLike = str | os.PathLike[str]
 _BYTES_AT_ONCE = 64 << 20
 
 
+@opens_models
 def open_results(folder: PathLike) -> xr.Dataset:
     """Returns a sweep's results from its output folder, even while it runs.
 
@@ -37,6 +39,7 @@ def _restored(chunks: ChunkFolder) -> Results:
     return results
 
 
+@merges_models
 def merge(shards: Sequence[PathLike], out: PathLike) -> xr.Dataset:
     """Joins the folders of a sweep's shards into the folder that the whole sweep would have.
 
