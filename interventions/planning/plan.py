@@ -34,7 +34,9 @@ class SlotPlan:
         donor: Each example's donor, as a place in the pool. None if the op reads no donor.
         source_positions: The donor's position that is read at each position, by example. None if
             that is the same position.
-        under: The condition whose run each row reads, if the slot reads edited runs.
+        under: The condition whose run each row reads, if the slot reads edited runs. Each
+            reader has its own, as fingerprints record.
+        stand_ins: For each condition, the first with the same terms, which is run in its place.
         positions: The padded length of sequences.
     """
 
@@ -46,6 +48,7 @@ class SlotPlan:
     donor: Column
     source_positions: Column
     under: Int[np.ndarray, "row"] | None
+    stand_ins: Int[np.ndarray, "condition"]
     positions: int | None
 
     @functools.cached_property
@@ -108,11 +111,11 @@ class SlotPlan:
         return donors
 
     def unders(self, conditions: Indices) -> Indices:
-        """Returns the condition whose run each lane reads, or UNEDITED."""
+        """Returns the condition whose run each lane reads, or UNEDITED. Readers may share one."""
         if self.under is None:
             return np.full(np.shape(conditions), UNEDITED)
         rows = self._rows(conditions)
-        return np.where(rows >= 0, self.under[rows], UNEDITED)
+        return np.where(rows >= 0, self.stand_ins[self.under[rows]], UNEDITED)
 
     @functools.cached_property
     def gaps(self) -> list[tuple[Column, Bool[np.ndarray, "value example"]]]:

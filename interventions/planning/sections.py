@@ -18,7 +18,8 @@ from interventions.language.by_example import PerExample
 from interventions.language.each import Each
 from interventions.language.edits import Term
 from interventions.language.places import AMONG
-from interventions.planning.grid import EditGrid, all_terms, swept_in
+from interventions.planning.grid import EditGrid, all_terms, swept_in, with_values
+from interventions.planning.swept import Swept
 
 # A number for each cell of a section. For an edit that sweeps nothing, it is a plain integer.
 Numbers = Int[np.ndarray, "*grid"] | int
@@ -38,6 +39,23 @@ class Section(NamedTuple):
     terms: Sequence[Term]
     conditions: Numbers
     unders: dict[int, Numbers]
+
+    def first_alike(self) -> Numbers:
+        """Returns, for each of its conditions, the first that has the very same terms.
+
+        A run that is read `under` repeats along the dimensions that only its reader sweeps.
+        """
+        if isinstance(self.conditions, int):
+            return self.conditions
+        shapes = [(1,) * self.conditions.ndim]
+
+        def note_shape(name: str, value: Any) -> None:
+            if isinstance(value, Swept):
+                shapes.append(value.index.shape)
+
+        for term in self.terms:
+            with_values(term, note_shape)
+        return self.conditions[tuple(map(slice, np.broadcast_shapes(*shapes)))]
 
 
 class _Run(NamedTuple):

@@ -63,6 +63,9 @@ def plan(
             in_grid.append(planner.add(section, inherited, section.conditions))
         else:
             planner.add(section, [], section.conditions)
+            planner.stand_ins[section.conditions] = section.first_alike()
+    # A stand-in must run for as long as any condition that it stands for.
+    np.maximum.at(planner.stops, planner.stand_ins[cells:], planner.stops[cells:].copy())
     return Plan(
         planner.slot_plans(gradients),
         planner.starts,
@@ -87,6 +90,7 @@ class _Planner:
         self._layout, self._binder, self._halt = layout, Binder(layout, seed), halt
         self._uses: dict[Slot, list[_Use]] = {}
         self.starts, self.stops = np.full((2, conditions), layout.steps)
+        self.stand_ins = np.arange(conditions)
 
     def add(self, section: Section, inherited: Sequence[_Use], users: Numbers) -> list[_Use]:
         """Binds a section's terms, which follow `inherited` ones, for the conditions in `users`."""
@@ -146,6 +150,7 @@ class _Planner:
             donor=Column.of([bound.donors for bound in bounds], shapes),
             source_positions=Column.of([bound.reads for bound in bounds], shapes, axes=1),
             under=_joined([use.under for use in uses], shapes) if slot.run == "edited" else None,
+            stand_ins=self.stand_ins,
             positions=positions.size if positions else None,
         )
 

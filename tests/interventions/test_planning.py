@@ -36,18 +36,23 @@ def frame_of(job):
     return Frame.of(job, Scores({}, {}, None), streams=False)
 
 
-def inputs_of(job):
-    """Returns all that a worker can ask of a plan, for three examples under every condition."""
+def inputs_of(job, conditions):
+    """Returns what a worker needs for three examples under some conditions, and the runs read."""
     plan = job.plan
-    lanes = np.repeat(np.arange(-2, len(plan.starts)), 3), np.tile(range(3), len(plan.starts) + 2)
-    found = [plan.starts, plan.stops, plan.present(np.arange(len(plan.starts)), 3)]
+    lanes = np.repeat(conditions, 3), np.tile(range(3), len(conditions))
+    found = [plan.starts[conditions[conditions >= 0]], plan.present(conditions, 3)]
     for table in plan.slot_plans:
         inputs = table.slot_inputs(*lanes)
         leaves = [
             own if shared is None else np.broadcast_to(shared, (len(inputs.on), *shared.shape))
             for own, shared in zip(inputs.varying, table.shared, strict=True)
         ]
-        found += [inputs._replace(varying=leaves), table.donors(*lanes), table.unders(lanes[0])]
+        found += [inputs._replace(varying=leaves), table.donors(*lanes)]
+        if table.slot.run == "edited" and inputs.on.any():
+            unders = table.unders(lanes[0])[inputs.on]
+            found.append(inputs_of(job, unders[::3]))
+            steps = inputs.masks.get(job.layout.step_axis, np.ones((len(inputs.on), 1)))[inputs.on]
+            assert (plan.stops[unders][:, None] > steps * np.arange(steps.shape[1])).all()
     return jax.tree.leaves(found)
 
 
@@ -70,7 +75,8 @@ def test_a_grid_is_planned_like_the_list_of_its_cells(prompts):
         planned, shape = planned + 1, whole.grid.shape
         listed = job_of(list(grid.cells(shape)), setting)
         assert whole.program.slots == listed.program.slots, seed
-        for ours, theirs in zip(inputs_of(whole), inputs_of(listed), strict=True):
+        cells = np.arange(-2, len(whole.grid.conditions))
+        for ours, theirs in zip(inputs_of(whole, cells), inputs_of(listed, cells), strict=True):
             np.testing.assert_array_equal(ours, theirs, str(seed), strict=True)
         ours, theirs = (frame_of(job).coords for job in (whole, listed))
         assert ours.keys() - shape == theirs.keys() - {"condition", "alone"}, seed
@@ -207,6 +213,14 @@ def test_a_run_that_is_read_lacks_the_baseline():
         ("h_update", 0, [5]),
     ]
     assert job.plan.slot_plans[0].unders(np.array([0, 1, 2, 4, -1])).tolist() == [5, 5, 5, -1, -1]
+
+
+def test_conditions_that_read_the_same_run_share_it():
+    under = iv.zero("h", step=0, position=iv.each([0, 1]))
+    plan = job_of(iv.patch("pre", step=iv.each([1, 3, 2], name="reader"), under=under)).plan
+    unders = plan.slot_plans[0].unders(np.arange(6))
+    assert unders.tolist() == [6, 6, 6, 9, 9, 9]
+    assert plan.stops[unders].tolist() == [4] * 6
 
 
 def test_a_baseline_must_be_one_run_of_every_example():
