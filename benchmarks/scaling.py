@@ -1,9 +1,14 @@
-"""Measures how a sweep's time and memory grow with its rows, and what saving costs. For Linux."""
+"""Measures how a sweep's time and memory grow with its rows, and what planning and saving cost.
+
+For Linux.
+"""
 
 import concurrent.futures
+import math
 import multiprocessing
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,10 +19,14 @@ from loading import peak
 import convert
 import interventions as iv
 from hrm_jax import sudoku
-from interventions.store import journal
+from interventions.extend import Scores, prepare
+from interventions.results.frame import Frame
+from interventions.store import fingerprint, journal
 
 # Examples and conditions: a hundred thousand rows, and a million in three ways.
 _SHAPES = [(6_250, 16), (62_500, 16), (100, 1000), (1000, 1000), (10, 10_000), (10, 100_000)]
+# The dimensions that are planned: strengths alone, and then steps by coordinates by strengths.
+_PLANNED = [(50_000,), (1_000_000,), (4, 8, 1_562), (4, 8, 31_250)]
 
 
 class Tiny(NamedTuple):
@@ -61,6 +70,26 @@ def rows(examples: int, conditions: int) -> str:
     return f"| {examples:,} x {conditions:,} | {time.perf_counter() - start:.1f} | {sizes} |"
 
 
+def planning(*shape: int) -> str:
+    """Returns a row of the second table: the host's seconds of CPU before anything runs."""
+    model, data = Tiny(np.eye(8)), np.zeros((10, 8), np.float32)
+    options: dict[str, Any] = {"seed": 0, "precision": "highest", "lanes": None, "devices": None}
+    where = {"step": 1} if len(shape) == 1 else {"step": iv.each, "width": iv.each}
+    prepare(model, data, iv.zero("h"), **options)
+    before, times = peak(), [time.process_time()]
+    edit = iv.add("h", np.ones(8), strength=iv.each(np.linspace(0, 1, shape[-1])), **where)
+    job = prepare(model, data, edit, **options)
+    times.append(time.process_time())
+    frame = Frame.of(job, Scores({}, {}, None), streams=False)
+    times.append(time.process_time())
+    fingerprint.of(job, frame)
+    times.append(time.process_time())
+    assert len(job.grid.conditions) == math.prod(shape)
+    seconds = " | ".join(f"{part:.2f}" for part in np.diff(times))
+    conditions = " x ".join(f"{length:,}" for length in shape)
+    return f"| {conditions} | {seconds} | {(peak() - before) / 1e6:.0f} |"
+
+
 def saving(repeats: int) -> str:
     """Times the bundled model's zeroing sweep with and without an output folder."""
     iv.use_cpu_cores()
@@ -95,9 +124,19 @@ def saving(repeats: int) -> str:
 def main(repeats: int = 5) -> None:
     """Runs each measurement in a new process."""
     print("| Rows | Seconds | Results, MB | Growth, MB | Peak, MB |\n|---|---|---|---|---|")
-    for work in [*((rows, *shape) for shape in _SHAPES), (saving, repeats)]:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own:
-            print(own.submit(*work).result(), flush=True)
+    for shape in _SHAPES:
+        _print_apart(rows, *shape)
+    print("\n| Conditions | Plan, s | Labels, s | Fingerprint, s | Growth, MB |")
+    print("|---|---|---|---|---|")
+    for lengths in _PLANNED:
+        _print_apart(planning, *lengths)
+    print()
+    _print_apart(saving, repeats)
+
+
+def _print_apart(measure: Callable[..., str], *arguments: int) -> None:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own:
+        print(own.submit(measure, *arguments).result(), flush=True)
 
 
 if __name__ == "__main__":
