@@ -25,46 +25,60 @@ class Condensed(NamedTuple):
     """All that the standard metrics read of an output, whatever the answer's length.
 
     Attributes:
-        first: The output at the prompt's end.
+        logits: Of the token after the prompt.
+        normaliser: The log of the sum of their exponentials, found once for all comparisons.
         answer: The log-probability of each of its tokens, laid out as in its `Target`.
         foil: The same for the foil.
     """
 
-    first: Output
+    logits: Float[Array, "token"]
+    normaliser: Score
     answer: Float[Array, "*member target"]
     foil: Float[Array, "*member target"]
 
     @property
     def log_probs(self) -> Float[Array, "1 token"]:
         """Of the token after the prompt."""
-        return self.first.log_probs
+        return (self.logits - self.normaliser)[None]
 
 
 def condense(
     read: Callable[[Array], Output], x: Float[Array, "scored width"], example: Batch
-) -> Condensed | Output:
+) -> Condensed:
     """Stands for `read(x)`, and holds the logits of only a few positions at a time."""
-    if len(x) <= _PLACES_AT_ONCE:
-        return read(x)
+    size = min(len(x), _PLACES_AT_ONCE)
 
-    def part(number: Array, found: Condensed) -> Condensed:
-        # A last part that is short overlaps the one before.
-        start = jnp.minimum(number * _PLACES_AT_ONCE, len(x) - _PLACES_AT_ONCE)
-        output = read(jax.lax.dynamic_slice_in_dim(x, start, _PLACES_AT_ONCE))
+    def part(start: Array | int, found: Condensed | None) -> Condensed:
+        logits = read(jax.lax.dynamic_slice_in_dim(x, start, size)).logits
+        normalisers = jax.nn.logsumexp(logits, axis=-1)
 
-        def picked(target: Target, earlier: Array) -> Array:
+        def picked(target: Target, earlier: Array | float) -> Array:
             rows = target.rows - start
-            here = (rows >= 0) & (rows < _PLACES_AT_ONCE)
-            return jnp.where(here, output.log_probs[rows * here, target.tokens], earlier)
+            here = (rows >= 0) & (rows < size)
+            rows = rows * here
+            return jnp.where(here, logits[rows, target.tokens] - normalisers[rows], earlier)
 
-        first = Output(jnp.where(number == 0, output.logits[:1], found.first.logits))
-        answer, foil = picked(example.answer, found.answer), picked(example.foil, found.foil)
-        return Condensed(first, answer, foil)
+        if found is None:
+            return Condensed(
+                logits[0], normalisers[0], picked(example.answer, 0.0), picked(example.foil, 0.0)
+            )
+        return Condensed(
+            jnp.where(start == 0, logits[0], found.logits),
+            jnp.where(start == 0, normalisers[0], found.normaliser),
+            picked(example.answer, found.answer),
+            picked(example.foil, found.foil),
+        )
 
-    first = jax.tree.map(jnp.zeros_like, jax.eval_shape(read, x[:1]))
-    blank = jnp.zeros(example.answer.tokens.shape)
-    parts = math.ceil(len(x) / _PLACES_AT_ONCE)
-    return jax.lax.fori_loop(0, parts, part, Condensed(first, blank, blank))
+    if len(x) == size:
+        return part(0, None)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: part(0, None)))
+    # A last part that is short overlaps the one before.
+    return jax.lax.fori_loop(
+        0,
+        math.ceil(len(x) / size),
+        lambda number, found: part(jnp.minimum(number * size, len(x) - size), found),
+        blank,
+    )
 
 
 @known_as("log_prob")

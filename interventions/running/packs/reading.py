@@ -86,9 +86,11 @@ def _score(program: Program, model: Any, batch: Batch, carry: PyTree) -> Scores:
         return Scores(measure(program.metrics, own, example, *others), {}, is_sound(own))
 
     rows = batch.example, [jnp.arange(jnp.size(batch.rows)), *batch.compared]
-    if program.condense or jnp.size(batch.addresses) <= SCORED_AT_ONCE:
+    is_small = program.condense or jnp.size(batch.addresses) <= SCORED_AT_ONCE
+    if is_small and program.mesh.devices.flat[0].platform != "cpu":
         return jax.vmap(score)(rows)._replace(records=captured)
-    # A row at a time, so that long answers' logits are held once, and not once for each use.
+    # A row at a time, so that logits are held once and not once for each use. On a CPU, one row's
+    # also fit in the cache.
     return jax.lax.map(score, rows)._replace(records=captured)
 
 
