@@ -23,6 +23,7 @@ from interventions.running.packs.pack import (
     Finished,
     Geometry,
     Pack,
+    Place,
     Row,
     Turns,
     steps_kept,
@@ -39,13 +40,14 @@ class _State(NamedTuple):
     """What passes from chunk to chunk.
 
     Attributes:
-        carry: The model's carry at every address.
+        carries: The model's carry at every address, twice. Even steps read the first half and
+            write the second, and odd steps the reverse, so a row can join from its home.
         live: Banks that a chunk writes and reads within its own turn: keys and values, and each
             site that a donor gives, before any edit.
         edited: By site, values after all edits. Records and later chunks read them.
     """
 
-    carry: PyTree
+    carries: PyTree
     live: Banks
     edited: Banks
 
@@ -71,7 +73,7 @@ class _Run:
 
     def run(self) -> Finished:
         model: Any = self.shared.model
-        program, pack = self.program, self.pack
+        program, pack, tokens = self.program, self.pack, self.geometry.tokens
 
         def begin(chunk: Array, carry: PyTree) -> PyTree:
             rows, positions = self._tiles(chunk)
@@ -80,35 +82,29 @@ class _Run:
 
         def step(index: Array, both: tuple[_State, Finished]) -> tuple[_State, Finished]:
             state, found = both
-            join = functools.partial(self._join, index)
-            state = state._replace(carry=_for_chunks(pack.joining, index, join, state.carry))
             advance = functools.partial(self._advance, model.focus(index), index)
             state = _for_chunks(pack.running, index, advance, state)
             return state, self._collect(index, state, found)
 
         state = self._blank_state()
-        state = state._replace(carry=_for_chunks(pack.running, 0, begin, state.carry))
+        state = state._replace(carries=_for_chunks(pack.running, 0, begin, state.carries))
         both = state, self._blank_collection(state)
         state, found = jax.lax.fori_loop(jnp.int32(0), jnp.int32(program.steps), step, both)
-        return found._replace(carry=state.carry)
-
-    def _join(self, step: Array, chunk: Array, carry: PyTree) -> PyTree:
-        """Gives the rows that have not begun the carry of their home."""
-        rows, positions = self._tiles(chunk)
-        origins = jnp.where(rows.place.start >= step, rows.place.home, rows.place.origin)
-        return self._write(carry, chunk, take_rows(carry, origins[:, None] + positions))
+        return found._replace(carry=self._entering(program.steps, state, jnp.arange(tokens)))
 
     def _advance(self, model: Any, step: Array, chunk: Array, state: _State) -> _State:
-        """Runs one step on one chunk."""
+        """Runs one step on one chunk. A row that has not begun takes the carry of its home."""
         rows, positions = self._tiles(chunk)
-        size = self.geometry.chunk
-        addresses = chunk * size + jnp.arange(size).reshape(positions.shape)
+        addresses = jax.vmap(Place.addresses, (0, 0, None))(rows.place, positions, step - 1)
         one_tile = functools.partial(self._advance_tile, model, step, chunk, state)
         run = jax.vmap(one_tile, out_axes=(0, None, 0), axis_name="tile")
-        leaving, live, edited = run(rows, positions, take_rows(state.carry, addresses))
-        return _State(
-            self._write(state.carry, chunk, leaving), live, self._write(state.edited, chunk, edited)
-        )
+        leaving, live, edited = run(rows, positions, self._entering(step, state, addresses))
+        carries = self._write(state.carries, chunk + (step + 1) % 2 * self.geometry.chunks, leaving)
+        return _State(carries, live, self._write(state.edited, chunk, edited))
+
+    def _entering(self, step: Any, state: _State, addresses: Int[Array, "..."]) -> PyTree:
+        """Returns the carry that enters a step, at some addresses."""
+        return take_rows(state.carries, step % 2 * self.geometry.tokens + addresses)
 
     def _advance_tile(
         self,
@@ -192,7 +188,7 @@ class _Run:
 
     def _scored(self, step: Array, state: _State, row: Row) -> PyTree:
         positions = self.shared.model.scored(row.lane.example)  # type: ignore[attr-defined]
-        return take_rows(state.carry, row.place.addresses(positions, step))
+        return self._entering(step + 1, state, row.place.addresses(positions, step))
 
     def _by_row(self, value_of: Callable[[Row], PyTree], table: PyTree, column: Array) -> PyTree:
         """Fills a column of a table of [row, step, ...], unless the column is -1."""
@@ -236,10 +232,11 @@ class _Run:
             live |= {_recalled(n): jnp.moveaxis(x, depths[n], 0) for n, x in tap.recalled.items()}
             return _State(carry, live, edited)
 
-        shapes = jax.eval_shape(by_token, take_rows(self.pack.rows.lane.example, 0))
-        return jax.tree.map(
-            lambda x: jnp.zeros((self.geometry.tokens, *x.shape[1:]), x.dtype), shapes
-        )
+        def blank(like: PyTree, size: int) -> PyTree:
+            return jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), like)
+
+        carry, *banks = jax.eval_shape(by_token, take_rows(self.pack.rows.lane.example, 0))
+        return _State(blank(carry, 2 * self.geometry.tokens), *blank(banks, self.geometry.tokens))
 
     def _blank_collection(self, state: _State) -> Finished:
         steps, row = self.program.steps, take_rows(self.pack.rows, 0)

@@ -78,14 +78,12 @@ class Pack(NamedTuple):
         rows: Padded to the geometry's number. `used` says how many are real.
         tiles: The row that each tile belongs to.
         running: The chunks that hold a row which is due at each step.
-        joining: Those of them that hold a row which has not begun before that step.
     """
 
     rows: Row
     used: Int[ArrayLike, "1"]
     tiles: Int[ArrayLike, "tile"]
     running: Turns
-    joining: Turns
 
 
 class Finished(NamedTuple):

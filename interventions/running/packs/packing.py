@@ -113,9 +113,9 @@ class Packer:
         rows = Row(lanes_of(job, *runs), place, sources)
 
         tiles = np.repeat(np.arange(len(keys)), spans // geometry.tile)
-        running, joining = self._turns(tiles, starts, stops)
+        running = self._turns(tiles, starts, stops)
         tiles = _padded(tiles, geometry.chunks * geometry.lanes)
-        pack = Pack(_padded(rows, geometry.rows), np.array([len(keys)]), tiles, running, joining)
+        pack = Pack(_padded(rows, geometry.rows), np.array([len(keys)]), tiles, running)
 
         homes = changes.homes(part.runs)
         computed = part.runs.under(np.where(part.tokens > 0, part.conditions, homes.conditions))
@@ -191,20 +191,13 @@ class Packer:
             spans[last] += -spans[: last + 1].sum() % self._geometry.chunk
         return spans
 
-    def _turns(self, tiles: Column, starts: Column, stops: Column) -> tuple[Turns, Turns]:
-        """Returns the chunks that run at each step, and those that have rows to join first."""
+    def _turns(self, tiles: Column, starts: Column, stops: Column) -> Turns:
+        """Returns the chunks that run at each step."""
         geometry, steps = self._geometry, np.arange(self._job.program.steps)[:, None]
         edges = np.arange(0, len(tiles), geometry.lanes)
-        running = np.logical_or.reduceat(
-            (starts[tiles] <= steps) & (steps < stops[tiles]), edges, 1
-        )
-        joining = running & (np.maximum.reduceat(starts[tiles], edges) >= steps)
-
-        def listed(due: Bool[np.ndarray, "step chunk"]) -> Turns:
-            due = np.pad(due, ((0, 0), (0, geometry.chunks - len(edges))))
-            return Turns(np.argsort(~due, axis=1, kind="stable"), due.sum(1))
-
-        return listed(running), listed(joining)
+        due = np.logical_or.reduceat((starts[tiles] <= steps) & (steps < stops[tiles]), edges, 1)
+        due = np.pad(due, ((0, 0), (0, geometry.chunks - len(edges))))
+        return Turns(np.argsort(~due, axis=1, kind="stable"), due.sum(1))
 
     def _batches(
         self, part: Part, rows: Row, scored: list[Column], size: int

@@ -83,7 +83,7 @@ class PackedRunner:
                 *(self._packer.lay_out(p, self._batch) for p in parts), strict=True
             )
             never = packs[0].running._replace(length=0 * packs[0].running.length)
-            idle = packs[0]._replace(used=np.array([0]), running=never, joining=never)
+            idle = packs[0]._replace(used=np.array([0]), running=never)
             finished = run_pack(
                 program, self._geometry, shared, self._spread(dict(enumerate(packs)), idle)
             )
