@@ -63,7 +63,7 @@ def run(
         output, _ = forward.readout(last, jnp.int32(0))
         return objective(output, forward.lane.example) if objective else output
 
-    return _Call(model, data, edit, steps, seed).each_example(finish, carry, start, precision)
+    return _Call(model, data, edit, steps, seed).for_examples(finish, carry, start, precision)
 
 
 def advance(
@@ -79,7 +79,7 @@ def advance(
 ) -> PyTree:
     """Is `run` without the readout: it returns each example's carry as it enters step `steps`."""
     call = _Call(model, data, edit, steps, seed)
-    return call.each_example(lambda forward, last: last, carry, start, precision)
+    return call.for_examples(lambda forward, last: last, carry, start, precision)
 
 
 class _Call:
@@ -99,7 +99,7 @@ class _Call:
             raise InputError("run takes one condition. For several, use sweep, or jax.vmap.")
         self._own = np.arange(self._examples.count)
 
-    def each_example(
+    def for_examples(
         self, finish: Callable[[Forward, PyTree], PyTree], carry: PyTree, start: int, precision: str
     ) -> PyTree:
         """Runs the steps from `start`, and returns `finish` of each example's last carry."""
@@ -121,6 +121,7 @@ class _Call:
             return self._mapped(self._edit.terms, self._own, (), from_start, carry)
 
     def _check_carry(self, carry: PyTree, start: int) -> None:
+        """Refuses a carry that is missing, or unlike the one that the model makes."""
         if carry is None:
             if start:
                 raise InputError(f"start={start} needs the carry that enters it. See advance.")
@@ -134,6 +135,7 @@ class _Call:
             raise InputError(f"The carry is {given}, and these examples need {wanted}.")
 
     def _bound(self, terms: Sequence[Term]) -> list[Bound]:
+        """Binds terms, and checks that their arrays fit their sites."""
         bound = list(map(Binder(self._layout, self._seed).bind, terms))
         for term, one in zip(terms, bound, strict=True):
             check_fit(term, one.one_op, self._layout)
@@ -159,7 +161,7 @@ class _Call:
         lanes = Lane(
             self._examples.take(rows),
             rows,
-            list(map(self._setting, bound)),
+            list(map(self._slot_inputs, bound)),
             selections,
             np.full(len(rows), UNEDITED),
         )
@@ -205,12 +207,13 @@ class _Call:
         rows: Int[np.ndarray, "example"],
         captures: Mapping[int, Capture],
     ) -> Kept:
+        """Runs some examples of the pool under these terms, and returns what they capture."""
         distinct = list(dict.fromkeys(captures.values()))
         steps = self._layout.steps
         kept = self._mapped(terms, rows, distinct, lambda forward, _: forward.whole(steps)[1])
         return {number: kept[distinct.index(capture)] for number, capture in captures.items()}
 
-    def _setting(self, bound: Bound) -> SlotInputs:
+    def _slot_inputs(self, bound: Bound) -> SlotInputs:
         """Returns how each example uses a term's slot."""
         count, positions = self._examples.count, self._layout.positions
         masks = {

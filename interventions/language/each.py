@@ -14,7 +14,13 @@ Label = int | float | str
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Each:
-    """Stands for every index of an axis (`step=each`), or for given values (`each([1, 2])`)."""
+    """Stands for every index of an axis (`step=each`), or for given values (`each([1, 2])`).
+
+    Attributes:
+        values: None stands for every index.
+        labels: How results name the values, if a mapping gave that.
+        name: The dimension of results, if it is not named after the argument.
+    """
 
     values: tuple[Any, ...] | None = None
     labels: tuple[Label, ...] | None = None

@@ -32,7 +32,15 @@ _REAL = (float, int, np.floating, np.integer)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
-    """One operation at one site. `swept` names the selectors that came from an `each`."""
+    """One operation at one site, as the user wrote it.
+
+    Attributes:
+        kind: The function that made it, such as "zero".
+        site: A site's name, or `each` of several.
+        where: The selector of each axis that was given one.
+        arguments: All else that the function took.
+        swept: Once a grid has given the selectors their values, those that were an `each`.
+    """
 
     kind: str
     site: Any
@@ -270,6 +278,7 @@ def _sample(value: Any) -> int:
 
 
 def _orthonormal(value: Any) -> Float[np.ndarray, "rank width"]:
+    """Returns orthonormal rows with the span of a basis, padded with rows of zeros."""
     if (rows := _finite("basis", value)).ndim not in (1, 2):
         raise InputError(f"basis has shape {rows.shape}. To sweep several, write each(basis).")
     rows = rows.reshape(-1, rows.shape[-1])

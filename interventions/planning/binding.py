@@ -25,14 +25,16 @@ SAME_STEP = -1
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where an op's value comes from.
+    """Where an op finds the value that it writes.
 
-    That is a donor's unedited run, the mean of such runs, a run under another edit, or this run.
+    Attributes:
+        run: A donor's unedited run, the mean of such runs, a run under another edit, or this run.
+        capture: What that run must keep.
+        over: For a mean, the examples of the pool that it is over, unless they are the sweep's own.
     """
 
     run: Literal["donor", "mean", "edited", "own"]
     capture: Capture
-    # For a mean, the examples of the pool that it is over, unless they are the sweep's own.
     over: range | None = None
 
 
@@ -101,6 +103,7 @@ class Binder:
         return dataclasses.replace(bound, masks=masks, joint=axes)
 
     def _without_places(self, term: Term) -> Bound:
+        """Binds all of a term but its `among`."""
         layout = self._layout
         name, given, steps, examples = term.site, term.arguments, layout.step_axis, layout.examples
         site, masks = layout.site(name), self._masks(term)

@@ -29,9 +29,18 @@ _PRECISIONS = ("highest", "high", "default")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Work that is known to be valid. `program` has its slots, and measures nothing yet.
+    """A model, data and edits that have been checked against each other, ready for a worker.
 
     Attributes:
+        examples: The sweep's own, and then its donors and references.
+        references: Each example's reference, as a place among those, if it has one.
+        layout: The sizes of the model's sites.
+        grid: The conditions.
+        plan: How each condition uses each slot.
+        program: All that compilation depends on. `prepare` gives it no metrics or records.
+        shared: The weights, and the other arrays that every lane sees.
+        lanes: How many rows a device runs at once, if the user chose.
+        device_budget: The memory that there is for those.
         shard: Its number among the parts of a sweep, and their count.
         own: The examples of that part. The plan's groups hold its conditions.
     """
@@ -67,7 +76,7 @@ class Job:
         return jax.eval_shape(read, self.shared.model, self.examples.take(0))
 
     def halved(self, times: int) -> "Job":
-        """Returns the job with chunks that have been halved this often."""
+        """Returns the job with the work of one device call halved this often, to save memory."""
         return dataclasses.replace(self, device_budget=self.device_budget._replace(halvings=times))
 
     def wanted(self) -> Bool[np.ndarray, "example column"]:
@@ -138,11 +147,11 @@ def prepare(
     edits, baseline = examples.with_values(edits), examples.with_values(baseline)
     architecture = architecture_of(model, examples.take(0), halt=halt, gradients=gradients)
     layout = survey(model, architecture, examples, steps)
-    grid, first = expand(edits, layout), baseline_grid(baseline, layout)
+    grid, baseline_alone = expand(edits, layout), baseline_grid(baseline, layout)
     if admit:
         admit(examples.count, len(grid.conditions))
-    planned = plan(grid, first, layout, seed=seed, halt=halt, gradients=gradients)
-    own, planned = _part(shard, examples.count, planned)
+    planned = plan(grid, baseline_alone, layout, seed=seed, halt=halt, gradients=gradients)
+    own, planned = _shard_of(shard, examples.count, planned)
     slots = tuple(slot_plan.slot for slot_plan in planned.slot_plans)
     mesh = meshes.mesh_for(model, devices)
     size = examples.positions.size if examples.positions else None
@@ -168,7 +177,7 @@ def prepare(
     )
 
 
-def _part(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, Plan]:
+def _shard_of(shard: tuple[int, int], examples: int, planned: Plan) -> tuple[range, Plan]:
     """Returns a shard's stretch of the examples or, if those are too few, its conditions."""
     number, count = shard
     if count > (most := max(examples, len(planned.order))):

@@ -118,13 +118,12 @@ class SlotPlan:
         return np.where(rows >= 0, self.stand_ins[self.under[rows]], UNEDITED)
 
     @functools.cached_property
-    def gaps(self) -> list[tuple[Column, Bool[np.ndarray, "value example"]]]:
-        """The masks of positions that are empty in some example, and where each value is not."""
+    def gaps(self) -> list[tuple[Column, Bool[np.ndarray, "value sequence"]]]:
+        """The columns of positions that some sequence lacks, each with who has which value."""
         found = []
         for column in (
             self.masks[axis] for axis in RAGGED if self.positions and axis in self.masks
         ):
-            # Donors follow the examples in a mask, and can only add a gap that is never read.
             selects = np.array([mask.any(1) for mask in column.values])
             if not selects.all():
                 found.append((column, selects))

@@ -140,8 +140,8 @@ def _slot_keys(term: Term) -> Iterator[tuple[str, Sequence[Hashable]]]:
         yield swept.name or name, list(map(_form, swept.values or ()))
 
 
-def _form(value: Any) -> Hashable:
-    """Returns the structure, shapes and types of an argument's arrays."""
+def _form(value: Any) -> Any:
+    """Returns the structure, shapes and types of an argument's arrays, as a key."""
     if (kind := type(value)) is float or kind is int:
         return kind
     if isinstance(value, PerExample):

@@ -23,7 +23,10 @@ _MOST_IN_HEADER = 10_000
 
 
 class Field(NamedTuple):
-    """One metric or record of one row. A streamed one is kept on disk, not in memory."""
+    """The axes, shape and type that a metric or a record has in one row.
+
+    A streamed one is written to disk as it comes, and is not held in memory.
+    """
 
     axes: Sequence[str]
     shape: Sequence[int]
@@ -32,17 +35,23 @@ class Field(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Its size in a row."""
+        """The size of one row's value."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """A row for each example and column. The columns are the conditions, then `unedited`.
+    """The layout of a sweep's results, which are arrays of [example, column, ...].
+
+    The columns are the conditions, and then the baseline and any reference.
 
     Attributes:
+        examples: How many there are.
         grid: The length of each dimension that the conditions span.
-        unedited: The prefix in a result's name of each column that is not a condition.
+        unedited: The negative index of each of those last columns, by the prefix that it gives
+            to a result's name, such as `baseline_`.
+        fields: The metrics and records, by name.
+        coords: The labels of the conditions, of the examples and of the fields' own axes.
         present: False where a prompt lacks a condition's position. None if none does.
         edited: False for a run with no edits, whose one condition is the baseline.
     """
@@ -76,18 +85,18 @@ class Frame:
 
     @property
     def conditions(self) -> int:
-        """How many there are."""
+        """How many conditions there are."""
         return math.prod(self.grid.values())
 
     @property
     def rows(self) -> tuple[int, int]:
-        """The examples and the columns."""
+        """How many examples and columns there are."""
         return self.examples, self.conditions + len(self.unedited)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Returns it as JSON values and arrays."""
+        """Returns the frame as JSON values and arrays, for a file."""
         arrays = {} if self.present is None else {"present": self.present}
-        coords = {}
+        coords: dict[str, Any] = {}
         for name, x in self.coords.items():
             # These would outgrow a file's header.
             if "example" in x.dims or (x.size > _MOST_IN_HEADER and x.dtype.kind in "biuf"):
@@ -116,11 +125,13 @@ def fields_of(
 ) -> dict[str, Field]:
     """Describes each result, and adds its axes to `coords`.
 
-    They are named `at_step` and so on, apart from the `step` that is edited.
+    They are named `at_step` and so on, to tell them from the `step` that is edited.
     """
     fields: dict[str, Field] = {}
 
-    def add(name: str, x: Any, labelled: Iterable[tuple[str, Sequence[int]]], large: bool) -> None:
+    def add(
+        name: str, x: Any, labelled: Iterable[tuple[str, Sequence[int]]], may_stream: bool
+    ) -> None:
         if name in fields:
             raise InputError(f"Two results are named {name!r}. Give a record a name.")
         axes: list[str] = []
@@ -131,8 +142,8 @@ def fields_of(
             coords[axes[-1]] = xr.Variable(axes[-1:], np.array(indices))
         axes += [f"{name}_{i}" for i in range(x.ndim - 1 - len(axes))]
         field = Field(axes, x.shape[1:], str(x.dtype), False)
-        large &= x.dtype.kind == "f" and field.bytes >= _FEWEST_BYTES_STREAMED
-        fields[name] = field._replace(streamed=large)
+        is_large = x.dtype.kind == "f" and field.bytes >= _FEWEST_BYTES_STREAMED
+        fields[name] = field._replace(streamed=may_stream and is_large)
 
     for name, metric in shapes.metrics.items():
         sizes = map(range, metric.values.shape[1:])

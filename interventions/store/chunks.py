@@ -24,7 +24,13 @@ _MANIFEST, _FRAME = "manifest.json", "frame.safetensors"
 
 
 class ChunkFile(NamedTuple):
-    """Rows, how they were computed, and how often their size had been halved to fit."""
+    """The content of one file of finished rows.
+
+    Attributes:
+        piece: The rows and their values.
+        attrs: How they were computed, for the result's attributes.
+        halvings: How often the work of one device call had been halved to fit in memory.
+    """
 
     piece: Piece
     attrs: dict[str, Any]
@@ -32,17 +38,20 @@ class ChunkFile(NamedTuple):
 
 
 class ChunkFolder:
-    """One output folder's chunks. They are written in order and never changed."""
+    """One output folder's chunk files, which are written in order and never changed.
+
+    `identity` is the fingerprint of their sweep. Every file holds its hash.
+    """
 
     def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
         self.identity, self._path = identity, folder / CHUNKS
-        self._seal = hashed(sorted(identity.items()))
+        self._hash = hashed(sorted(identity.items()))
         self._next = 1 + max((int(path.stem) for path in self._files()), default=0)
         self._versions = {name: importlib.metadata.version(name) for name in ("scanlens", "jax")}
 
     @classmethod
     def found_in(cls, folder: Path) -> "ChunkFolder":
-        """Returns what a folder holds."""
+        """Returns the chunks in a folder, with the fingerprint that its manifest states."""
         if not (path := folder / CHUNKS / _MANIFEST).is_file():
             raise InputError(f"{folder} holds no sweep: there is no {path}.")
         try:
@@ -56,7 +65,7 @@ class ChunkFolder:
 
     def differences(self, other: "ChunkFolder") -> list[str]:
         """Returns the fields in which two fingerprints differ."""
-        ours, theirs = (json.loads(json.dumps(each.identity)) for each in (self, other))
+        ours, theirs = (json.loads(json.dumps(folder.identity)) for folder in (self, other))
         return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
     def claim(self, frame: Frame) -> None:
@@ -75,7 +84,7 @@ class ChunkFolder:
         write_whole(self._path / _FRAME, sealed.seal(FORMAT_VERSION, *frame.stored()))
 
     def frame(self) -> Frame:
-        """Reads the frame."""
+        """Reads the axes and labels of the results."""
         if not (path := self._path / _FRAME).is_file():
             raise InputError(f"{path} is missing. Run the sweep again to restore it.")
         return Frame.restored(*sealed.unseal(path, FORMAT_VERSION, "labels"))
@@ -85,7 +94,7 @@ class ChunkFolder:
         examples, columns, values = chunk.piece
         arrays = {"examples": examples.astype(np.int32), "columns": columns.astype(np.int32)}
         arrays |= {f"values.{name}": x for name, x in values.items()}
-        about = {"sweep": self._seal, "attrs": chunk.attrs, "halvings": chunk.halvings}
+        about = {"sweep": self._hash, "attrs": chunk.attrs, "halvings": chunk.halvings}
         content = sealed.seal(FORMAT_VERSION, about | {"versions": self._versions}, arrays)
         write_whole(self._path / f"{self._next:06}.safetensors", content)
         self._next += 1
@@ -104,7 +113,7 @@ class ChunkFolder:
             except FileNotFoundError:
                 # A run has just deleted it as damaged.
                 continue
-            if about.get("sweep") != self._seal:
+            if about.get("sweep") != self._hash:
                 raise InputError(f"{path} belongs to another sweep. Move it away.")
             rows = arrays.pop("examples"), arrays.pop("columns")
             values = {name.removeprefix("values."): x for name, x in arrays.items()}

@@ -1,4 +1,8 @@
-"""Names all that decides a sweep's results, so that other work is never taken for it."""
+"""A sweep's fingerprint: a digest of each thing that decides its results.
+
+A folder resumes, and shards merge, only if their fingerprints are equal. So the fingerprint of a
+given sweep may never change, unless its numbers do.
+"""
 
 import hashlib
 import json
@@ -38,7 +42,7 @@ def of(job: Job, frame: Frame) -> dict[str, Any]:
         "data": digest([job.examples.take(np.arange(job.examples.count)), references]),
         **({"fields": digest(labels)} if (labels := job.examples.labels(())) else {}),
         "edits": _edits(job, frame),
-        "metrics": _name(program, "metrics"),
+        "metrics": _fingerprint_in(program, "metrics"),
         "records": hashed(_records(job)),
         "seed": int(job.shared.seed),
         "dtype": layout.dtype,
@@ -54,8 +58,8 @@ def is_opaque(job: Job, *others: Any) -> bool:
     """Says whether a job runs code that no fingerprint can cover. `others` are more of those."""
     program = job.program
     ops = [slot.structure.unflatten([None] * len(slot.leaves)) for slot in program.slots]
-    names = [_name(holder, "fn") for holder in (*ops, *program.captures)]
-    names += [program.architecture, _name(program, "metrics")]
+    names = [_fingerprint_in(holder, "fn") for holder in (*ops, *program.captures)]
+    names += [program.architecture, _fingerprint_in(program, "metrics")]
     return any(str(name).startswith(OPAQUE) for name in (*names, *others))
 
 
@@ -107,6 +111,7 @@ def _edits(job: Job, frame: Frame) -> str:
 
 
 def _described(slot: Slot) -> Iterator[Any]:
+    """Yields what a slot does, as JSON values."""
     capture = slot.source and slot.source.capture
     yield slot.site, slot.rank, slot.kind.__name__, slot.leaves, slot.run
     yield capture and (capture.site, capture.mean)
@@ -115,7 +120,7 @@ def _described(slot: Slot) -> Iterator[Any]:
         yield "first and rest"
     if slot.source and (over := slot.source.over):
         yield over.start, over.stop
-    yield _name(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
+    yield _fingerprint_in(slot.structure.unflatten([None] * len(slot.leaves)), "fn")
 
 
 def _rows_as_json(slot_plan: SlotPlan) -> Iterator[str]:
@@ -156,6 +161,7 @@ def _as_json(x: Any) -> str:
 
 
 def _records(job: Job) -> Iterator[Any]:
+    """Yields what each record keeps, as JSON values."""
     selections = [selection.indices for selection in job.layout.recorded]
     for recording in job.program.recordings:
         capture = recording.capture
@@ -168,9 +174,10 @@ def _records(job: Job) -> Iterator[Any]:
             capture.mean,
         )
         yield [(axis, digest(selections[number])) for axis, number in capture.ragged]
-        yield _name(capture, "fn")
+        yield _fingerprint_in(capture, "fn")
         yield from ((axis, digest(selections[n])) for axis, n in recording.ragged_loops)
 
 
-def _name(holder: Any, function: str) -> str | None:
-    return getattr(getattr(holder, function, None), "fingerprint", None)
+def _fingerprint_in(holder: Any, attribute: str) -> str | None:
+    """Returns the fingerprint of the function in an object's attribute, if it has one."""
+    return getattr(getattr(holder, attribute, None), "fingerprint", None)

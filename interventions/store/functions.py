@@ -26,7 +26,7 @@ _GRADIENT_RULES = ("custom_jvp", "custom_vjp")
 
 @dataclasses.dataclass(frozen=True)
 class Keyed:
-    """A function that equals any other with its fingerprint."""
+    """A function that compares and hashes by its fingerprint, so that `jax.jit` does too."""
 
     fingerprint: str
     function: Callable[..., Any] = dataclasses.field(compare=False)
@@ -70,7 +70,7 @@ def traced(call: Callable[..., Any], *arguments: Any, gradients: bool = False) -
     text = (
         f"{program} {jax.tree.structure(outputs)} {digest(list(map(_plain, _constants(program))))}"
     )
-    primitives = {each.primitive.name for inner in _programs(program) for each in inner.eqns}
+    primitives = {eqn.primitive.name for inner in _programs(program) for eqn in inner.eqns}
     opaque = bool(primitives & _CALLBACKS)
     if gradients and any(name.startswith(_GRADIENT_RULES) for name in primitives):
         text += (backward := traced(functools.partial(_backward, call), *shapes))
@@ -99,6 +99,7 @@ def _programs(program: Any) -> Iterator[Any]:
 
 
 def _constants(outermost: Any) -> Iterator[Any]:
+    """Yields the arrays and numbers that a program holds, which its printed text abridges."""
     for program in _programs(outermost):
         yield from getattr(program, "consts", ())
         jaxpr = getattr(program, "jaxpr", program)
@@ -107,5 +108,6 @@ def _constants(outermost: Any) -> Iterator[Any]:
 
 
 def _plain(x: Any) -> np.ndarray:
+    """Returns a constant as a NumPy array, and a random key as its bits."""
     is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(x) if is_key else x)

@@ -1,4 +1,4 @@
-"""Keeps a running sweep's results and its folder in step."""
+"""Saves a running sweep's rows to its folder as they finish, and restores them when it resumes."""
 
 import contextlib
 import time
@@ -22,7 +22,7 @@ from interventions.store.fingerprint import hashed
 from interventions.store.folders import CHUNKS, Out, Shelf, folder_of, locked
 
 Mask = Bool[np.ndarray, "example column"]
-# Rows wait for a commit for a share of the time so far, so a day makes thousands of files.
+# Commits are 1% of the time so far apart, within these seconds, so a day makes only thousands.
 _SHORTEST_WAIT, _SHARE_OF_THE_RUN, _LONGEST_WAIT = 0.25, 0.01, 30.0
 
 
@@ -42,7 +42,7 @@ class Journal:
 
     Attributes:
         damaged: Rows that are done, but whose streamed records must be written again.
-        halvings: How often the size of the latest rows' chunks had been halved.
+        halvings: How often the work of one device call has been halved to fit in memory.
     """
 
     def __init__(self, results: Results) -> None:
@@ -87,7 +87,7 @@ class Journal:
                 self.commit()
 
     def commit(self) -> None:
-        """Writes the rows that wait as one chunk."""
+        """Writes the rows since the last commit, and their examples' unedited rows, as one file."""
         if not (self._chunks and self._waiting):
             return
         results, rows = self._results, np.concatenate(self._waiting, 1)
@@ -111,7 +111,8 @@ def opened(
     with contextlib.ExitStack() as stack:
 
         def attach(folder: Path) -> tuple[dict[str, Any], int]:
-            folder /= hashed(sorted(identity.items()))[:16] if isinstance(out, Shelf) else ""
+            if isinstance(out, Shelf):
+                folder /= hashed(sorted(identity.items()))[:16]
             if folder.is_file():
                 raise InputError(f"{folder} is a file. A sweep is stored in a folder.")
             stack.enter_context(locked(folder))

@@ -32,6 +32,7 @@ def open_results(folder: PathLike) -> xr.Dataset:
 
 
 def _restored(chunks: ChunkFolder) -> Results:
+    """Returns all the rows that a folder's intact chunks hold."""
     results = Results(chunks.frame())
     for chunk in chunks.read():
         results.add(chunk.piece)
@@ -101,6 +102,7 @@ def _joined(folders: Sequence[Path], found: Sequence[ChunkFolder]) -> Results:
 
 
 def _gap(found: Sequence[ChunkFolder], whole: Results) -> str:
+    """Returns the message for shards that leave rows missing."""
     given = {chunks.identity["shard"] for chunks in found}
     count = int(found[0].identity["shard"].partition("/")[2])
     absent = [name for number in range(count) if (name := f"{number}/{count}") not in given]
@@ -114,6 +116,7 @@ def _gap(found: Sequence[ChunkFolder], whole: Results) -> str:
 
 
 def _with_records(piece: Piece, records: streams.Streams, whole: Results, folder: Path) -> Piece:
+    """Puts a shard's streamed records in place of their checksums, which they must match."""
     damaged = InputError(f"{folder} has damaged records. Run its shard again to mend them.")
     values = dict(piece.values)
     try:

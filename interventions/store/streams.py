@@ -102,6 +102,7 @@ class Streams:
         return found
 
     def _place(self, name: str, example: int, column: int) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the Zarr array that holds a row of a record, and the row's index in it."""
         frame = self._frame
         if frame.edited and 0 <= column < frame.conditions:
             return self._arrays[name], (example, *np.unravel_index(column, [*frame.grid.values()]))
@@ -121,6 +122,7 @@ class Streams:
         }
 
     def _create(self) -> None:
+        """Makes the empty group under another name first, so that it is never half made."""
         import zarr
         from zarr.codecs import Crc32cCodec
 

@@ -22,7 +22,10 @@ Objective = Callable[[Any, Any], Array]
 
 
 class Gated(NamedTuple):
-    """One row of work. `gates` has the site's loops and axes; one of length 1 is shared."""
+    """The inputs of one backward pass: an example and its edit, its donor, and the gates.
+
+    `gates` has the site's loops and axes. On an axis of length 1, one gate serves every index.
+    """
 
     lane: Lane
     donor: PyTree

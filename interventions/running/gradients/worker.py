@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 
 class Attributor:
-    """A worker that takes a block of examples through every slot, and then has their rows."""
+    """The worker of `attribute`. A block of examples is done once it has been through all slots."""
 
     def __init__(self, job: Job, objective: Objective, integrate: int) -> None:
         self._job, numbers = job, range(len(job.program.slots))
