@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from interventions.running.program import REFERENCE, UNEDITED, Scores
 BASELINE, TOKEN_INDEX = "baseline_", "_token_index"
 # A streamed row is a file, and a smaller one than this would waste its block of the disk.
 _FEWEST_BYTES_STREAMED = 2048
-# A longer coordinate of numbers is stored as an array, not as JSON.
+# A longer coordinate is stored among a file's arrays, since its header has a limit.
 _MOST_IN_HEADER = 10_000
 
 
@@ -70,7 +71,11 @@ class Frame:
         count = job.examples.count
         coords = coordinates_of(job.grid, job.layout, custom=True)
         fields = fields_of(job.program.recordings, shapes, coords, streams=streams)
-        coords |= _token_indices(job, fields)
+        tokens = _token_indices(job, fields)
+        taken = {*tokens, *(axis for field in fields.values() for axis in field.axes)}
+        if clash := taken.intersection(name for x in job.grid.parts for name in x.edit.labels):
+            raise InputError(f"Results already use the name {clash.pop()!r}. Choose another label.")
+        coords |= tokens
         unedited_names = (prefix + name for prefix in (BASELINE, "reference_") for name in fields)
         own = job.examples.labels(taken={*coords, *fields, *job.grid.shape, *unedited_names})
         coords |= {name: xr.Variable("example", column) for name, column in own.items()}
@@ -98,22 +103,24 @@ class Frame:
         arrays = {} if self.present is None else {"present": self.present}
         coords: dict[str, Any] = {}
         for name, x in self.coords.items():
-            # These would outgrow a file's header.
-            if "example" in x.dims or (x.size > _MOST_IN_HEADER and x.dtype.kind in "biuf"):
-                arrays[f"coords.{name}"], coords[name] = x.values, (x.dims, x.shape, [])
-            else:
-                coords[name] = x.dims, x.shape, x.values.ravel().tolist()
+            is_long = "example" in x.dims or x.size > _MOST_IN_HEADER
+            coords[name] = x.dims, x.shape, [] if is_long else x.values.ravel().tolist()
+            if is_long and x.dtype.kind in "OU":
+                # The file's format has no type for text.
+                text = json.dumps(x.values.ravel().tolist())
+                arrays[f"text.{name}"] = np.frombuffer(text.encode(), np.uint8)
+            elif is_long:
+                arrays[f"coords.{name}"] = x.values
         return vars(self) | {"coords": coords, "present": None}, arrays
 
     @classmethod
     def restored(cls, values: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Frame":
         """Undoes `stored`."""
-        coords = {
-            name: xr.Variable(
-                dims, arrays.get(f"coords.{name}", label_array(labels)).reshape(shape)
-            )
-            for name, (dims, shape, labels) in values["coords"].items()
-        }
+        coords = {}
+        for name, (dims, shape, in_header) in values["coords"].items():
+            text = arrays.get(f"text.{name}")
+            labels = label_array(in_header if text is None else json.loads(text.tobytes()))
+            coords[name] = xr.Variable(dims, arrays.get(f"coords.{name}", labels).reshape(shape))
         fields = {name: Field(*field) for name, field in values["fields"].items()}
         return cls(
             **{**values, "coords": coords, "fields": fields, "present": arrays.get("present")}

@@ -52,3 +52,21 @@ def test_a_stored_sweep_resumes_under_new_labels(tmp_path):
 def test_a_bad_label_is_refused(columns, message):
     with pytest.raises(iv.InputError, match=message):
         toy_sweep(ZERO.labelled(**columns))
+
+
+def test_a_label_may_not_name_an_axis_of_a_metric():
+    with pytest.raises(iv.InputError, match="already use the name 'y_0'"):
+        toy_sweep(ZERO.labelled(y_0=1), metrics=lambda output, *_: {"y": output})
+
+
+def test_fields_are_arguments_and_label_the_examples_of_a_stored_sweep(trained, puzzles, tmp_path):
+    groups, doses = ["a", 'é, "b"', "a"], [0.0, 2.0, 1.0]
+    data, push = puzzles[:3].with_fields(group=groups, dose=doses), np.ones(trained.config.width)
+    read = iv.add("z_H", push, strength=iv.field("dose"), step=1)
+    given = iv.add("z_H", push, strength=iv.per_example(doses), step=1)
+    result = iv.sweep(trained, data, [read, given], steps=2, record="z_H", out=tmp_path)
+    np.testing.assert_array_equal(result.z_H[:, 0], result.z_H[:, 1])
+    assert (result.z_H[:, 0] != result.baseline_z_H).any(result.z_H.dims[2:]).values.tolist() == [
+        dose > 0 for dose in doses
+    ]
+    assert iv.open_results(tmp_path).group.values.tolist() == groups
