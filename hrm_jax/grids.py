@@ -49,7 +49,7 @@ class Grids:
         """All puzzles of a task share row 0 of the puzzle table."""
         return np.zeros(self.question.shape[:-1], np.int32)
 
-    def with_fields(self, **fields: Any) -> Self:
+    def with_fields(self, /, **fields: Any) -> Self:
         """Returns the puzzles with values of your own: for each name, one value for each puzzle.
 
         A metric reads them as `example.fields[name]`, and an edit or a record as `field(name)`.
@@ -69,7 +69,7 @@ class Grids:
 
     def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> Self:
         """Returns a subset. One index gives a set of one."""
-        picked = index if isinstance(index, slice) or np.ndim(index) else [index]
+        picked: Any = index if isinstance(index, slice) or np.ndim(index) else [index]
         question, solution = self.question[picked], self.solution[picked]
         return type(self)(question, solution, fields=self.fields.take(picked))
 

@@ -4,7 +4,7 @@ No other package imports any other module of `interventions`, and `make lint` ho
 These names may change between releases.
 """
 
-from interventions.calls.by_model import Deferred, about_model, over_models, total
+from interventions.calls.by_model import Deferred, about_model, over_models
 from interventions.calls.generation import continue_sequences
 from interventions.calls.sweep import RUN_OPTIONS
 from interventions.devices import budget, hosts, meshes
@@ -14,7 +14,7 @@ from interventions.devices.sizing import cpu_count_is_set, size_in_bytes
 from interventions.language.by_example import FromField, PerExample, subset
 from interventions.language.each import Each, for_each
 from interventions.language.edits import Term
-from interventions.language.fields import Fields
+from interventions.language.fields import Fields, from_cells
 from interventions.language.records import Record
 from interventions.planning.costs import Estimate
 from interventions.planning.examples import Examples
@@ -47,6 +47,7 @@ from interventions.running.rows.worker import lanes_of, shared_of
 from interventions.settings import Settings
 from interventions.sites import Causal, Sites, overview, require_model, step_axis
 from interventions.store import Out, sealed
+from interventions.store.by_model import MODELS
 from interventions.store.chunks import FORMAT_VERSION
 from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
 from interventions.store.functions import known_as
@@ -60,6 +61,7 @@ __all__ = [
     "CHUNKS",
     "FORMAT_VERSION",
     "LOCK",
+    "MODELS",
     "RECORDS",
     "RUN_OPTIONS",
     "STRETCHES",
@@ -108,6 +110,7 @@ __all__ = [
     "flatten",
     "for_each",
     "from_banks",
+    "from_cells",
     "hosts",
     "known_as",
     "lanes_of",
@@ -131,7 +134,6 @@ __all__ = [
     "tables",
     "tidy",
     "to_rows",
-    "total",
     "without_defaults",
     "write_whole",
 ]

@@ -50,11 +50,11 @@ def over_models(call: Callable[..., xr.Dataset]) -> Callable[..., xr.Dataset]:
 
 
 def estimate_over_models(call: Callable[..., Estimate]) -> Callable[..., Estimate]:
-    """Is `over_models` for `estimate`."""
-    return _wrapped(call, lambda runs: total(runs.estimates()))
+    """Lets `estimate` take several models as `over_models` does, and adds up their costs."""
+    return _wrapped(call, lambda runs: _total(runs.estimates()))
 
 
-def total(costs: Sequence[Estimate]) -> Estimate:
+def _total(costs: Sequence[Estimate]) -> Estimate:
     """Returns the cost of sweeps that run in turn. A device must suit the most demanding."""
     summed = ("conditions", "rows", "flops", "host_memory", "disk")
     largest = max(costs, key=lambda cost: (cost.device_memory or 0, cost.weights))

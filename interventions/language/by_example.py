@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int, PyTree, Shaped
 
 from interventions.errors import InputError, suggest
+from interventions.language.fields import from_cells
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +71,13 @@ class FromField(PerExample):
             advice = suggest(self.name, fields) if fields else "Add it with with_fields."
             raise InputError(f"The data has no field {self.name!r}. {advice}")
         column = fields[self.name]
+        if column.dtype.kind == "U":
+            cells = column.tolist()
+            example = next((n for n, x in enumerate(cells) if from_cells([x]) == [x]), 0)
+            raise InputError(
+                f"{self!r} needs numbers, and example {example} has the text {cells[example]!r}. "
+                f"To select where a field's text stands in each prompt, write {self.name!r} alone."
+            )
         is_uneven = column.dtype == object
         found = PerExample(tuple(column) if is_uneven else column, self.name)
         try:
@@ -143,7 +151,7 @@ def owners_of(count: int, other_sets: Iterable[int]) -> Int[np.ndarray, "pool"]:
 
 
 def subset(tree: PyTree, chosen: Int[np.ndarray, "chosen"], count: int) -> PyTree:
-    """Returns arguments of edits or records for some of `count` examples."""
+    """Returns the arguments of an edit or a record, with each `per_example` cut to `chosen`."""
     if isinstance(tree, FromField):
         return tree
     if isinstance(tree, PerExample):

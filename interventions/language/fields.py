@@ -1,5 +1,7 @@
 """The user's own values for each example, which travel with the data."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -11,6 +13,9 @@ from interventions.errors import InputError, suggest
 
 Column = Shaped[np.ndarray, "example ..."]
 _INT32 = np.iinfo(np.int32)
+# A leading zero or space marks text, such as 007.
+_NUMBER = r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?"
+_NUMBERS = re.compile(rf"{_NUMBER}|\[ *{_NUMBER}( *, *{_NUMBER})* *\]", re.ASCII)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -89,11 +94,19 @@ def replace_fields(data: PyTree, fields: Fields) -> PyTree:
     return jax.tree.map(lambda x: fields if x is old else x, data, is_leaf=lambda x: x is old)
 
 
+def from_cells(cells: Sequence[str]) -> list[Any]:
+    """Reads a column of a CSV file: as numbers, or lists of them, if every cell is one."""
+    return list(map(json.loads if all(map(_NUMBERS.fullmatch, cells)) else str, cells))
+
+
 def _column(name: Any, values: Any, count: int) -> Column:
     if not isinstance(name, str) or not name.strip():
         raise InputError(f"A field's name is text, not {name!r}.")
     if isinstance(values, Mapping | Set):
         raise InputError(f"The field {name!r} takes a list or an array, in the examples' order.")
+    is_numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
+    if is_numeric and values.shape[:1] == (count,):
+        return values.copy()
     rows = [values] * count if isinstance(values, str) or not np.iterable(values) else list(values)
     if len(rows) != count:
         raise InputError(f"The field {name!r} has {len(rows)} values for {count} examples.")

@@ -21,6 +21,8 @@ from interventions.store.identity import is_built_in
 # What results, tables and summaries call their own columns, apart from a sweep's labels and scores.
 _RESERVED = {"example", "condition", "model", "draw", "rank", "present", "done", "row", "position"}
 _RESERVED |= {"token", "donor_token", "token_index", "token_id", "text", "length", "stopped"}
+# The arguments whose `field` is not replaced by the values that the sweep's own examples have.
+_READ_LATER = ("source_position", "donor")
 
 
 class Examples:
@@ -98,7 +100,7 @@ class Examples:
         terms = []
         for term in edits.terms:
             given = term.arguments.items()
-            arguments = {name: x if name == "source_position" else filled(x) for name, x in given}
+            arguments = {name: x if name in _READ_LATER else filled(x) for name, x in given}
             terms.append(dataclasses.replace(term, arguments=arguments))
         return dataclasses.replace(edits, terms=tuple(terms))
 
@@ -122,7 +124,7 @@ class Examples:
         return owners_of(self.count, [len(rows) for _, rows in self._sets.values()])
 
     def donors_apart(self) -> PyTree:
-        """Returns the pool without the sweep's own examples."""
+        """Returns the references and donors from other data: the pool without its first `count`."""
         return self.take(np.arange(self.count, _length(self._pool)))
 
     def rows_of(self, others: Any) -> range:
@@ -141,7 +143,10 @@ class Examples:
         return self._sets[id(others)][1]
 
     def donors(self, donor: Any) -> Int[np.ndarray, "example"]:
-        """Returns each example's donor as a place in the pool; one array for one argument."""
+        """Returns each example's donor as a place in the pool.
+
+        The same argument always gives the same array, so conditions can share their donors' runs.
+        """
         key = int(donor) if isinstance(donor, int | np.integer) else ("object", id(donor))
         if key not in self._donors:
             # Holding on to the argument keeps its id from being reused.
@@ -149,7 +154,7 @@ class Examples:
         return self._donors[key][1]
 
     def references(self, reference: Any) -> Int[np.ndarray, "example"]:
-        """Is `donors` for examples that the metrics score, which need the fields that they read."""
+        """Returns each example's reference. Unlike a donor it is scored, so it needs the fields."""
         places = self.donors(reference)
         if id(reference) in self._sets and (lacking := self._lacking(reference)):
             raise InputError(
@@ -159,10 +164,9 @@ class Examples:
         return places
 
     def others(self, seed: int, sample: int | PerExample) -> Int[np.ndarray, "example"]:
-        """Draws, for each example, one of the other examples."""
+        """Draws the donors of `resample`: for each example, one of the other examples."""
         if self.count < 2:
             raise InputError("resample needs at least two examples.")
-        sample = self.values_of(sample) if isinstance(sample, PerExample) else sample
         if (key := ("sample", seed, sample)) not in self._donors:
             if isinstance(sample, PerExample):
                 drawn = np.array([self.others(seed, own)[i] for i, own in enumerate(sample.values)])
@@ -175,8 +179,13 @@ class Examples:
     def _locate(self, donor: Any) -> Int[np.ndarray, "example"]:
         if donor is None:
             return np.arange(self.count)
+        if isinstance(donor, FromField):
+            raise InputError(
+                f"{donor!r} cannot give a donor, since an index points to another example once "
+                "the data is sliced or shuffled. Give the donors' data, or per_example(indices)."
+            )
         if isinstance(donor, PerExample):
-            if not _is_index(donor := self.values_of(donor).array):
+            if not _is_index(donor := donor.array):
                 raise InputError("A donor for each example is an index. Or give the donors' data.")
         elif all(_is_index(x) and getattr(x, "ndim", 0) == 1 for x in (donor, self._pool)):
             raise InputError(

@@ -26,8 +26,14 @@ class Layout:
     """A model's sites, with one example's activation and the length of each axis.
 
     Attributes:
-        scored: For sequences, how many places of each one's readout are not padding.
-        recorded: The selections that differ by example and are read on the device, by number.
+        steps: How many steps, or layers, the run has.
+        activations: The shape and type that each site taps, for one example and without its loops.
+        sizes: For each site, the length of each of its loops and axes.
+        step_axis: The model's name for its steps, such as "layer".
+        scored: For each prompt, how many positions its readout scores: the prompt's last, and
+            those that predict later tokens of the answer and the foil. None for other data.
+        recorded: The selections that differ by example and that the compiled program reads, for
+            records and means. The program knows each by its index in this list.
     """
 
     steps: int
@@ -49,7 +55,7 @@ class Layout:
         return self.examples.positions
 
     def register(self, selection: Selection) -> int:
-        """Returns the number under which a lane finds a selection that is recorded."""
+        """Adds a selection to `recorded`, unless it is there, and returns its index."""
         if not any(selection is other for other in self.recorded):
             self.recorded.append(selection)
         return [selection is other for other in self.recorded].index(True)
@@ -61,12 +67,14 @@ class Layout:
 
     def operand(self, site: str) -> jax.ShapeDtypeStruct:
         """Returns what an op is given at a site: its activation, or in a sequence one token's."""
-        whole, lacks = self.activations[site], "position" if self.positions else None
+        whole = self.activations[site]
+        if not self.positions:
+            return whole
         sizes = zip(self.sites[site].axes, whole.shape, strict=True)
-        return whole.update(shape=tuple(size for axis, size in sizes if axis != lacks))
+        return whole.update(shape=tuple(size for axis, size in sizes if axis != "position"))
 
     def ragged(self, axis: str) -> Positions | None:
-        """Returns what resolves an axis, if its length differs from example to example."""
+        """Returns `positions` if this axis runs along a prompt, and so varies in length."""
         return self.positions if axis in RAGGED else None
 
     def pads(self, axis: str) -> bool:
@@ -79,6 +87,7 @@ class Layout:
         assert self.positions
         picked = self.indices(site, SCORED, selector)
         rows = [picked[picked < count] for count in self.scored]
+        # "all", or a slice without an end, takes as many places as each example has.
         is_open = isinstance(selector, slice) and (selector.start or 0) >= 0 and not selector.stop
         needed = 1 if is_open or selector is None or isinstance(selector, str) else len(picked)
         for example, row in enumerate(rows[: self.positions.count]):
@@ -177,7 +186,13 @@ class Layout:
     def masks(
         self, site: str, where: Mapping[str, Any], swept: frozenset[str]
     ) -> dict[str, Bool[np.ndarray, "*example size"]]:
-        """Returns, for every axis of a site, what is selected, by example where that differs."""
+        """Returns a mask for every loop and axis of a site, by example where those differ.
+
+        Args:
+            site: Its name.
+            where: The selectors. An axis that has none is selected whole.
+            swept: The axes whose selector came from an `each`. Some prompts may lack those.
+        """
         for axis in where.keys() - {AMONG}:
             self.size(site, axis)
         masks = {}

@@ -171,7 +171,13 @@ class Positions:
     def align(
         self, selection: Selection, source: Any, donors: Int[np.ndarray, "example"]
     ) -> Int[np.ndarray, "example position"] | None:
-        """Returns the donor's position to read for each position; None if they are the same."""
+        """Returns the donor's position to read for each position; None if they are the same.
+
+        Args:
+            selection: The positions that a patch writes.
+            source: The selector of those that it reads. None means `selection`, in the donor.
+            donors: Each example's donor, as a place in the pool.
+        """
         ours = slice(self.count)
         if source is None:
             unequal = self.lengths[donors] != self.lengths[ours]
@@ -189,19 +195,6 @@ class Positions:
         ours, theirs = self._ids[example], self._ids[donor]
         differing = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
         return next(differing, min(len(ours), len(theirs)))
-
-    def shared(self, donors: Int[np.ndarray, "example"]) -> Int[np.ndarray, "example"]:
-        """Returns how many tokens each example and its donor start with in common."""
-
-        def common(example: int, donor: int) -> int:
-            if donor == example:
-                return self.size
-            pairs = enumerate(zip(self._ids[example], self._ids[donor], strict=False))
-            return next((i for i, (a, b) in pairs if a != b), self.lengths[[example, donor]].min())
-
-        if (key := ("shared", id(donors))) not in self._cache:
-            self._cache[key] = donors, np.array([common(*pair) for pair in enumerate(donors)])
-        return self._cache[key][1]
 
     def _align(
         self, ours: Selection, theirs: Selection, donors: np.ndarray, explicit: bool
@@ -248,8 +241,6 @@ class Positions:
                 return _Resolved([list(range(1, extent)) for extent in extents], selector, False)
             case str() if named := getattr(self._sets[0], "named", None):
                 return self._resolve_function(named(selector), argument)
-            case FromField() if fields_of(self._sets[0]).is_text(selector.name):
-                return self._resolve(selector.name, argument)
             case PerExample():
                 return self._resolve_per_example(selector, argument)
             case int() if not isinstance(selector, bool):
@@ -305,17 +296,18 @@ class Positions:
 
         A donor from other data uses its own value of a field, or else its example's selector.
         """
-        is_field = isinstance(selector, FromField)
-        ours = selector.read(fields_of(self._sets[0])) if is_field else selector  # type: ignore[attr-defined]
+        rows, anchors, ours = list[list[int]](), list[bool](), selector
+        if isinstance(selector, FromField):
+            ours = selector.read(fields_of(self._sets[0]))
         ours.require(self.count, argument)
-        rows, anchors = list[list[int]](), list[bool]()
         for sequences in self._sets:
-            count, fields = len(sequences.ids), fields_of(sequences)
-            has_own = is_field and selector.name in fields
-            if not has_own and count != self.count:
-                rows += [[]] * count
+            values, fields = ours.values, fields_of(sequences)
+            if isinstance(selector, FromField) and selector.name in fields:
+                values = selector.read(fields).values
+            if len(values) != len(sequences.ids):
+                rows += [[]] * len(sequences.ids)
                 continue
-            for number, own in enumerate(fields[selector.name] if has_own else ours.values):
+            for number, own in enumerate(values):
                 alone = Positions([sequences[number]])._resolve(own, argument)
                 rows += alone.rows
                 anchors.append(alone.anchored)

@@ -61,6 +61,29 @@ def test_metrics_edits_and_records_read_each_examples_own(trained, data):
     assert (result.z_H_exit != result.baseline_z_H_exit).any("at_width").all()
 
 
+def test_a_field_is_an_argument_as_per_example_is(trained, data):
+    rng, width = np.random.default_rng(0), trained.config.width
+    values = {
+        "direction": rng.normal(size=(4, width)),
+        "strength": [1.0, 0.0, -2.0, 3.0],
+        "basis": [rng.normal(size=(rank, width)) for rank in (1, 3, 2, 1)],
+    }
+
+    def edit(own):
+        added = iv.add("z_H", own("direction"), strength=iv.each([own("strength"), 1]))
+        gain = iv.apply("z_L", lambda x, p: x * p["gain"], {"gain": own("strength")})
+        return iv.compose(added, gain, iv.project_out("z_H", own("basis")))
+
+    fielded = data.with_fields(**values)[[3, 1]]
+    listed = edit(lambda name: iv.per_example([values[name][3], values[name][1]]))
+    ours, theirs = (
+        iv.sweep(trained, fielded, x, record="logits", steps=1) for x in (edit(iv.field), listed)
+    )
+    xr.testing.assert_equal(ours, theirs)
+    assert ours.group.values.tolist() == ["long name", "b"]
+    assert ours.field_strength.values.tolist() == [3, 0]
+
+
 def test_a_number_too_large_for_a_device_is_never_wrapped(data):
     assert "serial" not in data.with_fields(serial=2**40).fields.for_devices()
 
@@ -81,13 +104,14 @@ def test_whole_numbers_that_may_be_indices_or_examples_are_refused():
         (lambda m, d: d + d.with_fields(x=1), "Only one of the two sets has the field 'x'"),
         (lambda m, d: iv.sweep(m, d, iv.zero("z_H", step=iv.field("cel"))), "Did you mean 'cell'"),
         (lambda m, d: iv.sweep(m, d, iv.zero("z_H", step=iv.field("cell"))), "Example 1: step"),
+        (lambda m, d: iv.sweep(m, d, iv.patch("z_H", donor=iv.field("cell"))), "once the data is"),
         (lambda m, d: iv.sweep(m, d, iv.zero("z_H", position=[[1], [2, 3]])), "per_example"),
         (
             lambda m, d: iv.sweep(m, d, metrics=lambda o, e, u: {"x": e.fields["group"]}),
             "only fields whose values are numbers",
         ),
         (
-            lambda m, d: Examples(m, d.with_fields(x=1)).references(d[0]),
+            lambda m, d: iv.sweep(m, d.with_fields(x=1), reference=d[0]),
             "reference .* needs the field 'x'",
         ),
     ],
