@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ def read(
     limit: int | None = None,
     *,
     split: Literal["train", "test"] = "test",
+    keep: Sequence[str] = (),
 ) -> Grids:
     """Reads mazes for a model with their six tokens, and otherwise Sudoku."""
     tasks: list[tuple[str, Callable[..., Grids]]] = [
@@ -30,7 +31,7 @@ def read(
         tasks.reverse()
     (task, read_task), (other, read_other) = tasks
     try:
-        return read_task(path, limit, split=split)
+        return read_task(path, limit, split=split, keep=keep)
     except InputError as error:
         try:
             read_other(path, 1, split=split)

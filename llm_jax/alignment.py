@@ -110,9 +110,16 @@ def labelled(
 
 
 def pair_up(
-    encoder: Encoder, pairs: Sequence[Pair], direction: str, skip_unaligned: bool
+    encoder: Encoder,
+    pairs: Sequence[Pair],
+    direction: str,
+    skip_unaligned: bool,
+    skipped_elsewhere: Sequence[dict[str, Any]] = (),
 ) -> Paired:
-    """Tokenises pairs, all of which have a foil or none."""
+    """Tokenises pairs, all of which have a foil or none.
+
+    `skipped_elsewhere` lists pairs that other models' tokenizers do not align, to leave out too.
+    """
     if direction not in (directions := get_args(Direction)):
         raise iv.InputError(
             f"There is no direction {direction!r}. {iv.suggest(direction, directions)}"
@@ -137,7 +144,8 @@ def pair_up(
 
     rows, skipped = for_every_row(encoded, enumerate(pairs), "pair"), None
     if skip_unaligned:
-        faults = [_misalignment(*row) for row in rows]
+        elsewhere = {pair["row"]: pair["why"] for pair in skipped_elsewhere}
+        faults = [elsewhere.get(number) or _misalignment(*row) for number, row in enumerate(rows)]
         if all(faults):
             raise iv.InputError(
                 f"None of the {len(rows):,} pairs lines up: in the first, {faults[0]}. Reword "

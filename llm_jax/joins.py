@@ -26,7 +26,8 @@ def check_text(prompt: str, given: str, name: str) -> None:
     if (in_word(prompt[-1]) or ends_clause) and in_word(given[0]):
         raise InputError(
             f"the {name} {given!r} would join the prompt's last word, as "
-            f"{prompt.split()[-1] + given!r}. Write it with its space, as {' ' + given!r}; "
+            f"{prompt.split()[-1] + given!r}. Write it with its space, as {' ' + given!r}, or "
+            "read the file with add_space; "
             f"{_IF_MEANT}{' If it is a token id, read it with ids (--ids).' * given.isdigit()}"
         )
     if re.fullmatch(r"\S  \S", prompt[-2:] + given[:2]) and prompt[-1] == " ":

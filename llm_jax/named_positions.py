@@ -33,7 +33,7 @@ class Named:
 
     @classmethod
     def parse(cls, selector: str, fields: Fields) -> "Named":
-        """Is `split`, and refuses a name that is not among some prompts' fields."""
+        """Reads a selector as `split` does, and refuses a name that is not among these fields."""
         if (found := cls.split(selector)).name in fields:
             return found
         names = [name for name in fields if fields.is_text(name)]

@@ -2,19 +2,15 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from interventions import InputError
-from interventions.extend import Fields
+from interventions.extend import Fields, from_cells
 from llm_jax.refusals import for_every_row
-from llm_jax.tables import Cell, Table, written_list
+from llm_jax.tables import Cell, Table
 
 Names = str | Sequence[str]
-# A leading zero or space marks text, such as 007.
-_WHOLE = re.compile(r"-?(0|[1-9]\d{0,17})")
-_DECIMAL = re.compile(r"-?(0|[1-9]\d*)?(\.\d+|\.?\d*[eE][-+]?\d+)")
 
 
 class OwnColumnError(InputError):
@@ -89,17 +85,4 @@ def _values(name: str, places: Sequence[str], column: Sequence[Any], is_text: bo
         return str(value) if is_text or isinstance(value, str) else value
 
     values = for_every_row(checked, zip(places, column, strict=True), "row")
-    if is_text or not isinstance(column[0], Cell):
-        return values
-    numbers = list(map(_numbers, values))
-    return values if None in numbers else numbers
-
-
-def _numbers(cell: str) -> Any:
-    """Returns the number, or the list of numbers, that a CSV cell spells; or else None."""
-    if _WHOLE.fullmatch(cell):
-        return int(cell)
-    if _DECIMAL.fullmatch(cell) and cell.lstrip("-")[0] not in "eE":
-        return float(cell)
-    listed = written_list(cell)
-    return listed if listed and all(type(x) in (int, float) for x in listed) else None
+    return from_cells(values) if isinstance(column[0], Cell) and not is_text else values

@@ -1,10 +1,12 @@
 """Pairs of prompts, and reading them or single prompts from JSON Lines, JSON or CSV."""
 
+import ast
 import copy
 import dataclasses
 import os
 import re
 import types
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +14,7 @@ from interventions import InputError, suggest
 from llm_jax.encoder import Answer, Prompt
 from llm_jax.own_columns import Names, OwnColumnError, OwnColumns
 from llm_jax.refusals import for_every_row
-from llm_jax.tables import Cell, Table, written_list
+from llm_jax.tables import Cell, Table
 
 PathLike = str | os.PathLike[str]
 # The file's own name for some of the fields.
@@ -52,7 +54,7 @@ class _Pair(NamedTuple):
     foil: Answer | None = None
 
 
-class Pair(_HasFields, _Pair):  # type: ignore[misc]
+class Pair(_HasFields, _Pair):
     """Two prompts, what should follow the clean one, and perhaps a wrong answer.
 
     A prompt is text or a list of token ids. So is an answer or a foil, which may also be a set
@@ -75,7 +77,7 @@ class _PromptRow(NamedTuple):
     foil: Answer | None
 
 
-class PromptRow(_HasFields, _PromptRow):  # type: ignore[misc]
+class PromptRow(_HasFields, _PromptRow):
     """A row of a file of prompts. `encode` takes a list of them."""
 
 
@@ -85,6 +87,7 @@ def read_pairs(
     *,
     fields: Renamed = None,
     ids: bool = False,
+    add_space: bool = False,
     keep: Names = (),
     positions: Names = (),
 ) -> list[Pair]:
@@ -95,6 +98,7 @@ def read_pairs(
         limit: Read only the first rows.
         fields: The file's own names for any of the fields, as in `{"corrupt": "corrupted"}`.
         ids: The answers and foils are token ids, even if written as numbers or in quotes.
+        add_space: Put a space before each answer and foil that is text and starts with none.
         keep: Further columns to carry as fields. In CSV, a column of numbers is read as numbers.
             In place of one column, a file may have `clean_<name>` and `corrupt_<name>`.
         positions: The same, for columns that are always text: each prompt's subject, say.
@@ -102,7 +106,7 @@ def read_pairs(
     own = OwnColumns.of(keep, positions, _SIDES)
     renamed = _checked(fields, (*Pair._fields, *own.names))
     table = Table("pair", Pair._fields[:3], ("foil",), columns=renamed)
-    return _read(Pair, table, own, path, limit, ids)
+    return _read(Pair, table, own, path, limit, ids, add_space)
 
 
 def read_prompts(
@@ -111,13 +115,14 @@ def read_prompts(
     *,
     fields: Renamed = None,
     ids: bool = False,
+    add_space: bool = False,
     keep: Names = (),
     positions: Names = (),
 ) -> list[PromptRow]:
     """Reads each row's `prompt`, and its `answer` and `foil` or else None. See `read_pairs`."""
     own = OwnColumns.of(keep, positions)
     table = Table("prompt", _PROMPT[:1], _SCORED, columns=_checked(fields, (*_PROMPT, *own.names)))
-    return _read(PromptRow, table, own, path, limit, ids)
+    return _read(PromptRow, table, own, path, limit, ids, add_space)
 
 
 def read_donors(
@@ -126,6 +131,7 @@ def read_donors(
     *,
     fields: Renamed = None,
     ids: bool = False,
+    add_space: bool = False,
     keep: Names = (),
     positions: Names = (),
 ) -> list[PromptRow]:
@@ -136,7 +142,7 @@ def read_donors(
     own = dataclasses.replace(OwnColumns.of(keep, positions), required=False)
     renamed = _only(fields, (*_PROMPT, *own.names))
     table = Table("prompt", _PROMPT[:1], _SCORED, columns=renamed, or_standard=True)
-    return _read(PromptRow, table, own, path, limit, ids)
+    return _read(PromptRow, table, own, path, limit, ids, add_space)
 
 
 def read_either(
@@ -145,13 +151,14 @@ def read_either(
     *,
     fields: Renamed = None,
     ids: bool = False,
+    add_space: bool = False,
     keep: Names = (),
     positions: Names = (),
 ) -> list[Any]:
     """Reads a file of pairs, or of prompts."""
     own = OwnColumns.of(keep, positions, _SIDES).names
     renamed = _checked(fields, (*Pair._fields, "prompt", *own))
-    how: dict[str, Any] = {"ids": ids, "keep": keep, "positions": positions}
+    how: dict[str, Any] = {"ids": ids, "add_space": add_space, "keep": keep, "positions": positions}
     try:
         return read_pairs(path, limit, fields=_only(renamed, (*Pair._fields, *own)), **how)
     except InputError as error:
@@ -178,13 +185,19 @@ def _checked(fields: Any, known: tuple[str, ...]) -> dict[str, str]:
     if stray := [field for field in fields if field not in known]:
         raise InputError(
             f"There is no field {stray[0]!r}. The field comes first, and then the file's name "
-            f"for it. {suggest(stray[0], known)}"
+            f"for it. {suggest(stray[0], known)} A field of your own must be listed in keep."
         )
     return dict(fields)
 
 
 def _read(
-    kind: type, table: Table, own: OwnColumns, path: PathLike, limit: int | None, ids: bool
+    kind: type,
+    table: Table,
+    own: OwnColumns,
+    path: PathLike,
+    limit: int | None,
+    ids: bool,
+    add_space: bool,
 ) -> list[Any]:
     """Returns each row as a `Pair` or a `PromptRow`. An optional field is in all rows or none."""
     names = (*table.fields, *table.optional)
@@ -209,6 +222,7 @@ def _read(
             elif ids:
                 row[name] = _as_ids(value, what)
             else:
+                value = _spaced(value) if add_space else value
                 row[name] = _answer(value, what, table.column_of(name), row[names[0]])
         return where, row, values[len(names) :]
 
@@ -230,7 +244,7 @@ def _read(
 
 
 def _prompt(value: Any, what: str) -> Prompt:
-    if isinstance(value, Cell) and _is_ids(written_list(value)):
+    if isinstance(value, Cell) and _is_ids(_written_list(value)):
         raise InputError(
             f"{what} CSV cannot say whether that is text or token ids. Use JSON Lines."
         )
@@ -242,7 +256,7 @@ def _prompt(value: Any, what: str) -> Prompt:
 def _answer(value: Any, what: str, column: str, prompt: Prompt) -> Answer:
     """Returns text, ids or a set of them. What may be either text or ids is refused."""
     as_text = "If it is text, give it its leading space, or use JSON Lines."
-    if isinstance(value, Cell) and (listed := written_list(value)):
+    if isinstance(value, Cell) and (listed := _written_list(value)):
         if not all(isinstance(member, str) for member in listed):
             raise InputError(f"{what} If those are token ids, say so with ids (--ids). {as_text}")
         return listed
@@ -265,6 +279,15 @@ def _answer(value: Any, what: str, column: str, prompt: Prompt) -> Answer:
     return value
 
 
+def _spaced(answer: Any) -> Any:
+    """Returns an answer, or each member of a set of them, with a leading space if it is text."""
+    if isinstance(answer, Cell) and (listed := _written_list(answer)):
+        return _spaced(listed) if all(isinstance(member, str) for member in listed) else answer
+    if isinstance(answer, list):
+        return list(map(_spaced, answer))
+    return f" {answer}" if isinstance(answer, str) and answer[:1].strip() else answer
+
+
 def _as_ids(value: Any, what: str) -> Answer:
     """Returns one sequence of token ids, or a list of them."""
 
@@ -278,7 +301,7 @@ def _as_ids(value: Any, what: str) -> Answer:
             )
         return [int(number[1])]
 
-    value = (written_list(value.strip()) or value) if isinstance(value, str) else value
+    value = (_written_list(value.strip()) or value) if isinstance(value, str) else value
     if isinstance(value, list) and all(isinstance(x, str | list) for x in value):
         return [sequence(member) for member in value]
     return sequence(value)
@@ -286,3 +309,15 @@ def _as_ids(value: Any, what: str) -> Answer:
 
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(x) is int for x in value)
+
+
+def _written_list(text: str) -> list[Any] | None:
+    """Returns the list that a cell spells out, as JSON or pandas writes one. No code is run."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return found if isinstance(found, list) else None

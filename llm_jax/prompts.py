@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -152,22 +152,23 @@ def encode(
         mid_word: Allow an answer that goes on with the prompt's last word or number.
         bos: Start each prompt with the tokenizer's BOS, if it does not start so already.
     """
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not prompts:
+    listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not listed:
         raise InputError("There are no prompts.")
-    fields: Mapping[str, Any] = {}
-    if rows := [row for row in prompts if isinstance(row, PromptRow)]:
-        if len(rows) < len(prompts):
+    fields = Fields()
+    if any(isinstance(row, PromptRow) for row in listed):
+        if not all(isinstance(row, PromptRow) for row in listed):
             raise InputError("Give rows from read_prompts, or plain prompts, but not both.")
-        prompts, fields = [row.prompt for row in rows], Fields.from_rows([r.fields for r in rows])
-        if answer is None and rows[0].answer is not None:
-            answer = [row.answer for row in rows]
-        if foil is None and rows[0].foil is not None:
-            foil = [row.foil for row in rows]
+        fields = Fields.from_rows([row.fields for row in listed])
+        if answer is None and listed[0].answer is not None:
+            answer = [row.answer for row in listed]
+        if foil is None and listed[0].foil is not None:
+            foil = [row.foil for row in listed]
+        listed = [row.prompt for row in listed]
     if foil is not None and answer is None:
         raise InputError("A foil needs an answer to be compared with.")
-    answers = _for_each(answer, "answer", len(prompts))
-    foils = _for_each(foil, "foil", len(prompts))
+    answers = _for_each(answer, "answer", len(listed))
+    foils = _for_each(foil, "foil", len(listed))
     encoder = Encoder(model, chat, mid_word, bos)
 
     def encoded(number: int, *given: Any) -> Encoded:
@@ -176,7 +177,7 @@ def encode(
         except InputError as error:
             raise InputError(f"Example {number}: {error}") from None
 
-    given = zip(range(len(prompts)), prompts, answers, foils, strict=True)
+    given = zip(range(len(listed)), listed, answers, foils, strict=True)
     tokenised = for_every_row(encoded, given, "prompt")
     return Prompts.of(tokenised, model.vocabulary).with_fields(**fields)
 

@@ -1,6 +1,5 @@
 """Reads rows of named text fields from JSON Lines, a JSON list, CSV or plain lines."""
 
-import ast
 import csv
 import dataclasses
 import functools
@@ -9,7 +8,6 @@ import itertools
 import json
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,18 +26,6 @@ Found = Iterator[tuple[str, Callable[[], list[Any]]]]
 
 class Cell(str):
     """A field of a CSV file. Unlike one in JSON, it may be a number or a list, written out."""
-
-
-def written_list(text: str) -> list[Any] | None:
-    """Returns the list that a cell spells out, as JSON or pandas writes one. No code is run."""
-    if not (text.startswith("[") and text.endswith("]")):
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-    return found if isinstance(found, list) else None
 
 
 @dataclasses.dataclass(frozen=True)

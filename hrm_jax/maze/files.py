@@ -1,17 +1,18 @@
 """Reads and writes maze files, and refuses mazes that have no way through."""
 
+import dataclasses
 import itertools
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from hrm_jax import files
+from hrm_jax import columns, files
 from hrm_jax.maze.mazes import Mazes
 from hrm_jax.maze.paths import CHARACTERS, END, OPEN, PATH, START, WALL, Maze, solve
 from interventions import InputError
@@ -27,6 +28,7 @@ def read(
     limit: int | None = None,
     *,
     split: Literal["train", "test"] = "test",
+    keep: str | Sequence[str] = (),
 ) -> Mazes:
     """Reads mazes in file order, solving those that come without a solution.
 
@@ -35,6 +37,7 @@ def read(
             upstream's builder made.
         limit: Read no more than this many.
         split: Which part of a built folder to read, unless `path` is one of them.
+        keep: Further columns of a file with a header, to carry as fields.
     """
     source = Path(path).expanduser()
     with files.reading(path, limit) as most:
@@ -47,7 +50,8 @@ def read(
             noun, rows = "line", list(itertools.islice(_entries(source), most))
         files.check_count(len(rows))
         numbers, question, solution = map(np.array, zip(*rows, strict=True))
-        return _solved(Mazes(question, solution), noun, numbers)
+        mazes = _solved(Mazes(question, solution), noun, numbers)
+        return dataclasses.replace(mazes, fields=columns.read(source, numbers.tolist(), keep))
 
 
 def to_csv(mazes: Mazes) -> str:

@@ -1,14 +1,16 @@
 """Reads and writes puzzle files, and refuses puzzles that are not proper Sudoku."""
 
+import dataclasses
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from jaxtyping import Bool
 
-from hrm_jax import files
+from hrm_jax import columns, files
 from hrm_jax.sudoku import solver, text
 from hrm_jax.sudoku.board import CELLS, UNIT_KINDS, UNITS, Boards, to_text
 from hrm_jax.sudoku.puzzles import Puzzles
@@ -24,6 +26,7 @@ def read(
     *,
     split: Literal["train", "test"] = "test",
     check_unique: bool = True,
+    keep: str | Sequence[str] = (),
 ) -> Puzzles:
     """Reads puzzles in file order, solving those that come without a solution.
 
@@ -33,6 +36,7 @@ def read(
         limit: Read no more than this many.
         split: Which part of a built folder to read, unless `path` is one of them.
         check_unique: Whether to search for a second solution where the file gives one.
+        keep: Further columns of a file with a header, to carry as fields.
 
     Raises:
         InputError: A puzzle is malformed, or does not have exactly one solution.
@@ -41,12 +45,13 @@ def read(
     with files.reading(path, limit) as most:
         if source.is_dir():
             tokens = files.built_tokens(source, split, most, lowest=(1, 2), highest=10, cells=CELLS)
-            puzzles = Puzzles(*(each - np.uint8(1) for each in tokens))
+            puzzles = Puzzles(*(boards - np.uint8(1) for boards in tokens))
             noun, numbers = "example", list(range(len(puzzles)))
         else:
             noun, (puzzles, numbers) = "line", _read_text(source, most)
         files.check_count(len(puzzles))
-        return _solved(puzzles, noun, np.array(numbers), check_unique)
+        puzzles = _solved(puzzles, noun, np.array(numbers), check_unique)
+        return dataclasses.replace(puzzles, fields=columns.read(source, numbers, keep))
 
 
 def to_csv(puzzles: Puzzles) -> str:

@@ -30,7 +30,7 @@ def selected(prompts, selector):
 
 def test_a_name_selects_each_prompts_own_text(prompts):
     assert selected(prompts, "subject") == [" John gave", "Zoe", " Mary"]
-    assert selected(prompts, iv.field("subject")) == selected(prompts, named("subject"))
+    assert selected(prompts, "subject") == selected(prompts, named("subject"))
     assert selected(prompts, "subject.first") == [" John", "Z", " Mary"]
     assert selected(prompts[[1, 0]], "subject.last") == ["e", " gave"]
     assert selected(prompts[1] + prompts[0], ["subject.next", -1]) == [" gave gave", " a drink"]
@@ -75,6 +75,23 @@ def test_a_metric_reads_each_prompts_field_in_a_pack(gemma, prompts):
     assert (result.p != result.baseline_p).all()
 
 
+@pytest.mark.slow
+def test_a_name_works_wherever_a_position_does(gemma, prompts):
+    last = iv.per_example(Positions([prompts]).select("subject.last").indices[:3, 0])
+    calls = [
+        lambda at: iv.lens(gemma, prompts, position=at, top=1).top_log_prob,
+        lambda at: (
+            llm_jax.generate(gemma, prompts, iv.zero("v", position=at), max_tokens=2).log_probs
+        ),
+        lambda at: iv.attribute(gemma, prompts, iv.zero("mlp_out", position=at)).attribution,
+        lambda at: iv.sweep(gemma, prompts, iv.knock_out("pattern", key=at)).kl,
+        lambda at: iv.sweep(gemma, prompts, iv.patch("z", position=-1, source_position=at)).kl,
+        lambda at: iv.run(gemma, prompts, iv.zero("mlp_out", position=at)).logits,
+    ]
+    for call in calls:
+        np.testing.assert_array_equal(call("subject.last"), call(last))
+
+
 @pytest.mark.parametrize(
     ("subjects", "selector", "message"),
     [
@@ -83,6 +100,7 @@ def test_a_metric_reads_each_prompts_field_in_a_pack(gemma, prompts):
         (["John", "Mary", "Mary"], "s.next", "(?s)example 2.*ends the prompt"),
         (["John", "Mary", "Mary"], named("s", occurrence=1), "has no occurrence 1"),
         (["John", "Mary", "Mary"], "s.lats", "Did you mean 's.last'"),
+        (["1", "n/a", "2"], iv.field("s"), "needs numbers, and example 1 has the text 'n/a'"),
         ([1, 2, 1], "s", r"holds numbers.*field\('s'\)"),
     ],
 )
