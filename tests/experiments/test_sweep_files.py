@@ -1,6 +1,7 @@
 """`scanlens sweep` and `scanlens merge`, as a user runs them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from experiments.cli import main
 from hrm_jax import cost, sudoku
 from interventions.results.frame import storable
 from llm_jax.pairs import read_either
+from tests import decoders
 from tests.support import DATA
 
 HEAD = 'data = "puzzles.csv"\nsteps = 3\nlanes = 1\n'
@@ -252,3 +254,81 @@ def test_a_prompt_file_keeps_its_spaces_and_explains_pasted_ones():
     Path("prompts.csv").write_text("prompt,answer\nOne two,\xa0three\n", encoding="utf-8")
     with pytest.raises(iv.InputError, match="line 2 has no-break spaces"):
         read_either("prompts.csv")
+
+
+FACTS = [
+    {"text": "When John and Mary went", "who": "John and", "to": "to", "dose": 2.0, "group": "=a"},
+    {"text": "John gave Mary a", "who": "Mary", "to": "drink", "dose": -1.0, "group": "b"},
+]
+FOR_FACTS = 'data = "facts.csv"\nfields = { prompt = "text", answer = "to", subject = "who" }\n'
+FOR_FACTS += 'add_space = true\nkeep = ["subject", "group"]\n'
+
+
+def facts(model):
+    """Writes a file of facts, and returns its prompts as Python would make them."""
+    pd.DataFrame(FACTS).to_csv("files/facts.csv", index=False)
+    prompts = llm_jax.encode(model, [row["text"] for row in FACTS], answer=[" to", " drink"])
+    return prompts, iv.per_example([[2, 3], [len(prompts.ids[1]) - 2]])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ('position = { holding = ["John", "Mary"] }', 'write position = "subject"'),
+        ('position = ["subject", "promt"]', "no row has a 'promt'. A position that is not"),
+        ('position = ["subject", "group"]', "Its group, '=a', stands nowhere in the prompt"),
+        ('position = "subject", layer = { per_example = [1] }', "1 values for 2 rows"),
+        ('position = { named = "subject", token = "lst" }', "Did you mean 'last'?"),
+        ('position = "subject", among = [[9, 9]]', "as in [{ layer = 9, head = 9 }"),
+    ],
+)
+def test_a_mistake_about_columns_is_named(llama, llama_folder, capsys, keys, message):
+    facts(llama)
+    edit = f'conditions = [{{ edit = "zero", site = "z", {keys} }}]'
+    assert sweep(f"model = '{llama_folder}'\n{FOR_FACTS}{edit}") == 2
+    assert message in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_puzzle_files_columns_follow_its_puzzles():
+    header, *lines = sudoku.to_csv(sudoku.read("bundled", 3)).splitlines()
+    rows = [f"# a,{lines[0]},9", f"hard,{lines[1]},3", "", f'"a, b",{lines[2]},0']
+    Path("rated.csv").write_text("\n".join(["Title", f"Source,{header},rating", *rows]))
+    fields = sudoku.read("rated.csv", keep=["source", "rating"]).fields
+    assert (fields["source"].tolist(), fields["rating"].tolist()) == (["hard", "a, b"], [3, 0])
+    assert sweep(condition('edit = "zero", site = "z_H", step = { field = "n" }')) == 2
+
+
+def test_several_models_skip_the_same_pairs_and_stay_apart(llama, llama_folder, capsys):
+    other = decoders.write_checkpoint(Path("files/other"), num_hidden_layers=2)
+    # Without this merge, " Mary" is two tokens.
+    settings = json.loads((other / "tokenizer.json").read_text())
+    settings["model"]["merges"] = [m for m in settings["model"]["merges"] if "".join(m) != "ĠMary"]
+    (other / "tokenizer.json").write_text(json.dumps(settings))
+    pairs = [("to John", "to Mary", " a"), ("to John", "to the", " a"), ("to the", "to a", " to")]
+    pd.DataFrame(pairs, columns=["clean", "corrupt", "answer"]).to_csv("files/pairs.csv")
+    spec = f"""model = {{ deep = '{llama_folder}', shallow = "other" }}\ndata = "pairs.csv"
+    skip_unaligned = true
+    conditions = [{{ edit = "patch", site = "mlp_out", layer = "each", position = -1 }}]"""
+    for shard in ("0/2", "1/2"):
+        assert sweep(spec, "--shard", shard) == 0
+    assert main(["merge", "runs/spec"]) == 0
+    assert "1 of 3 pairs were left out" in capsys.readouterr().out
+    table, summary = (pd.read_csv(f"runs/spec/{name}.csv") for name in ("results", "summary"))
+    assert set(table.row) == {1, 2}
+    for label, model in (("deep", llama), ("shallow", convert.load(other))):
+        alone = llm_jax.patch(model, [llm_jax.Pair(*x) for x in pairs[1:]], "mlp_out", position=-1)
+        for name in ("log_prob", "normalised_log_prob"):
+            own = table[table.model == label][name]
+            np.testing.assert_allclose(own, iv.table(alone)[name], atol=1e-4)
+        cells = summary.query(f"model == '{label}' and metric == 'kl' and edit != 'none'")
+        assert cells.layer.tolist() == list(range(model.config.layers))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["fields.md", "several-models.md"])
+def test_the_manuals_files_are_valid(page, llama_folder):
+    row = {"prompt": "John gave a", "subject": "John", "relation": "gift", "attribute": "drink"}
+    Path("files/facts.json").write_text(json.dumps([row]))
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    (spec,) = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
+    assert sweep(spec.replace(decoders.SMOL, str(llama_folder)), "--dry-run") == 0

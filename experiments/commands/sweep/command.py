@@ -9,15 +9,15 @@ import xarray as xr
 from rich.filesize import decimal
 
 import analysis
-import convert
 import interventions as iv
 import llm_jax
 from experiments.cli import arguments, cluster, flags, loading, terminal
-from experiments.commands.sweep import inputs, report
+from experiments.commands.sweep import report
+from experiments.commands.sweep.models import Several, Single
 from experiments.commands.sweep.spec import Spec
 from experiments.output import files, folders
 from hrm_jax.grids import Grids
-from interventions.extend import CHUNKS, Estimate, budget, tables
+from interventions.extend import CHUNKS, MODELS, Estimate, budget, tables
 from llm_jax import alignment
 
 _FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out", "fields")
@@ -30,31 +30,29 @@ def run(command: arguments.Sweep) -> None:
     memory = round(command.device_memory * 1e9) if command.device_memory else None
     if memory:
         cluster.simulate(spec.mesh)
-    if loading.is_reasoner(spec.model):
+    if is_reasoner := loading.is_reasoner(next(iter(spec.models().values()))):
         iv.use_cpu_cores()
     cluster.join(command)
-    how: dict[str, Any] = {"dtype": spec.dtype, "config": spec.config, "mesh": spec.mesh}
-    how["devices"] = jax.devices()
     out = Path(spec.out) if spec.out else None
     if command.shard:
         out = (out or Path("runs", command.spec.stem)) / "shard-{}-of-{}".format(*shard)
+    place = out or Path("runs", command.spec.stem)
     with terminal.spinner("Checking"):
-        model = convert.outline(spec.model, memory=memory, **how)
-        given, job, pairs = inputs.arguments(spec, command.spec, model)
+        models = (Several if spec.several else Single)(spec, command.spec, memory)
+        given, job, pairs = models.inputs
         given |= {"shard": shard, "devices": jax.devices()}
-        if command.dry_run or isinstance(model, llm_jax.Decoder):
-            place = out or Path("runs", command.spec.stem)
-            cost = iv.estimate(model, out=place, memory=memory, compile=command.dry_run, **given)
+        if command.dry_run or not is_reasoner:
+            how: dict[str, Any] = {"out": place, "memory": memory, "compile": command.dry_run}
+            cost = iv.estimate(models.outline, **how, **given)
     if command.dry_run:
         _show(cost, place)
         return
-    if isinstance(model, llm_jax.Decoder):
+    if not is_reasoner:
         _require_room(cost, place)
-        with terminal.spinner("Loading"):
-            model = convert.load(spec.model, **how)
-    job = {"command": "sweep", **loading.fingerprint(model), **job}
+    model, identity = models.load()
+    job = {"command": "sweep", **identity, **job}
     job |= {"shard": "{}/{}".format(*shard)} if command.shard else {}
-    sources = {"model": spec.model, "data": spec.data, "spec": str(command.spec)}
+    sources = {**models.sources(), "data": spec.data, "spec": str(command.spec)}
     manifest = folders.describe(job, sources | ({"pairs": pairs} if pairs else {}))
     with folders.claimed(out, command.spec.stem, manifest) as folder:
         with terminal.progress_bar(f"Running {job['examples']:,} examples") as progress:
@@ -64,7 +62,7 @@ def run(command: arguments.Sweep) -> None:
                 f"Shard {job['shard']} is done. When all are: scanlens merge {folder.parent}"
             )
         else:
-            cluster.hosts().decide(lambda: _publish(folder, manifest, result, given["data"]))
+            cluster.hosts().decide(lambda: _publish(folder, manifest, result, models.examples))
 
 
 def merge(command: arguments.Merge) -> None:
@@ -108,7 +106,7 @@ def _read(command: arguments.Sweep) -> Spec:
 def _require_room(cost: Estimate, folder: Path) -> None:
     budget.require_memory(cost.host_memory)
     # A sweep that has begun needs room only for what is left, which it finds out itself.
-    if not (folder / CHUNKS).exists():
+    if not any((folder / name).exists() for name in (CHUNKS, MODELS)):
         budget.require_disk(cost.disk, folder)
 
 
@@ -139,11 +137,15 @@ def _publish(folder: Path, manifest: dict[str, Any], result: xr.Dataset, data: A
     if "reference_logit_diff" in result or "reference_log_prob" in result:
         result = llm_jax.normalised(result)
     summary = analysis.summarise(result)
+    if "model" in result.dims:
+        # A model has no row for a condition that it lacks, such as a layer.
+        summary = summary[summary.examples > 0]
+    puzzles = data if isinstance(data, Grids) else None
     files.publish(
         folder,
         manifest,
         result,
         (files.with_file_rows(rows, result) for rows in tables(result)),
         summary,
-        report.report(result, summary, data if isinstance(data, Grids) else None),
+        report.report(result, summary, puzzles, manifest["job"]),
     )

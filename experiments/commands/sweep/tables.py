@@ -1,7 +1,7 @@
 """Turns a sweep file's tables into edits and records. No value in them is ever run as code."""
 
 import dataclasses
-import re
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,16 @@ import numpy as np
 
 import interventions as iv
 import llm_jax
-from experiments.cli import flags
+from experiments.commands.sweep import selectors
+from experiments.commands.sweep.data import Data
+from experiments.commands.sweep.selectors import known, swept, typed
 from hrm_jax.files import mapped_array
 from interventions.extend import Record
 
-# Each edit's own keys, and those that it cannot do without.
+# Each edit's own keys. `_REQUIRED` has those that it cannot do without.
 _EDITS: dict[str, tuple[str, ...]] = {
     "zero": (),
-    "mean": ("per_position",),
+    "mean": ("per_position", "over"),
     "resample": ("sample",),
     "reset": (),
     "restore": (),
@@ -29,10 +31,7 @@ _EDITS: dict[str, tuple[str, ...]] = {
     "noise": ("scale", "sample"),
 }
 _REQUIRED = {"project_out": "basis", "add": "direction"}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_KINDS |= {dict: "a table", list: "a list"}
-_WORDS = ("all", "prompt", "continuation", "after_first")
-Table = Mapping[str, Any]
+_NUMBERS = {"sample": int, "strength": float, "scale": float}
 
 
 @dataclasses.dataclass
@@ -41,31 +40,32 @@ class Reader:
 
     Attributes:
         folder: Where paths start.
-        read_examples: Reads a file of donors.
-        donors: Those that go by a name. The first is the default, if there is one.
-        loaded: All that has been read from other files.
+        loaded: All that has been read from other files, by name.
     """
 
     sites: Mapping[str, iv.Site]
-    count: int
+    data: Data
     folder: Path
-    read_examples: Callable[[Path], Any]
-    donors: Mapping[str, Any]
     loaded: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def edit(self, table: Any) -> iv.Edit:
         """Returns the edit of one `[[conditions]]` table."""
-        table = dict(_typed("An edit", table, dict))
+        table = dict(typed("An edit", table, dict))
         if "edit" not in table:
-            _known(table, ["edit", "site", "name", "edits", *self._every_key()], "a condition")
+            known(
+                table,
+                ["edit", "site", "name", "edits", "among", "labels", *self._every_key()],
+                "a condition",
+            )
             raise iv.InputError(f"It needs an edit. Choose from: {', '.join(_EDITS)}, compose.")
-        kind = _typed("edit", table.pop("edit"), str).strip().lower()
-        name = _typed("name", table.pop("name", ""), str) or None
+        kind = typed("edit", table.pop("edit"), str).strip().lower()
+        name = typed("name", table.pop("name", ""), str) or None
+        labels = typed("labels", table.pop("labels", {}), dict)
         if kind == "compose":
-            _known(table, ["edits"], kind)
-            if not (parts := _typed("edits", table.get("edits", []), list)):
+            known(table, ["edits", "name", "labels"], kind)
+            if not (parts := typed("edits", table.get("edits", []), list)):
                 raise iv.InputError("compose needs its edits, as a list of tables.")
-            return iv.compose(*map(self.edit, parts), name=name)
+            return iv.compose(*map(self.edit, parts), name=name).labelled(**labels)
         if kind == "apply":
             raise iv.InputError(
                 "apply takes a function, so it needs Python. See interventions.apply."
@@ -74,27 +74,25 @@ class Reader:
             raise iv.InputError(
                 f"There is no edit {kind!r}. {iv.suggest(kind, [*_EDITS, 'compose'])}"
             )
-        site, axes = self._site(table, _EDITS[kind], kind)
+        site, axes = self._site(table, (*_EDITS[kind], "among", "labels"), kind)
         if kind in _REQUIRED and _REQUIRED[kind] not in table:
             raise iv.InputError(f"{kind} needs a {_REQUIRED[kind]}.")
         given = {
             key: self._selectors(key, value) if key in axes else self._argument(key, value)
             for key, value in table.items()
         }
-        if kind == "patch" and self.donors and not given.keys() & {"donor", "under"}:
-            given["donor"] = next(iter(self.donors.values()))
-        return iv.compose(getattr(iv, kind)(site, **given), name=name)
+        if kind == "patch" and self.data.paired and not given.keys() & {"donor", "under"}:
+            given["donor"] = self.data.paired.donor
+        return iv.compose(getattr(iv, kind)(site, **given), name=name).labelled(**labels)
 
     def record(self, table: Any) -> Record:
         """Returns the record of one `[[records]]` table, or of a site's name."""
-        table = {"site": table} if isinstance(table, str) else dict(_typed("A record", table, dict))
+        table = {"site": table} if isinstance(table, str) else dict(typed("A record", table, dict))
         site, _ = self._site(table, ("name", "mean"), "a record")
-        name, mean = _typed("name", table.pop("name", ""), str), table.pop("mean", [])
-        mean = [_typed("mean", axis, str) for axis in (mean if isinstance(mean, list) else [mean])]
+        name, mean = typed("name", table.pop("name", ""), str), table.pop("mean", [])
+        mean = [typed("mean", axis, str) for axis in (mean if isinstance(mean, list) else [mean])]
         where = {axis: self._selectors(axis, value) for axis, value in table.items()}
-        return iv.record(
-            _typed("A record's site", site, str), name=name or None, mean=mean, **where
-        )
+        return iv.record(typed("A record's site", site, str), name=name or None, mean=mean, **where)
 
     def _every_key(self) -> list[str]:
         axes = [axis for site in self.sites.values() for axis in (*site.loops, *site.axes)]
@@ -103,47 +101,87 @@ class Reader:
     def _site(self, table: dict[str, Any], own: Iterable[str], what: str) -> tuple[Any, list[str]]:
         """Takes the site out of a table, and checks the other keys. Returns it and its axes."""
         if "site" not in table:
-            _known(table, ["site", *own, *self._every_key()], what)
+            known(table, ["site", *own, *self._every_key()], what)
             raise iv.InputError(f"It needs a site, such as {next(iter(self.sites))!r}.")
-        site = _swept("site", table.pop("site"), lambda v: _typed("site", v, str), lists=True)
+        site = swept("site", table.pop("site"), lambda v: typed("site", v, str), lists=True)
         axes = []
         for name in [site] if isinstance(site, str) else site.values or ():
             if name not in self.sites:
                 raise iv.InputError(f"There is no site {name!r}. {iv.suggest(name, self.sites)}")
             axes += [*self.sites[name].loops, *self.sites[name].axes]
-        _known(table, [*own, *axes, "name"], what)
+        known(table, [*own, *axes, "name"], what)
         return site, axes
 
     def _selectors(self, key: str, value: Any) -> Any:
-        return _swept(key, value, lambda one: _selector(key, one), indexed=True)
+        in_prompts = isinstance(self.data.examples, llm_jax.Prompts)
+        read = functools.partial(selectors.selector, key, in_prompts=in_prompts)
+        return swept(key, value, self._by_example(key, read), indexed=True)
 
     def _argument(self, key: str, value: Any) -> Any:
         match key:
             case "under":
                 return self.edit(value)
+            case "among":
+                return swept(key, value, selectors.places)
+            case "over":
+                return swept(key, value, self._averaged)
             case "donor":
-                return _swept(key, value, self._donor)
+                return swept(key, value, self._donor)
             case "basis" | "direction":
                 if isinstance(value, dict) and isinstance(value.get("each"), str):
                     value = {**value, "each": list(self._array(key, value["each"]))}
-                return _swept(key, value, lambda one: self._array(key, one))
-            case "per_position" | "sample" | "strength" | "scale":
-                kind = {"per_position": bool, "sample": int}.get(key, float)
-                return _swept(key, value, lambda one: _typed(key, one, kind), lists=True)
+                return swept(key, value, self._by_example(key, functools.partial(self._array, key)))
+            case "per_position":
+                return swept(key, value, lambda one: typed(key, one, bool), lists=True)
+            case "sample" | "strength" | "scale":
+                number = self._by_example(key, lambda one: typed(key, one, _NUMBERS[key]))
+                return swept(key, value, number, lists=True)
         return self._selectors(key, value)
 
+    def _by_example(self, key: str, read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Extends a reader of one value to `{ field = ... }` and `{ per_example = ... }`."""
+
+        def read_any(value: Any) -> Any:
+            if not isinstance(value, dict) or not value.keys() & {"field", "per_example"}:
+                return read(value)
+            if "field" in value:
+                return selectors.field(key, value)
+            known(value, ["per_example", "name"], key)
+            if isinstance(values := value["per_example"], str):
+                values = self._array(key, values).tolist()
+            rows = self.data.kept(key, len(typed("per_example", values, list)))
+            name = typed("name", value.get("name", "per example"), str)
+            return iv.per_example([read(values[row]) for row in rows], name=name)
+
+        return read_any
+
     def _donor(self, value: Any) -> Any:
+        count = len(self.data.examples)
         if isinstance(value, dict):
-            _known(value, ["shift"], "a donor")
-            shift = _typed("shift", value.get("shift"), int) % self.count
-            return (np.arange(self.count) + shift) % self.count
+            known(value, ["shift", "field", "per_example", "name"], "a donor")
+            if value.keys() & {"field", "per_example"}:
+                if self.data.rows != count:
+                    raise iv.InputError("Skipping pairs renumbers them. Give donors in a file.")
+                given = self._by_example("donor", lambda one: typed("donor", one, int))(value)
+                # The rows are in the file's order, so a column can index them.
+                return given.read(self.data.examples.fields) if "field" in value else given
+            return (np.arange(count) + typed("shift", value.get("shift"), int) % count) % count
         if isinstance(value, list):
-            return [_typed("A donor's index", index, int) for index in value]
+            return [typed("A donor's index", index, int) for index in value]
         if not isinstance(value, str):
-            return _typed("donor", value, int)
-        if value not in self.donors and value not in self.loaded:
-            self.loaded[value] = self.read_examples(self.folder / Path(value).expanduser())
-        return self.donors[value] if value in self.donors else self.loaded[value]
+            return typed("donor", value, int)
+        return self._examples(value, value, self.data.read_donors)
+
+    def _averaged(self, value: Any) -> Any:
+        return self._examples(typed("over", value, str), f"over {value}", self.data.read_whole)
+
+    def _examples(self, source: str, name: str, read: Callable[[Path], Any]) -> Any:
+        """Returns the other prompts of the pairs, or a file's examples, which are read once."""
+        if source in self.data.named_donors:
+            return self.data.named_donors[source]
+        if name not in self.loaded:
+            self.loaded[name] = read(self.folder / Path(source).expanduser())
+        return self.loaded[name]
 
     def _array(self, key: str, value: Any) -> Any:
         if not isinstance(value, str):
@@ -157,63 +195,3 @@ class Reader:
             raise iv.InputError(f"{key} needs an array of numbers from numpy.save; {path} is not.")
         self.loaded[value] = array
         return array
-
-
-def _swept(
-    key: str, value: Any, read: Callable[[Any], Any], *, lists: bool = False, indexed: bool = False
-) -> Any:
-    """Reads a value, or the values of `{ each = ... }`. With `lists`, a list is swept too."""
-    if isinstance(value, str) and value.strip().lower() == "each":
-        value = {"each": True}
-    if lists and isinstance(value, list):
-        value = {"each": value}
-    if not isinstance(value, dict) or "each" not in value:
-        return read(value)
-    _known(value, ["each", "name"], key)
-    name, values = _typed("name", value.get("name", ""), str) or None, value["each"]
-    if values is True and indexed:
-        return iv.each(name=name)
-    if isinstance(values, dict):
-        return iv.each({label: read(one) for label, one in values.items()}, name=name)
-    values = flags.indices(values, key) if isinstance(values, str) else values
-    if not isinstance(values, list):
-        raise iv.InputError(f"To sweep {key}, list its values, as in {key} = {{ each = [...] }}.")
-    return iv.each(map(read, values), name=name)
-
-
-def _selector(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        if any(isinstance(member, list) for member in value):
-            raise iv.InputError(
-                f"{key} = {value} is a nested list, but a list selects the same in every example. "
-                f"Flatten it; or, for a condition each, write {key} = {{ each = {value} }}."
-            )
-        members = [_selector(key, member) for member in value]
-        return [one for member in members for one in (member if type(member) is list else [member])]
-    if isinstance(value, dict):
-        _known(value, ["each", "holding", "occurrence", "whole"], key)
-        occurrence = value.get("occurrence") and _typed("occurrence", value["occurrence"], int)
-        whole = _typed("whole", value.get("whole", False), bool)
-        return llm_jax.holding(
-            _typed("holding", value.get("holding"), str), occurrence, whole=whole
-        )
-    if not isinstance(value, str):
-        return _typed(key, value, int)
-    if (word := value.strip().lower()) in _WORDS:
-        return word
-    if match := re.fullmatch(r"(-?\d{1,9})?\s*:\s*(-?\d{1,9})?", word):
-        return slice(*(None if end is None else int(end) for end in match.groups()))
-    found = flags.indices(value, key)
-    return found if len(found) > 1 else found[0]
-
-
-def _typed(key: str, value: Any, kind: type) -> Any:
-    if type(value) is not kind and (type(value), kind) != (int, float):
-        raise iv.InputError(f"{key} must be {_KINDS[kind]}, not {value!r}.")
-    return value
-
-
-def _known(table: Table, keys: Iterable[str], what: str) -> None:
-    allowed = list(dict.fromkeys(keys))
-    if stray := [key for key in table if key not in allowed]:
-        raise iv.InputError(f"{stray[0]} is not a key of {what}. {iv.suggest(stray[0], allowed)}")
