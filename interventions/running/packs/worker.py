@@ -1,5 +1,6 @@
 """Gives each device a pack at a time, and reads the rows' scores out of it."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
+from interventions.devices.roofline import Call
 from interventions.devices.sizing import size_in_bytes
 from interventions.planning.costs import memory_beside
 from interventions.planning.job import Job
@@ -19,7 +21,7 @@ from interventions.running.packs.pack import Finished, Geometry, steps_kept
 from interventions.running.packs.packing import Destinations, Packer
 from interventions.running.packs.reading import SCORED_AT_ONCE, Batch, read_pack
 from interventions.running.program import BY_LANE, UNEDITED, Rows, Scores
-from interventions.running.rows.worker import described, lanes_of, shared_of
+from interventions.running.rows.worker import calls_for_means, described, lanes_of, shared_of
 
 # Each tile gathers the keys of a whole sequence, so tiles grow with the sequences.
 _TILES_IN_A_SEQUENCE = 16
@@ -110,17 +112,38 @@ class PackedRunner:
 
     def device_memory(self) -> int:
         """Compiles its programs, and returns what a device needs. Weights may be mere outlines."""
+        job, (running, reading) = self._job, self._lowered
+        pack, _ = self._packer.lay_out(self._parts[0], self._batch)
+        # A program is not given the weights that it leaves unread, but the device holds them.
+        return job.device_budget.shared + max(
+            memory_beside(running, given=size_in_bytes(pack)),
+            memory_beside(reading, given=size_in_bytes(running.out_info) // job.copies),
+        )
+
+    def calls(self) -> list[Call]:
+        """Returns its programs, and how much of each the busiest copy of the weights runs."""
+        copies, (running, reading) = self._job.copies, self._lowered
+        turns, readings = np.zeros(copies, int), np.zeros(ceil_div(len(self._parts), copies), int)
+        for number, part in enumerate(self._parts):
+            pack, batches = self._packer.lay_out(part, self._batch)
+            turns[number % copies] += np.sum(pack.running.length)
+            readings[number // copies] = max(readings[number // copies], len(batches))
+        return [
+            Call(running, len(readings), {"running": int(turns.max())}),
+            Call(reading, int(readings.sum())),
+            *calls_for_means(self._job),
+        ]
+
+    @functools.cached_property
+    def _lowered(self) -> tuple[jax.stages.Lowered, jax.stages.Lowered]:
+        """The program that runs a pack, and the one that reads it."""
         job, (pack, batches) = self._job, self._packer.lay_out(self._parts[0], self._batch)
         program, shared = job.program, described(job)
         running = run_pack.lower(program, self._geometry, shared, self._spread({}, pack))
         finished = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), running.out_info)
         finished = program.place(finished, BY_LANE)
-        reading = read_pack.lower(program, shared.model, finished, self._spread({}, batches[0][0]))
-        # A program is not given the weights that it leaves unread, but the device holds them.
-        return job.device_budget.shared + max(
-            memory_beside(running, given=size_in_bytes(pack)),
-            memory_beside(reading, given=size_in_bytes(finished) // job.copies),
-        )
+        batch = self._spread({}, batches[0][0])
+        return running, read_pack.lower(program, shared.model, finished, batch)
 
     def _spread(self, by_copy: dict[int, Any], spare: Any) -> Any:
         """Gives each copy of the weights its own arrays, or the spare ones if it has none."""
