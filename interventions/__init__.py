@@ -4,6 +4,7 @@ from interventions.calls.attribution import attribute
 from interventions.calls.lens import lens
 from interventions.calls.pure import advance, run
 from interventions.calls.sweep import estimate, sweep
+from interventions.devices.cards import virtual_devices
 from interventions.devices.sizing import use_cpu_cores
 from interventions.errors import InputError, suggest
 from interventions.language.by_example import field, per_example
@@ -72,5 +73,6 @@ __all__ = [
     "sweep",
     "table",
     "use_cpu_cores",
+    "virtual_devices",
     "zero",
 ]

@@ -43,7 +43,7 @@ class CannotRecallError(InputError):
 class Fusing(NamedTuple):
     """A kernel for attention, and the sites that are edited or recorded."""
 
-    kernel: str
+    kernel: attention.Kernel
     watched: frozenset[str]
 
 
@@ -95,9 +95,11 @@ class Tap:
         self, site: str, q: Array, k: Array, v: Array, scale: float, visible: Array | None = None
     ) -> Array | None:
         """Returns `attention.fused`, or None if the model must build the pattern and tap `site`."""
-        if not self.fusing or self.prefix + site in self.fusing.watched or not attention.suits(q):
+        if not self.fusing or self.prefix + site in self.fusing.watched:
             return None
-        return attention.fused(self.fusing.kernel, q, k, v, scale, visible)
+        if not (kernel := self.fusing.kernel).suits(q, visible):
+            return None
+        return attention.fused(kernel.name, q, k, v, scale, visible)
 
     def within(self, scope: str) -> "Tap":
         """Returns a tap whose sites are named `scope.site`."""

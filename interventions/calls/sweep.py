@@ -1,5 +1,6 @@
 """`sweep`: run a model on examples under every condition of some edits."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,8 +12,8 @@ import xarray as xr
 
 from interventions import attention
 from interventions.calls.by_model import estimate_over_models, over_models
-from interventions.devices import budget
-from interventions.devices.meshes import bytes_on_a_device
+from interventions.devices import budget, cards, roofline
+from interventions.devices.meshes import bytes_on_a_device, on_virtual_devices
 from interventions.errors import InputError
 from interventions.language.edits import Edit
 from interventions.language.records import Metrics, Record
@@ -97,7 +98,8 @@ def sweep(
     options |= {"lanes": lanes, "devices": devices, "reference": reference, "shard": shard}
     job = _job(model, data, edits, record, metrics, by_step, out, baseline=baseline, **options)
     packed = pack and can_pack(job)
-    attrs = {"halt": int(halt), "packed": int(packed), "attention": job.program.kernel or "plain"}
+    kernel = job.program.kernel.name if job.program.kernel else "plain"
+    attrs = {"halt": int(halt), "packed": int(packed), "attention": kernel}
     return drive(job, PackedRunner if packed else Runner, out=out, progress=progress, attrs=attrs)
 
 
@@ -112,20 +114,39 @@ def estimate(
     by_step: bool = False,
     pack: bool = True,
     out: Out = None,
+    device: str | None = None,
+    count: int | None = None,
     memory: int | None = None,
     compile: bool = True,
     **options: Any,
 ) -> Estimate:
     """Checks a sweep and says what it will cost. It runs nothing, and writes nothing.
 
-    The model may be an outline, with no values in its weights. `memory` plans for accelerators
-    of that many bytes, in place of the devices at hand. `compile` finds the program's memory.
-    The other arguments are those of `sweep`.
+    The model may be an outline, with no values in its weights. The arguments are those of `sweep`,
+    and also:
+
+    Args:
+        device: "h100" compiles for that card, which need not be here, and models the least time
+            that the sweep could take on it. It needs the extra `h100`.
+        count: How many such cards. By default one, or as many as the weights are split over.
+        memory: Plans for accelerators on which JAX may use this many bytes.
+        compile: False is quicker, and leaves out the program's memory and the time.
     """
     options = {"seed": 0, "precision": "highest", "lanes": None, "devices": None, **options}
+    if device is not None:
+        if options["devices"]:
+            raise InputError("Give device= or devices=, not both. count= is the number of cards.")
+        model, options["devices"] = on_virtual_devices(model, device, count)
+    elif count is not None:
+        raise InputError('count= is a number of cards, and needs their kind: device="h100".')
     job = _job(model, data, edits, record, metrics, by_step, out, memory=memory, **options)
     worker = PackedRunner(job) if pack and can_pack(job) else Runner(job)
     frame, wanted = Frame.of(job, worker.score_shapes, streams=streams_to(out)), job.wanted()
+    card, device_memory, time_bound = cards.card_of(job.program.mesh.devices.flat[0]), None, None
+    if compile:
+        with cards.not_caching() if card else contextlib.nullcontext():
+            device_memory = worker.device_memory()
+            time_bound = roofline.time_bound(worker.calls(), card) if card else None
     return Estimate(
         examples=len(job.own),
         conditions=len(job.plan.order),
@@ -134,10 +155,11 @@ def estimate(
         mesh=(job.copies, job.program.mesh.size // job.copies),
         lanes=worker.sizes[0],
         weights=bytes_on_a_device(model, job.program.mesh),
-        device_memory=worker.device_memory() if compile else None,
+        device_memory=device_memory,
         available=job.device_budget.memory,
         host_memory=budget.in_memory(frame.fields, wanted.size),
         disk=0 if out is None else disk_needed(frame, wanted),
+        time_bound=time_bound,
     )
 
 
@@ -179,7 +201,9 @@ def _job(
         raise InputError("There is nothing to measure. Pass metrics=, record=, or both.")
     if reference is not None and getattr(reference, "metrics", own) != own:
         raise InputError("The reference must be scored like the data: give both their answers.")
-    kernel = attention.kernel_for(job.program.mesh, job.layout.dtype)
+    kernel = attention.kernel_for(
+        job.program.mesh, job.layout.dtype, masked=bool(job.program.positions)
+    )
     program = dataclasses.replace(
         job.program,
         recordings=recordings,

@@ -4,8 +4,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-import psutil
-
+from interventions.devices.host_memory import host_memory
 from interventions.errors import InputError
 from interventions.results.frame import Field
 from interventions.rounding import ceil_div
@@ -29,10 +28,10 @@ def on_disk(fields: Mapping[str, Field], rows: int, streamed_rows: int) -> int:
 
 
 def require_memory(needed: int) -> None:
-    """Refuses results that are larger than this machine's memory."""
-    if needed > (memory := psutil.virtual_memory().total):
+    """Refuses results that are larger than the memory that this process may use."""
+    if needed > (memory := host_memory()):
         raise InputError(
-            f"The results would take {needed / 1e9:,.1f} GB and this machine has "
+            f"The results would take {needed / 1e9:,.1f} GB and this process may use "
             f"{memory / 1e9:.1f} GB. Select or average in record(...), give the sweep an output "
             "folder to stream its records to, or split it."
         )

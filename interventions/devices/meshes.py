@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from interventions.devices import cards
 from interventions.devices.sizing import memory_of, size_in_bytes
 from interventions.errors import InputError
 
@@ -52,6 +53,7 @@ def split(
         memory: Bytes on a device. By default, what it has.
     """
     devices = devices or jax.local_devices()
+    on_gpu = bool(memory) or devices[0].platform == "gpu"
     count, memory = len(devices), memory or memory_of(devices)
 
     def over(parts: int) -> Shardings:
@@ -89,7 +91,7 @@ def split(
         raise InputError(
             f"The weights take {whole / 1e9:,.1f} GB. On a mesh of {count // parts}x{parts} that "
             f"is {needed / 1e9:,.1f} GB a device, and each has {memory / 1e9:,.1f} GB. Split them "
-            "over more devices."
+            f"over more devices.{cards.MORE_MEMORY if on_gpu else ''}"
         )
     return over(parts) if parts > 1 else {}
 
@@ -106,6 +108,38 @@ def mesh_of(weight: Any) -> Mesh | None:
     """Returns the mesh of a weight that `split` placed."""
     mesh: Any = getattr(getattr(weight, "sharding", None), "mesh", None)
     return mesh if mesh and mesh.axis_names == (LANE, MODEL) else None
+
+
+def outline_of(x: Any) -> jax.ShapeDtypeStruct:
+    """Returns an array's shape and type, and its layout if it is a split weight."""
+    x = x if hasattr(x, "dtype") else np.asarray(x)
+    layout = x.sharding if mesh_of(x) else None
+    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=layout)
+
+
+def on_virtual_devices(
+    model: PyTree, name: str, count: int | None
+) -> tuple[PyTree, list[jax.Device]]:
+    """Returns a model whose split weights are outlines on cards of this kind, and those cards.
+
+    Each copy of the weights is split as it was. `count` is by default the size of their mesh.
+    """
+    before = next(filter(None, map(mesh_of, jax.tree.leaves(model))), None)
+    if before is None:
+        return model, cards.virtual_devices(name, 1 if count is None else count)
+    devices = cards.virtual_devices(name, before.size if count is None else count)
+    if len(devices) % (parts := before.shape[MODEL]):
+        raise InputError(
+            f"The weights are split over {parts} devices, so the number of cards must be a "
+            f"multiple of that, not {count}."
+        )
+    mesh = Mesh(np.array(devices).reshape(-1, parts), (LANE, MODEL))
+
+    def moved(x: Any) -> Any:
+        layout = NamedSharding(mesh, x.sharding.spec)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout)
+
+    return jax.tree.map(lambda x: moved(x) if mesh_of(x) else x, model), devices
 
 
 def bytes_on_a_device(tree: PyTree, mesh: Mesh) -> int:

@@ -1,16 +1,16 @@
 """Fits the work to the devices: how many there are on a CPU, and how many lanes each runs."""
 
 import contextlib
-import importlib.util
 import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import psutil
 from jaxtyping import PyTree
 
+from interventions.devices import cards
+from interventions.devices.host_memory import host_memory
 from interventions.errors import InputError
 
 # A CPU is fastest when a chunk's widest activation is about the size of its caches, though it
@@ -26,19 +26,19 @@ _SEQUENCES_IN_A_PACK = 32
 _BLOCKS_HELD = 5
 # Each device holds its own copy of the weights.
 _MOST_CPU_DEVICES = 16
+_MEMORY_IF_UNKNOWN = 192 * 10**9
 
 
 def use_cpu_cores() -> None:
     """Makes each CPU core a JAX device, which runs sweeps faster than one device on all of them.
 
     Call it before anything else uses JAX. It changes nothing once JAX has started, if the
-    number of devices has been set, or where JAX is installed for a GPU or TPU. Other JAX code
+    number of devices has been set, or where JAX may find a GPU or TPU. Other JAX code
     in the process gets one core for each device that it uses.
     """
     if cpu_count_is_set():
         return
-    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if accelerated and jax.config.values["jax_platforms"] != "cpu":
+    if cards.may_find_accelerator() and jax.config.values["jax_platforms"] != "cpu":
         return
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -117,6 +117,7 @@ class DeviceBudget(NamedTuple):
                 f"The weights and one row need about {(self.shared + needed) / 1e9:.1f} GB, and a "
                 f"device has {self.memory / 1e9:.1f} GB. Record less, run fewer steps, shorten "
                 "prompts, or split the weights over more devices."
+                + ("" if self.on_cpu else cards.MORE_MEMORY)
             )
         return max((self.memory - self.shared) // 2 // needed, 1)
 
@@ -125,8 +126,17 @@ def memory_of(devices: Sequence[jax.Device]) -> int:
     """Returns the bytes that each device can hold. CPU devices share their host's."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     if local[0].platform == "cpu":
-        return psutil.virtual_memory().total // len(local)
-    return local[0].memory_stats()["bytes_limit"]
+        return host_memory() // len(local)
+    if card := cards.card_of(local[0]):
+        return cards.usable_memory(card.memory)
+    # An allocator may keep no statistics, as with XLA_PYTHON_CLIENT_ALLOCATOR=platform.
+    return (local[0].memory_stats() or {}).get("bytes_limit") or _unreported_memory(local[0])
+
+
+def _unreported_memory(device: jax.Device) -> int:
+    """Errs on the large side: chunks that prove too large are halved, but a refusal is final."""
+    named = (card.memory for card in cards.CARDS.values() if card.kind == device.device_kind)
+    return next(named, _MEMORY_IF_UNKNOWN)
 
 
 def size_in_bytes(tree: PyTree) -> int:

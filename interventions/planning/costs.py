@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from interventions.devices.roofline import TimeBound
 from interventions.planning.job import Job
 from interventions.tap import Tap
 
@@ -20,9 +21,10 @@ class Estimate(NamedTuple):
         mesh: Copies of the weights, and devices to a copy.
         weights: What one device holds of them.
         device_memory: What one device needs in all, by the compiler's count, if it compiled.
-        available: What one device has.
+        available: What JAX may use of one device.
         host_memory: For the results.
         disk: For the chunks and streamed records in an output folder.
+        time_bound: For virtual devices, if it compiled: a model of the least time it could take.
     """
 
     examples: int
@@ -36,6 +38,7 @@ class Estimate(NamedTuple):
     available: int
     host_memory: int
     disk: int
+    time_bound: TimeBound | None = None
 
 
 def step_flops(job: Job) -> int:
@@ -64,6 +67,12 @@ def device_memory(lowered: jax.stages.Lowered) -> int:
     used: Any = lowered.compile().memory_analysis()
     held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     return held + used.temp_size_in_bytes
+
+
+def scratch_memory(lowered: jax.stages.Lowered) -> int:
+    """Does the same without any arguments, or the outputs that take their place."""
+    used: Any = lowered.compile().memory_analysis()
+    return used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
 
 
 def memory_beside(lowered: jax.stages.Lowered, *, given: int) -> int:

@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
-from interventions.devices import hosts
-from interventions.devices.meshes import LANE, MODEL, mesh_of
+from interventions.attention import Kernel
+from interventions.devices import cards, hosts
+from interventions.devices.meshes import LANE, MODEL, mesh_of, outline_of
 from interventions.language.records import Capture, Labelled, Metrics, Recording
 from interventions.planning.binding import Source
 from interventions.sites import Model, Site
@@ -63,7 +64,7 @@ class Program:
     by_step: bool = False
     halt: bool = False
     # The kernel for attention whose pattern nothing looks at, if the devices have one.
-    kernel: str | None = None
+    kernel: Kernel | None = None
     # Given a causal model's `read`, the carry at its scored positions and the example, returns
     # what the metrics need of the output, without building all of it at once.
     condense: Callable[..., PyTree] | None = None
@@ -100,8 +101,13 @@ class Program:
         return self.captures.index(source.capture)
 
     def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
-        """Puts arrays on the devices. Weights that are split over them stay as they are."""
+        """Puts arrays on the devices. Weights that are split over them stay as they are.
+
+        Virtual devices hold nothing, so they get the arrays' descriptions.
+        """
         sharding = NamedSharding(self.mesh, spec)
+        if cards.is_virtual(self.mesh.devices.flat[0]):
+            tree = jax.tree.map(outline_of, tree)
         return jax.tree.map(
             lambda x: x if mesh_of(x) == self.mesh else hosts.place(x, sharding), tree
         )

@@ -1,6 +1,7 @@
 """Feeds the program block after block, keeping each block's baseline on the devices."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
 from interventions.devices import hosts
-from interventions.devices.meshes import mesh_of
+from interventions.devices.meshes import outline_of
+from interventions.devices.roofline import Call
 from interventions.devices.sizing import size_in_bytes
 from interventions.planning import means
-from interventions.planning.costs import device_memory
+from interventions.planning.costs import device_memory, scratch_memory
 from interventions.planning.job import Job
+from interventions.rounding import ceil_div
 from interventions.running.program import (
     BY_LANE,
     BY_STEP_AND_LANE,
@@ -27,7 +30,14 @@ from interventions.running.program import (
     Trace,
 )
 from interventions.running.rows.blocks import Block, blocks
-from interventions.running.rows.kernel import run_chunk
+from interventions.running.rows.kernel import (
+    NEEDED,
+    begin_chunk,
+    end_chunk,
+    run_chunk,
+    run_step,
+    stops_early,
+)
 
 Indices = Int[np.ndarray, "lane"]
 
@@ -38,6 +48,8 @@ class Runner:
     def __init__(self, job: Job) -> None:
         self._job, self._program, self._plan = job, job.program, job.plan
         self._shared = job.shared
+        # A CPU takes a branch at no cost, and halting needs one on any device.
+        self._host_steps = not (job.device_budget.on_cpu or stops_early(job.program))
         self._runs = [slot.run for slot in job.program.slots]
         # Unedited runs, by their examples: those that this chunk reads, and those at hand before.
         self._traces, self._earlier = dict[bytes, Trace](), dict[bytes, Trace]()
@@ -64,7 +76,8 @@ class Runner:
             widest=widest, per_lane=per_lane // job.copies, given=job.lanes
         )
         self.sizes, self._all_lanes = (lanes,), lanes * job.copies
-        # The program's own count covers the baseline, one trace to write, and the donors' banks.
+        self._held = per_lane // job.copies * lanes
+        # `run_chunk`'s own count covers the baseline, one trace to write, and the donors' banks.
         self._held_apart = (traces - 2) * size_in_bytes(self.trace_shapes) // job.copies * lanes
         self._blocks = blocks(job.own, self._all_lanes, job.plan, job.program.steps)
         self.work = sum(block.cost(job.plan, job.program.steps) for block in self._blocks)
@@ -109,17 +122,47 @@ class Runner:
         yield outputs
 
     def device_memory(self) -> int:
-        """Compiles its program, and returns what a device needs. Weights may be mere outlines."""
-        return device_memory(self._lowered()) + self._held_apart
+        """Compiles its programs, and returns what a device needs. Weights may be mere outlines."""
+        if not self._host_steps:
+            return device_memory(*self._lowered) + self._held_apart
+        # No one program is given all the weights, or all the traces.
+        scratch = max(map(scratch_memory, self._lowered))
+        return self._job.device_budget.shared + self._held + scratch
 
-    def _lowered(self) -> jax.stages.Lowered:
+    def calls(self, *, only_means: bool = False) -> list[Call]:
+        """Returns its programs, and how much of each a device runs.
+
+        Runs of donors and of `under=` edits are left out, and so are the steps that `halt` may
+        skip.
+        """
+        job, steps = self._job, self._program.steps
+        sources: list[Any] = [slot.source for slot in self._program.slots if slot.run == "mean"]
+        averaged = {source.over or range(job.examples.count) for source in sources}
+        spans = [steps] * sum(ceil_div(len(rows), self._all_lanes) for rows in averaged)
+        for block in () if only_means else self._blocks:
+            spans += [steps] * (1 + (job.references is not None))
+            spans += [len(range(*self._span(chunk.conditions))) for chunk in block.chunks(job.plan)]
+        if self._host_steps:
+            return list(map(Call, self._lowered, (len(spans), sum(spans), len(spans))))
+        certain = len(self._blocks) if stops_early(self._program) else sum(spans)
+        return [Call(self._lowered[0], len(spans), {NEEDED: certain})]
+
+    @functools.cached_property
+    def _lowered(self) -> list[jax.stages.Lowered]:
+        """The programs that `_call` runs, in order."""
         program, examples = self._program, np.zeros(self._all_lanes, int)
         lanes = lanes_of(self._job, examples, examples + UNEDITED)
         trace = self._in_all_lanes()
         shared = described(self._job, trace)
         outputs = [] if self._job.references is None else [trace.output]
-        given = self._arguments((0, 0), lanes, trace, [trace] * len(self._runs))
-        return run_chunk.lower(program, shared, *given, outputs, trace)
+        span, lanes, _, banks = self._arguments((0, 0), lanes, trace, [trace] * len(self._runs))
+        if not self._host_steps:
+            return [run_chunk.lower(program, shared, span, lanes, trace, banks, outputs, trace)]
+        return [
+            begin_chunk.lower(program, trace, trace),
+            run_step.lower(program, shared, span[0], lanes, trace, banks),
+            end_chunk.lower(program, shared, lanes, trace, banks, outputs, trace),
+        ]
 
     def share(self) -> Shared:
         """Puts the weights on the devices, and finds the means that edits need."""
@@ -199,10 +242,13 @@ class Runner:
     ) -> tuple[Trace, Scores]:
         """Runs a chunk from its first edited step. The steps before it are `start_from`'s."""
         sources = self._sources(examples, conditions, outputs)
-        used = conditions[conditions != UNEDITED]
-        span = self._plan.starts[used].min(), self._plan.stops[used].max()
         lanes = lanes_of(self._job, examples, conditions)
-        return self._call(span, lanes, start_from, sources, outputs)
+        return self._call(self._span(conditions), lanes, start_from, sources, outputs)
+
+    def _span(self, conditions: Indices) -> tuple[int, int]:
+        """Returns the first step that a chunk computes, and the step after its last."""
+        used = conditions[conditions != UNEDITED]
+        return self._plan.starts[used].min(), self._plan.stops[used].max()
 
     def _sources(
         self, examples: Indices, conditions: Indices, outputs: list[PyTree]
@@ -229,7 +275,14 @@ class Runner:
     ) -> tuple[Trace, Scores]:
         given = self._arguments(span, lanes, start_from, sources)
         spare = self._spare.pop() if self._spare else self._zeros()
-        trace, scores = run_chunk(self._program, self._shared, *given, outputs, spare)
+        if self._host_steps:
+            program, shared, (_, lanes, _, banks) = self._program, self._shared, given
+            trace = begin_chunk(program, start_from, spare)
+            for index in np.arange(*span, dtype=np.int32):
+                trace = run_step(program, shared, index, lanes, trace, banks)
+            trace, scores = end_chunk(program, shared, lanes, start_from, banks, outputs, trace)
+        else:
+            trace, scores = run_chunk(self._program, self._shared, *given, outputs, spare)
         self._live.append(trace)
         return trace, scores
 
@@ -254,9 +307,19 @@ def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
 def shared_of(job: Job) -> Shared:
     """Puts the weights on the devices, with any means, for a run of another kind."""
     if any(slot.run == "mean" for slot in job.program.slots):
-        plain = dataclasses.replace(job.program, metrics=None)
-        return Runner(dataclasses.replace(job, program=plain, lanes=None)).share()
+        return _for_means(job).share()
     return job.program.place(job.shared, WHOLE)
+
+
+def calls_for_means(job: Job) -> list[Call]:
+    """Returns the programs that `shared_of` runs."""
+    has_means = any(slot.run == "mean" for slot in job.program.slots)
+    return _for_means(job).calls(only_means=True) if has_means else []
+
+
+def _for_means(job: Job) -> Runner:
+    plain = dataclasses.replace(job.program, metrics=None)
+    return Runner(dataclasses.replace(job, program=plain, lanes=None))
 
 
 def described(job: Job, trace: Trace | None = None) -> Shared:
@@ -267,10 +330,4 @@ def described(job: Job, trace: Trace | None = None) -> Shared:
         steps, _, *shape = trace.of(job.program.kept_for(number)).shape
         found[number] = jax.ShapeDtypeStruct((steps, *shape), np.float32)
 
-    def describe(x: Any) -> jax.ShapeDtypeStruct:
-        layout = x.sharding if mesh_of(x) else None
-        return jax.ShapeDtypeStruct(
-            x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=layout
-        )
-
-    return job.program.place(jax.tree.map(describe, job.shared._replace(means=found)), WHOLE)
+    return job.program.place(jax.tree.map(outline_of, job.shared._replace(means=found)), WHOLE)
