@@ -69,21 +69,27 @@ class DeviceBudget(NamedTuple):
     shared: int
     halvings: int = 0
 
-    def lanes(self, *, widest: int, per_lane: int, given: int | None) -> int:
+    def lanes(
+        self, *, widest: int, per_lane: int, given: int | None, rows: int | None = None
+    ) -> int:
         """Returns the most lanes, as a power of two, that suit a device and fit in its memory.
 
-        It does not depend on the number of examples, nor on what else is running: another size
-        rounds differently, and the recurrence can amplify that.
+        It does not depend on what else is running: another size rounds differently, and the
+        recurrence can amplify that. For the same reason a CPU ignores the number of rows. An
+        accelerator has so many lanes that a small job would be mostly padding, so it does not.
 
         Args:
             widest: Bytes in one example's largest activation.
             per_lane: Bytes that a lane keeps between calls.
             given: The user's choice.
+            rows: The most rows that the job could keep this device busy with.
         """
         suits = _LANES_ON_ACCELERATOR
         if self.on_cpu:
             suits = min(max(_CPU_CACHE_BYTES // widest, _FEWEST_ON_CPU), _MOST_ON_CPU)
             suits = max(suits, min(_BYTES_WORTH_A_CALL // widest, _LANES_ON_ACCELERATOR))
+        elif rows:
+            suits = min(suits, 1 << (rows - 1).bit_length())
         fits = self._how_many_fit(per_lane + 8 * widest)
         return self.halved(given or 1 << (min(suits, fits).bit_length() - 1))
 

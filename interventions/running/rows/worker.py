@@ -72,8 +72,11 @@ class Runner:
         traces += job.plan.baseline != UNEDITED
         per_lane = traces * size_in_bytes(self.trace_shapes) + size_in_bytes(one_each)
         widest = max(map(size_in_bytes, job.layout.activations.values()))
+        # Counted over all shards, so that they round alike.
+        rows = job.examples.count * max(len(job.grid.conditions), 1)
+        rows = ceil_div(max([rows, *map(len, self._averaged)]), job.copies)
         lanes = job.device_budget.lanes(
-            widest=widest, per_lane=per_lane // job.copies, given=job.lanes
+            widest=widest, per_lane=per_lane // job.copies, given=job.lanes, rows=rows
         )
         self.sizes, self._all_lanes = (lanes,), lanes * job.copies
         self._held = per_lane // job.copies * lanes
@@ -136,9 +139,7 @@ class Runner:
         skip.
         """
         job, steps = self._job, self._program.steps
-        sources: list[Any] = [slot.source for slot in self._program.slots if slot.run == "mean"]
-        averaged = {source.over or range(job.examples.count) for source in sources}
-        spans = [steps] * sum(ceil_div(len(rows), self._all_lanes) for rows in averaged)
+        spans = [steps] * sum(ceil_div(len(rows), self._all_lanes) for rows in self._averaged)
         for block in () if only_means else self._blocks:
             spans += [steps] * (1 + (job.references is not None))
             spans += [len(range(*self._span(chunk.conditions))) for chunk in block.chunks(job.plan)]
@@ -196,6 +197,12 @@ class Runner:
                 self._release()
         share_means()
         return self._shared
+
+    @property
+    def _averaged(self) -> set[Any]:
+        """Each stretch of the examples that some edit takes a mean over."""
+        sources: list[Any] = [slot.source for slot in self._program.slots if slot.run == "mean"]
+        return {source.over or range(self._job.examples.count) for source in sources}
 
     def _in_all_lanes(self) -> Trace:
         def widened(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
