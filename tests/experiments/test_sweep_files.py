@@ -271,6 +271,68 @@ def facts(model):
     return prompts, iv.per_example([[2, 3], [len(prompts.ids[1]) - 2]])
 
 
+def test_columns_sets_of_places_and_a_reference_file(llama, llama_folder):
+    prompts, subject = facts(llama)
+    Path("files/corpus.csv").write_text("prompt\none two\nto the store\nMary gave")
+    np.save("files/own.npy", directions := np.random.default_rng(0).normal(size=(2, 24)))
+    spec = f"""model = '{llama_folder}'\n{FOR_FACTS}limit = 2
+    records = [{{ site = "resid_pre", layer = 1, position = "subject.last" }}]
+    [[conditions]]
+    edit = "add"
+    site = "resid_pre"
+    position = "subject"
+    layer = {{ per_example = [0, 1, 3] }}
+    direction = {{ per_example = "own.npy" }}
+    strength = {{ field = "dose" }}
+    labels = {{ role = "steer" }}
+    [[conditions]]
+    edit = "mean"
+    site = "z"
+    over = "corpus.csv"
+    among = {{ all_but = [{{ layer = 0, head = 1 }}, {{ layer = "1-2", head = 0 }}] }}
+    [[conditions]]
+    edit = "knock_out"
+    site = "pattern"
+    position = -1
+    key = {{ named = "subject", occurrence = 0 }}
+    """
+    assert sweep(spec, "--out", "out") == 0
+    corpus = llm_jax.encode(llama, ["one two", "to the store", "Mary gave"])
+    own = {"strength": iv.per_example([2, -1]), "layer": iv.per_example([0, 1])}
+    edits = [
+        iv.add("resid_pre", iv.per_example(directions), position=subject, **own),
+        iv.mean("z", over=corpus, among=~iv.places(["layer", "head"], [(0, 1), ([1, 2], 0)])),
+        iv.knock_out("pattern", position=-1, key=subject),
+    ]
+    last = iv.record("resid_pre", layer=1, position=iv.per_example([3, -2]))
+    stored, ours = iv.open_results("out"), iv.sweep(llama, prompts, edits, record=last)
+    for name in ours:
+        np.testing.assert_array_equal(stored[name], ours[name])
+    table = pd.read_csv("out/results.csv")
+    assert table.group.tolist() == ["'=a", "b"] * 4
+    assert table.role.dropna().tolist() == ["steer"] * 2
+
+
+def test_causal_tracing_from_a_file(llama, llama_folder, capsys):
+    prompts, subject = facts(llama)
+    spec = f"""model = '{llama_folder}'\n{FOR_FACTS}
+    baseline = {{ edit = "noise", site = "resid_pre", layer = 0, position = "subject" }}
+    [[conditions]]
+    edit = "restore"
+    site = "resid_post"
+    layer = "each"
+    position = {{ each = ["subject.last", -1] }}
+    """
+    assert sweep(spec, "--out", "out") == 0
+    assert "Under the baseline edit" in capsys.readouterr().out
+    stored = xr.load_dataset("out/results.nc")
+    noisy = iv.sweep(llama, prompts, iv.noise("resid_pre", layer=0, position=subject))
+    np.testing.assert_allclose(stored.baseline_log_prob, noisy.log_prob, atol=1e-5)
+    np.testing.assert_allclose(stored.reference_log_prob, noisy.baseline_log_prob, atol=1e-5)
+    restored = stored.normalised_log_prob.sel(layer=3).mean("example")
+    np.testing.assert_allclose(restored, [0, 1], atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
