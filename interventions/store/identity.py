@@ -103,6 +103,9 @@ def is_built_in(model: Any) -> bool:
     owners = _BUILT_IN.get(_package_of(type(model)), {})
 
     def has_own_parts(module: Any) -> bool:
+        # A variable is callable, and has the attributes of its array, which may be an outline.
+        if _is_flax_variable(module):
+            return type(module) in owners
         parts = (x for x in vars(module).values() if callable(x) and _package_of(type(x)) != "flax")
         return (
             type(module) in owners
@@ -137,6 +140,12 @@ def _code_in(owner: Any) -> Iterator[tuple[str, Any]]:
         if (callable(x) or isinstance(x, property)) and not is_special:
             # IPython's autoreload keeps a function and replaces its code.
             yield name, (x, getattr(x, "__code__", None))
+
+
+def _is_flax_variable(x: Any) -> bool:
+    return any(
+        (_package_of(kind), kind.__name__) == ("flax", "Variable") for kind in type(x).__mro__
+    )
 
 
 def _package_of(kind: type) -> str:

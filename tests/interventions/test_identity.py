@@ -261,3 +261,7 @@ def test_one_whose_results_have_changed_opens_but_is_refused_by_name(name, cause
     with pytest.raises(iv.InputError, match=f"cannot be mixed with new ones, since now .*{cause}"):
         stored_runs.run(name, out=folder)
     xr.testing.assert_identical(iv.open_results(folder), before)
+
+
+def test_the_outline_of_a_built_in_reasoner_is_built_in(trained):
+    assert is_built_in(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trained))

@@ -16,6 +16,7 @@ from interventions.planning.columns import Column
 from interventions.planning.job import Job
 from interventions.planning.plan import SlotPlan
 from interventions.planning.swept import number_rows
+from interventions.rounding import ceil_div
 from interventions.running.gradients.gates import Gates
 from interventions.running.gradients.kernel import Gated, Objective, gate_gradients
 from interventions.running.program import BY_LANE, UNEDITED, Rows, Scores, Shared
@@ -101,8 +102,9 @@ class _SlotPasses:
             for name, site in job.layout.sites.items()
         )
         per_lane = inner * (sum(activations) + 3 * job.program.steps * max(activations))
+        rows = ceil_div(job.examples.count * self.passes, job.copies)
         self.lanes = job.device_budget.lanes(
-            widest=max(activations), per_lane=per_lane, given=job.lanes
+            widest=max(activations), per_lane=per_lane, given=job.lanes, rows=rows
         )
 
     def launch(
