@@ -1,5 +1,6 @@
 """Positions in sequences of mixed lengths: a selector is resolved for each sequence."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -190,11 +191,15 @@ class Positions:
             self._cache[key] = donors, self._align(selection, theirs, donors, source is not None)
         return self._cache[key][1]
 
-    def in_common(self, example: int, donor: int) -> int:
-        """Returns how many prompt tokens two sequences of the pool start with in common."""
-        ours, theirs = self._ids[example], self._ids[donor]
-        differing = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-        return next(differing, min(len(ours), len(theirs)))
+    def same_tokens(
+        self, ours: Int[np.ndarray, "pair"], theirs: Int[np.ndarray, "pair"]
+    ) -> Bool[np.ndarray, "pair position"]:
+        """Marks where the prompts of two sequences of the pool have the same token."""
+        return (self._padded_ids[ours] == self._padded_ids[theirs]) & (self._padded_ids[ours] >= 0)
+
+    @functools.cached_property
+    def _padded_ids(self) -> Int[np.ndarray, "sequence position"]:
+        return np.array([[*ids, *[-1] * (self.size - len(ids))] for ids in self._ids], np.int32)
 
     def _align(
         self, ours: Selection, theirs: Selection, donors: np.ndarray, explicit: bool

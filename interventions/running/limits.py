@@ -6,9 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from interventions.planning.binding import SAME_STEP
 from interventions.planning.job import Job
 from interventions.sites import Site
 from interventions.store.identity import descends_from_built_in, is_built_in
@@ -64,13 +62,8 @@ def recalled_in_a_step(job: Job) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def _reads_another_step(job: Job) -> bool:
-    conditions = np.arange(len(job.plan.starts))
-    for slot_plan in job.plan.slot_plans:
-        if slot_plan.slot.run in ("donor", "edited"):
-            users = conditions[slot_plan.on(conditions)]
-            if (slot_plan.source_steps(users, np.zeros_like(users)) != SAME_STEP).any():
-                return True
-    return False
+    readers = (plan for plan in job.plan.slot_plans if plan.slot.run in ("donor", "edited"))
+    return not all(plan.reads_its_own_step for plan in readers)
 
 
 def _watches_a_whole_sequence(job: Job) -> bool:

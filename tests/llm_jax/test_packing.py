@@ -168,3 +168,20 @@ def test_bfloat16_weights_are_widened_a_layer_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr("interventions.running.packs.worker.run_pack", spy)
     llm_jax.patch(model, [llm_jax.Pair(*random_ids(5, 5), [5], [6])], layer=63)
     assert scratch[0] < sum(weight.nbytes for weight in jax.tree.leaves(model)) / 2
+
+
+def test_patching_an_embedding_with_the_same_token_computes_nothing(llama):
+    clean, corrupt = [3, 4, 5, 6, 7], [9, 4, 5, 8, 7]
+    run, donor = (
+        llm_jax.encode(llama, [ids], answer=[[5]], foil=[[6]]) for ids in (corrupt, clean)
+    )
+
+    def patch(layer, position):
+        return iv.patch("resid_pre", donor=donor, layer=layer, position=position)
+
+    def flops(edit):
+        return iv.estimate(llama, run, edit, compile=False).flops
+
+    assert flops(patch(0, 1)) < flops(patch(0, 3)) < flops(patch([0, 1], 1))
+    edit = patch(iv.each([0, 1, [0, 1]]), iv.each)
+    assert_same(*(iv.sweep(llama, run, edit, pack=pack) for pack in (True, False)))

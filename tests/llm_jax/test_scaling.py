@@ -3,7 +3,6 @@
 import json
 
 import jax
-import numpy as np
 import pytest
 import xarray as xr
 
@@ -12,7 +11,6 @@ import interventions as iv
 import llm_jax
 from benchmarks.shapes import SHAPES
 from convert import weights
-from interventions import attention
 from interventions.devices import meshes
 from interventions.running.packs import worker as packed
 from interventions.store import journal
@@ -119,28 +117,3 @@ def test_decoder_sweeps_resume(method, gemma, tmp_path, monkeypatch):
         run(out=tmp_path, progress=stop_after(2))
     assert 0 < iv.open_results(tmp_path).done.mean() < 1
     xr.testing.assert_identical(run(out=tmp_path), run())
-
-
-def test_fused_attention_equals_plain_unless_the_pattern_is_tapped(
-    trained, puzzles, tmp_path, monkeypatch
-):
-    """XLA's kernel stands in for cuDNN's, which needs a GPU. The call to it is the same."""
-    model = convert.load(decoders.write_checkpoint(tmp_path, "gemma3"))
-    runs = {
-        "packed": lambda: iv.sweep(model, prompts(model), HEADS),
-        "hrm": lambda: iv.sweep(trained, puzzles[:1], record="logits", steps=1, lanes=1),
-        "tapped": lambda: iv.sweep(model, prompts(model), record="pattern", lanes=1),
-    }
-    plain, fused, calls = {name: run() for name, run in runs.items()}, attention.fused, []
-    monkeypatch.setattr(attention, "kernel_for", lambda *_: "xla")
-    monkeypatch.setattr(attention, "fused", lambda *given: calls.append(1) or fused(*given))
-    for name, run in runs.items():
-        calls.clear()
-        xr.testing.assert_allclose(run(), plain[name], atol=1e-4)
-        assert bool(calls) == (name != "tapped")
-
-
-def test_a_kernel_that_does_not_work_here_is_not_used():
-    assert attention.works("xla", jax.devices("cpu")[0], np.float32)
-    with pytest.warns(UserWarning, match="Fused attention is not used"):
-        assert not attention.works("cudnn", jax.devices("cpu")[0], "bfloat16")

@@ -128,25 +128,29 @@ class Changes:
     def _differs(
         self, slot_plan: SlotPlan, users: Runs, edited_from: Column
     ) -> Bool[np.ndarray, "#row position"]:
-        """Marks where a slot may change a run that has been edited from some position on.
-
-        While a donor's tokens are the example's own, so are its activations.
-        """
+        """Marks where a slot may change a run that has been edited from some position on."""
         here = np.arange(self._positions.size)
         if slot_plan.slot.run == "edited":
-            alike = self._first(users.under(slot_plan.unders(users.conditions)))
+            under = users.under(slot_plan.unders(users.conditions))
+            alike = here < self._first(under)[:, None]
         elif slot_plan.slot.run == "donor":
-            alike = self._common_start(users, slot_plan.donors(users.conditions, users.examples))
+            alike = self._like_donors(slot_plan, users)
         else:
             return np.ones((1, len(here)), bool)
         moved = slot_plan.reads(users.conditions, users.examples) != here
-        return moved | (here >= np.minimum(alike, edited_from)[:, None])
+        return moved | ~alike | (here >= edited_from[:, None])
 
-    def _common_start(self, runs: Runs, donors: Column) -> Column:
-        """Returns how many tokens each example and its donor start with in common."""
-        common = np.where(runs.examples == donors, NOWHERE, 0)
-        if self._reads_only_tokens:
-            pairs, rows = np.unique(runs.examples << 32 | donors, return_inverse=True)
-            counts = [self._positions.in_common(*divmod(pair, 1 << 32)) for pair in pairs.tolist()]
-            common = np.maximum(common, np.array(counts)[rows])
-        return common
+    def _like_donors(self, slot_plan: SlotPlan, users: Runs) -> Bool[np.ndarray, "row position"]:
+        """Marks where a donor's activation is the example's own, unedited."""
+        donors = slot_plan.donors(users.conditions, users.examples)
+        is_itself = (donors == users.examples)[:, None]
+        if not self._reads_only_tokens:
+            return is_itself
+        same = self._positions.same_tokens(users.examples, donors)
+        # An activation depends on all the tokens so far, but an embedding on its own alone.
+        alike = np.logical_and.accumulate(same, axis=1)
+        layout, site = self._job.layout, slot_plan.slot.site
+        if (state := layout.sites[site].state) and state.entry == site:
+            steps = slot_plan.mask(layout.step_axis, users.conditions, users.examples)
+            alike = np.where(steps[:, 1:].any(1, keepdims=True), alike, same)
+        return is_itself | alike

@@ -83,7 +83,9 @@ class _Run:
         def step(index: Array, both: tuple[_State, Finished]) -> tuple[_State, Finished]:
             state, found = both
             advance = functools.partial(self._advance, model.focus(index), index)
-            state = _for_chunks(pack.running, index, advance, state)
+            # The model of an accelerator's time finds this loop by its name.
+            with jax.named_scope("running"):
+                state = _for_chunks(pack.running, index, advance, state)
             return state, self._collect(index, state, found)
 
         state = self._blank_state()

@@ -16,8 +16,9 @@ from interventions.running.program import BY_LANE, UNEDITED, WHOLE, Lane, Progra
 from interventions.running.scoring import by_step, is_sound, measure, recorded
 from interventions.sites import step_axis
 
-# The positions whose outputs a batch holds, unless its rows have long answers.
-SCORED_AT_ONCE = 64
+# The positions whose outputs a batch holds, unless its rows have long answers. An accelerator
+# needs more to repay reading the output head.
+_SCORED_ON_CPU, _SCORED_ON_ACCELERATOR = 64, 512
 
 
 class Batch(NamedTuple):
@@ -35,6 +36,11 @@ class Batch(NamedTuple):
     selections: Sequence[Int[Array, "row selected"]]
     addresses: Int[ArrayLike, "row scored"]
     compared: Sequence[Int[ArrayLike, "row"]]
+
+
+def scored_at_once(program: Program) -> int:
+    """Returns how many positions' outputs a batch should hold."""
+    return _SCORED_ON_CPU if _on_cpu(program) else _SCORED_ON_ACCELERATOR
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -86,8 +92,8 @@ def _score(program: Program, model: Any, batch: Batch, carry: PyTree) -> Scores:
         return Scores(measure(program.metrics, own, example, *others), {}, is_sound(own))
 
     rows = batch.example, [jnp.arange(jnp.size(batch.rows)), *batch.compared]
-    is_small = program.condense or jnp.size(batch.addresses) <= SCORED_AT_ONCE
-    if is_small and program.mesh.devices.flat[0].platform != "cpu":
+    is_small = program.condense or jnp.size(batch.addresses) <= scored_at_once(program)
+    if is_small and not _on_cpu(program):
         return jax.vmap(score)(rows)._replace(records=captured)
     # A row at a time, so that logits are held once and not once for each use. On a CPU, one row's
     # also fit in the cache.
@@ -101,3 +107,7 @@ def _among_kept(recording: Recording, program: Program) -> Recording:
     picked: Any = recording.loops[0]
     places = kept.index(picked) if isinstance(picked, int) else tuple(map(kept.index, picked))
     return dataclasses.replace(recording, loops=(places, *recording.loops[1:]))
+
+
+def _on_cpu(program: Program) -> bool:
+    return program.mesh.devices.flat[0].platform == "cpu"

@@ -19,7 +19,7 @@ from interventions.running.packs.changes import Changes
 from interventions.running.packs.kernel import run_pack
 from interventions.running.packs.pack import Finished, Geometry, steps_kept
 from interventions.running.packs.packing import Destinations, Packer
-from interventions.running.packs.reading import SCORED_AT_ONCE, Batch, read_pack
+from interventions.running.packs.reading import Batch, read_pack, scored_at_once
 from interventions.running.program import BY_LANE, UNEDITED, Rows, Scores
 from interventions.running.rows.worker import calls_for_means, described, lanes_of, shared_of
 
@@ -54,7 +54,7 @@ class PackedRunner:
         scored = np.asarray(model.scored(lanes.example))
         fitting = budget.halved(_OUTPUT_BYTES) // size_in_bytes(job.output())
         fewest = _ENOUGH_READ if job.program.condense else min(fitting, _ENOUGH_READ)
-        rows = max(budget.halved(SCORED_AT_ONCE) // scored.shape[1], fewest)
+        rows = max(budget.halved(scored_at_once(job.program)) // scored.shape[1], fewest)
         self._batch = max(min(rows, self._geometry.rows), _FEWEST_READ)
         compared = [zeros] * (1 + (job.references is not None))
         batch = Batch(zeros, lanes.example, lanes.selections, scored, compared)
