@@ -155,7 +155,7 @@ class Layout:
             raise InputError(outside)
         return picked % size
 
-    def each_examples(
+    def indices_by_example(
         self, site: str, axis: str, selector: PerExample, argument: str | None = None
     ) -> list[Int[np.ndarray, "selected"]]:
         """Returns the indices that each example's own selector picks."""
@@ -176,7 +176,7 @@ class Layout:
     ) -> int | Int[np.ndarray, "example"]:
         """Returns the one index that a selector must pick, or each example's."""
         if by_example := isinstance(selector, PerExample):
-            rows = self.each_examples(site, axis, selector, argument)
+            rows = self.indices_by_example(site, axis, selector, argument)
         else:
             rows = [self.indices(site, axis, selector, argument)]
         if any(len(row) != 1 for row in rows):
@@ -202,7 +202,7 @@ class Layout:
                 masks[axis] = selection.mask
             elif isinstance(own := where.get(axis), PerExample) and not self.pads(axis):
                 if (key := (site, axis, own)) not in self._own_masks:
-                    rows = self.each_examples(site, axis, own)
+                    rows = self.indices_by_example(site, axis, own)
                     self._own_masks[key] = selection_of(rows, size, own.name, False).mask
                 masks[axis] = self._own_masks[key]
             else:

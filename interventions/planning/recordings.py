@@ -105,7 +105,7 @@ def resolve(
 def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Selection | None:
     """Returns a record's selection in each sequence, or None on an axis that they all share."""
     if isinstance(selector, PerExample) and not (layout.ragged(axis) or layout.pads(axis)):
-        own = layout.each_examples(request.site, axis, selector)
+        own = layout.indices_by_example(request.site, axis, selector)
         pool: list[Any] = [
             own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()
         ]

@@ -42,7 +42,7 @@ def test_data_without_fields_has_the_digest_of_its_two_arrays(puzzles):
     assert digest(puzzles) == digest({"question": puzzles.question, "solution": puzzles.solution})
 
 
-def test_metrics_edits_and_records_read_each_examples_own(trained, data):
+def test_metrics_edits_and_records_read_indices_by_example_own(trained, data):
     order = [2, 0, 3]
     other = data[[1, 1, 0]]
 
