@@ -19,19 +19,25 @@ def summarise(result: xr.Dataset) -> pd.DataFrame:
     once. `examples` counts those with a value: a prompt may lack a position. Where an interval
     is NaN, `reason` says why. A normalised metric is a ratio of means.
 
-    A dimension that was added to the result, as by `xr.concat`, becomes a column.
+    A dimension that was added to the result, as by `xr.concat`, becomes a column. A condition that
+    is `present` in no example, such as a layer that one of several models lacks, has no row.
     """
     result = tidy(result)
-    parts = [
-        to_rows(result, _unedited(result, metric), _edited(result, metric))
-        .assign(metric=metric)
-        .pipe(_metric_before_figures)
-        for metric in scalar_metrics(result)
-        if result[metric].dtype.kind in "biuf"
-    ]
+    numeric = [name for name in scalar_metrics(result) if result[name].dtype.kind in "biuf"]
+    parts = [_rows(result, metric) for metric in numeric]
     if not parts:
         return pd.DataFrame(columns=["edit", "site", "metric", *_COLUMNS])
     return pd.concat(parts, ignore_index=True)
+
+
+def _rows(result: xr.Dataset, metric: str) -> pd.DataFrame:
+    """Returns one metric's rows: their labels, then `metric`, then the figures."""
+    present = result.coords.get("present")
+    exists = True if present is None else (present == 1).any("example").variable
+    unedited = _unedited(result, metric).assign(_exists=True)
+    rows = to_rows(result, unedited, _edited(result, metric).assign(_exists=exists))
+    rows, last = rows[rows.pop("_exists")].assign(metric=metric), ["metric", *_COLUMNS]
+    return rows[[name for name in rows if name not in last] + last]
 
 
 def _unedited(result: xr.Dataset, metric: str) -> xr.Dataset:
@@ -54,8 +60,3 @@ def _edited(result: xr.Dataset, metric: str) -> xr.Dataset:
         corrected_high=together.high,
         reason=together.reason.where(together.reason != "", level.reason),
     )[_COLUMNS]
-
-
-def _metric_before_figures(rows: pd.DataFrame) -> pd.DataFrame:
-    last = ["metric", *_COLUMNS]
-    return rows[[name for name in rows if name not in last] + last]

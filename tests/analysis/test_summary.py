@@ -91,6 +91,12 @@ def test_a_normalised_effect_is_a_ratio_of_means(stored):
     np.testing.assert_allclose([line.get_xdata()[0] for line in dots], expected)
 
 
+def test_a_condition_that_no_example_has_gets_no_row(zeroed):
+    lacking = (zeroed.step == 4) | ((zeroed.step == 3) & (zeroed.example > 0))
+    summary = analysis.summarise(zeroed.assign_coords(present=~lacking))
+    assert set(summary.step) == {"", 0, 1, 2, 3}
+
+
 def test_joined_results_have_rows_and_lines_by_model(zeroed, monkeypatch):
     parts = {"small": zeroed, "large": (2 * zeroed).assign_attrs(zeroed.attrs).isel(step=[0, 1, 2])}
     joined = xr.concat(parts.values(), pd.Index(parts, name="model"), join="outer")
