@@ -140,6 +140,8 @@ class Patch(Distributed):
     """Take the token that holds each of these pieces of text."""
     occurrence: int | None = None
     """Which match of that text, from 0 or from the end."""
+    named: tuple[str, ...] = ()
+    """Take the tokens of the text in each of these columns, such as subject or subject.last."""
     receiver: str | None = None
     """For path: logits (the default), or the input of a head, such as q:12.3 for layer 12."""
     through_mlps: bool = False

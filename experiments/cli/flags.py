@@ -8,6 +8,7 @@ from experiments.cli import arguments
 from experiments.cli.shared_flags import typed
 
 _MOST_INDICES = 1_000_000
+# The least and the most that a flag may be, in any command that has it.
 _RANGES = {
     "seed": (0, 2**32 - 1),
     "steps": (1, 100_000),
@@ -147,8 +148,9 @@ def _check_patch(command: arguments.Patch) -> None:
     selections(command)
     receiver(command.receiver)
     fields(command.fields)
-    if (command.position is not None) + (command.last is not None) + bool(command.holding) > 1:
-        raise FlagError("Give one of --position, --last and --holding.")
+    ways = [command.position, command.last, command.holding or None, command.named or None]
+    if sum(way is not None for way in ways) > 1:
+        raise FlagError("Give one of --position, --last, --holding and --named.")
     if command.occurrence is not None and not command.holding:
         raise FlagError("--occurrence needs --holding.")
     if command.integrate and command.method != "attribution":

@@ -16,6 +16,7 @@ import llm_jax
 from experiments.cli import arguments, cluster, flags, loading, terminal
 from experiments.commands import patch_report
 from experiments.output import files, folders
+from llm_jax.named_positions import Named
 
 _NOT_THE_JOB = ("model", "data", "limit", "out", "mesh", "coordinator", "processes", "process")
 # These enter the job only if they are set, so that folders from before they existed still resume.
@@ -31,7 +32,10 @@ def run(command: arguments.Patch) -> None:
     """Loads, checks the output folder, patches, writes the files and prints the summary."""
     where, method = _selectors(command), _method(command)
     fields = flags.fields(command.fields)
-    pairs = llm_jax.read_pairs(command.data, command.limit, fields=fields, ids=command.ids)
+    columns = list(dict.fromkeys(Named.split(selector).name for selector in command.named))
+    pairs = llm_jax.read_pairs(
+        command.data, command.limit, fields=fields, ids=command.ids, positions=columns
+    )
     cluster.join(command)
     with terminal.spinner("Loading"):
         model = convert.load(
@@ -47,10 +51,11 @@ def run(command: arguments.Patch) -> None:
         where["kv_head"] = where.pop("head")
 
     given = {k: v for k, v in dataclasses.asdict(command).items() if v not in (None, ())}
+    data = [pairs, [dict(pair.fields) for pair in pairs]] if columns else pairs
     job = {
         "command": "patch",
         **loading.fingerprint(model),
-        "data_sha256": hashlib.sha256(json.dumps(pairs).encode()).hexdigest(),
+        "data_sha256": hashlib.sha256(json.dumps(data).encode()).hexdigest(),
         "examples": len(pairs),
         **{k: v for k, v in given.items() if k not in _NOT_THE_JOB and (v or k not in _IF_SET)},
         "site": site,
@@ -83,6 +88,8 @@ def _selectors(command: arguments.Patch) -> dict[str, Any]:
         where["position"] = iv.each(
             [llm_jax.holding(t, command.occurrence) for t in command.holding]
         )
+    if command.named:
+        where["position"] = iv.each(list(command.named))
     if command.site in ("q", "k", "v", "z", "pattern") or command.method == "path":
         # One position for a grid of heads is a choice, not a third dimension.
         values: Any = getattr(where.get("position"), "values", None) or []

@@ -39,6 +39,17 @@ def rows(name="results"):
     return pd.read_csv(f"o/{name}.csv", keep_default_na=False, dtype={"token": str})
 
 
+def test_a_column_names_each_pairs_position(patch):
+    names = {"clean_name": "John", "corrupt_name": "Mary"}
+    assert patch("--named", "name.last", pairs=[pair | names for pair in PAIRS]) == 0
+    edited = rows().query("edit == 'patch'")
+    assert set(edited.token) == {" Mary"}
+    assert set(edited.selector) == {"name.last"}
+    # Only the name differs, so patching its embedding gives the clean run.
+    assert edited.query("layer == '0'").kl_to_reference.max() < 1e-5
+    assert patch("--named", "name.last", pairs=[pair | {"name": "n"} for pair in PAIRS]) == 2
+
+
 def test_every_file_holds_the_grid(patch, gemma, tmp_path):
     assert patch() == 0
     expected = llm_jax.patch(gemma, llm_jax.read_pairs("pairs.jsonl"))
