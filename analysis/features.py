@@ -76,7 +76,7 @@ def survey(
         h = by_step(block)
         fires, total = fires + (h > 0).sum((0, 1)), total + h.sum((0, 1), dtype=float)
         if labels:
-            truth = np.stack([by_step(each[examples]) for each in labels.values()], 1)
+            truth = np.stack([by_step(target[examples]) for target in labels.values()], 1)
             known, y, h = (truth >= 0).astype(float), (truth > 0).astype(float), h.astype(float)
             sums[:2] += np.stack([known, y]).sum(-1, keepdims=True)
             sums[2:] += np.stack([known @ h, known @ h**2, y @ h])
@@ -97,6 +97,7 @@ def survey(
 
 
 def _pearson(sums: Float[np.ndarray, "5 *rest"]) -> Float[np.ndarray, "*rest"]:
+    """Returns Pearson's r of activations h and 0-or-1 labels y, from the sums of `survey`."""
     n, y, h, hh, hy = sums
     of_h = np.where(n * hh - h**2 > 1e-12 * n * hh, n * hh - h**2, 0)
     spread = np.sqrt(of_h * (n * y - y**2))

@@ -25,7 +25,7 @@ def ratio(numerator: PerExample, denominator: PerExample) -> PerExample:
 
 
 def jackknife(left_out: Float[np.ndarray, "group"]) -> Float[np.ndarray, "group"]:
-    """Does the same by group, for any statistic: give its value without each group in turn."""
+    """Returns jackknife pseudo-values, given any statistic without each group in turn."""
     return left_out.mean() + (len(left_out) - 1) * (left_out.mean() - left_out)
 
 
@@ -35,7 +35,7 @@ def mean(values: Shaped[np.ndarray, "example position"], where: Mask) -> PerExam
 
 
 def _class_mean(shares: Shaped[np.ndarray, "example position"], members: Mask) -> PerExample:
-    """Is `mean`, of shares from 0 to 1, with a spread that allows for a class having few members.
+    """Returns `mean` of shares from 0 to 1, with a wider spread if the class has few members.
 
     Those few may all score alike by chance. So the variance is what it would be with two more at
     0 and two at 1: positions, or whole examples if few examples hold the class.

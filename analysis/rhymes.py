@@ -43,7 +43,7 @@ class Rule:
             # A compound rhymes by its last part, and a poet's 'd is -ed.
             spoken = pronouncing.phones_for_word(re.sub(r"'d$", "ed", name.rpartition("-")[2]))
         # A few entries end in a remark.
-        parts = [pronouncing.rhyming_part(each.partition(" #")[0]) for each in spoken]
+        parts = [pronouncing.rhyming_part(phones.partition(" #")[0]) for phones in spoken]
         parts = [part.replace("2", "1") if self.merge_stress else part for part in parts]
         return tuple(dict.fromkeys(parts[:1] if self.paper else parts))
 

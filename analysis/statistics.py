@@ -67,7 +67,7 @@ def mean_interval(
 def corrected_interval(
     values: Shaped[np.ndarray, "*batch example"], *, within: Range = UNBOUNDED
 ) -> Estimate:
-    """Is `mean_interval`, with intervals that all hold at once, by Bonferroni's correction."""
+    """Like `mean_interval`, with intervals that all hold at once, by Bonferroni's correction."""
     return estimate_mean(values, within, corrected_rate(values)).estimate
 
 
@@ -76,7 +76,7 @@ def corrected_rate(values: Shaped[np.ndarray, "*batch example"]) -> float:
     return ERROR_RATE / max(int(((~np.isnan(values)).sum(-1) > 1).sum()), 1)
 
 
-class _Rows(NamedTuple):
+class _RowStatistics(NamedTuple):
     """What an interval needs of each row's known values.
 
     Attributes:
@@ -100,7 +100,7 @@ class _Rows(NamedTuple):
         return _MISSED ** np.maximum(self.differing - 2, 0)
 
     @classmethod
-    def of(cls, values: Float[np.ndarray, "*batch example"], within: Range) -> "_Rows":
+    def of(cls, values: Float[np.ndarray, "*batch example"], within: Range) -> "_RowStatistics":
         known, span = ~np.isnan(values), within[1] - within[0]
         count, ordered = known.sum(-1), np.sort(values, -1)
         ranks = np.stack([0 * count, (count - 1) // 2, count // 2, count - 1], -1)
@@ -128,10 +128,10 @@ def estimate_mean(
     within = SHARE if values.dtype == bool else within
     if not values.shape[-1]:
         values = np.full((*values.shape[:-1], 1), np.nan)
-    rows = _Rows.of(values.astype(np.float64), within)
+    rows = _RowStatistics.of(values.astype(np.float64), within)
     lowest, highest = _extremes(rows, within)
-    low = _end(rows, lowest, -1, error_rate)
-    high = _end(rows, highest, +1, error_rate)
+    low = _student_end(rows, lowest, -1, error_rate)
+    high = _student_end(rows, highest, +1, error_rate)
     low, high = _with_tails(low, high, rows, within, error_rate)
     if rows.yes_or_no.any():
         low, high = np.where(
@@ -140,7 +140,7 @@ def estimate_mean(
     return _explained(Estimate(rows.mean, low, high), within, _reasons(rows, within))
 
 
-def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
+def _extremes(rows: _RowStatistics, within: Range) -> Float[np.ndarray, "2 *batch"]:
     """Returns where the pseudo-examples stand, below and above each row.
 
     That is at its least and greatest values, or further out if few of its values differ: a row
@@ -150,7 +150,7 @@ def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
     if math.isfinite(within[1] - within[0]):
         down, up = rows.doubt * np.abs([rows.median - end for end in within])
     else:
-        down = up = _borrowed(rows)
+        down = up = _missed_change(rows)
     lowest, highest = np.clip([rows.median - down, rows.median + up], *within)
     return np.array([np.minimum(lowest, rows.least), np.maximum(highest, rows.most)])
 
@@ -158,7 +158,7 @@ def _extremes(rows: _Rows, within: Range) -> Float[np.ndarray, "2 *batch"]:
 def _with_tails(
     low: Float[np.ndarray, "*batch"],
     high: Float[np.ndarray, "*batch"],
-    rows: _Rows,
+    rows: _RowStatistics,
     within: Range,
     error_rate: float,
 ) -> tuple[Float[np.ndarray, "*batch"], Float[np.ndarray, "*batch"]]:
@@ -170,20 +170,24 @@ def _with_tails(
         factor, rate = np.sqrt(factor), max(error_rate, ERROR_RATE)
     reach = factor * np.maximum(rows.most - rows.median, rows.median - rows.least)
     if math.isinf(within[0]):
-        low = np.minimum(low, _end(rows, np.minimum(rows.median - reach, rows.least), -1, rate))
+        low = np.minimum(
+            low, _student_end(rows, np.minimum(rows.median - reach, rows.least), -1, rate)
+        )
     if math.isinf(within[1]):
-        high = np.maximum(high, _end(rows, np.maximum(rows.median + reach, rows.most), +1, rate))
+        high = np.maximum(
+            high, _student_end(rows, np.maximum(rows.median + reach, rows.most), +1, rate)
+        )
     return low, high
 
 
-def _borrowed(rows: _Rows) -> Float[np.ndarray, "*batch"]:
-    """Returns the largest deviation in any row, times each row's doubt."""
+def _missed_change(rows: _RowStatistics) -> Float[np.ndarray, "*batch"]:
+    """Returns how large a change each row may have missed, judging by the largest in any row."""
     seen = np.maximum(rows.most - rows.median, rows.median - rows.least)
     return rows.doubt * np.max(seen, where=np.isfinite(rows.mean), initial=0)
 
 
-def _end(
-    rows: _Rows, extreme: Float[np.ndarray, "*batch"], side: int, error_rate: float
+def _student_end(
+    rows: _RowStatistics, extreme: Float[np.ndarray, "*batch"], side: int, error_rate: float
 ) -> Float[np.ndarray, "*batch"]:
     """Returns one end of Student's interval, with z pseudo-examples at `extreme`: two at 95%.
 
@@ -197,7 +201,7 @@ def _end(
 
 
 def _clopper_pearson(
-    rows: _Rows, within: Range, error_rate: float
+    rows: _RowStatistics, within: Range, error_rate: float
 ) -> Float[np.ndarray, "2 *batch"]:
     """Returns the exact binomial interval, on the scale of the range."""
     span = within[1] - within[0]
@@ -208,7 +212,7 @@ def _clopper_pearson(
     return within[0] + span * np.array([low, high])
 
 
-def _reasons(rows: _Rows, within: Range) -> dict[str, Bool[np.ndarray, "*batch"]]:
+def _reasons(rows: _RowStatistics, within: Range) -> dict[str, Bool[np.ndarray, "*batch"]]:
     """Returns where each reason to give no interval applies."""
     differing = rows.differing.sum()
     # Nothing then says how far an example that was not drawn may lie from the others.
@@ -260,17 +264,20 @@ def estimate_ratio(
     )
     sign = np.where(np.nansum(denominator, -1, keepdims=True) < 0, -1, 1)
     numerator, denominator = sign * numerator, sign * denominator
-    above, below = _Rows.of(numerator, UNBOUNDED), _Rows.of(denominator, UNBOUNDED)
+    above, below = (
+        _RowStatistics.of(numerator, UNBOUNDED),
+        _RowStatistics.of(denominator, UNBOUNDED),
+    )
     ratio = np.where(below.mean > 0, above.mean / below.mean, np.nan)
     residual = numerator - ratio[..., None] * denominator
-    errors = _Rows.of(residual, UNBOUNDED)
+    errors = _RowStatistics.of(residual, UNBOUNDED)
     # A change that the numerator may have missed would be in the residual too.
-    (lowest, highest), missed = _extremes(errors, UNBOUNDED), _borrowed(above)
-    low = _end(errors, np.minimum(lowest, -missed), -1, error_rate)
-    high = _end(errors, np.maximum(highest, missed), +1, error_rate)
+    (lowest, highest), missed = _extremes(errors, UNBOUNDED), _missed_change(above)
+    low = _student_end(errors, np.minimum(lowest, -missed), -1, error_rate)
+    high = _student_end(errors, np.maximum(highest, missed), +1, error_rate)
     low, up = _with_tails(low, high, errors, UNBOUNDED, error_rate)
     down = -low
-    margin = below.mean - _end(below, below.least, -1, error_rate)
+    margin = below.mean - _student_end(below, below.least, -1, error_rate)
     products = np.nansum(residual * (denominator - below.mean[..., None]), -1)
     correlation = np.nan_to_num(products / np.sqrt(errors.squares * below.squares)).clip(-1, 1)
     # Fieller's quadratic in the distance d from the ratio, for a residual's half-width h:
@@ -287,7 +294,9 @@ def estimate_ratio(
 def without_intervals(reasons: Shaped[np.ndarray, "*batch"]) -> str:
     """Says in a sentence how many means lack an interval and why, or returns "" if none does."""
     lacking = [reason for reason in np.ravel(reasons) if reason]
+    if not lacking:
+        return ""
     why = "; ".join(dict.fromkeys(lacking))
     if len(lacking) == np.size(reasons):
-        return why and f"There are no intervals: {why}."
-    return why and f"There is no interval for {len(lacking):,} of {np.size(reasons):,}: {why}."
+        return f"There are no intervals: {why}."
+    return f"There is no interval for {len(lacking):,} of {np.size(reasons):,}: {why}."

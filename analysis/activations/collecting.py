@@ -131,18 +131,20 @@ class _Blocks:
             is_own = places[0] < self.count
             self._references = data if is_own else reference
             self._reference_of = places if is_own else places - self.count
-        # Every block also runs the prompts that reach furthest, and then drops their results.
+        # A record is as long as its longest prompt needs. So that all blocks agree, each also runs
+        # the prompts that are longest or select most tokens, and then drops their results.
         extras = set[int]()
         if positions := examples.positions:
             rows = [np.arange(self.count), *([] if reference is None else [places])]
             chosen = (where.get(axis) for axis in ("position", "key"))
             masks = [positions.select("prompt" if x is None else x).mask for x in chosen]
-            # The second kind of reach tells a block of first tokens from data that has no others.
+            # Each also needs a prompt that selects more than its first token, if there is one,
+            # since a record of nothing but first tokens counts them.
             reaches: list[Any] = [x for mask in masks for x in (mask.sum(1), mask[:, 1:].any(1))]
             for reach in (x[row] for x in (positions.extents, *reaches) for row in rows):
                 if reach.min() < reach.max() and not any(reach[i] == reach.max() for i in extras):
                     extras.add(int(reach.argmax()))
-        self._extras = np.array(sorted(extras) * (self.count > _EXAMPLES_IN_A_SWEEP), int)
+        self._extras = np.array(sorted(extras) if self.count > _EXAMPLES_IN_A_SWEEP else [], int)
         self.size = _EXAMPLES_IN_A_SWEEP - len(self._extras)
 
     def arguments(

@@ -121,7 +121,7 @@ class Activations:
         return count
 
     def blocks(self, chosen: Bool[np.ndarray, "example"] | None = None) -> Iterator[np.ndarray]:
-        """Yields the indices of all or the chosen examples, as many at a time as are light."""
+        """Yields the indices of all or the chosen examples, a few megabytes at a time."""
         examples = np.arange(len(self)) if chosen is None else np.flatnonzero(chosen)
         size = max(_BYTES_IN_A_BLOCK // (4 * math.prod(self.values.shape[1:])), 1)
         return (examples[first : first + size] for first in range(0, len(examples), size))

@@ -68,6 +68,7 @@ def compare(
 
 
 def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
+    """Returns one sample's row for `compare`, corrected for so many tests."""
     if isinstance(sample, str):
         return {"examples": 0, "usable": False, "reason": sample}
     parts = [np.asarray(x) for x in (sample if isinstance(sample, Groups | Ratio) else [sample])]
@@ -83,8 +84,8 @@ def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
     def interval(error_rate: float) -> Explained:
         if isinstance(sample, Ratio):
             return statistics.estimate_ratio(parts[0], parts[1], within, error_rate)
-        each = [statistics.estimate_mean(group, within, error_rate) for group in groups]
-        return _difference(*each) if isinstance(sample, Groups) else each[0]
+        by_group = [statistics.estimate_mean(group, within, error_rate) for group in groups]
+        return _difference(*by_group) if isinstance(sample, Groups) else by_group[0]
 
     (mean, low, high), reason = interval(ERROR_RATE / tests)
     means = [group.mean() for group in groups if len(group)]
@@ -93,7 +94,7 @@ def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
             raise InputError(f"A sample's mean, {value:g}, is not within {within}.")
     row["mean"] = float(mean)
     if (fewest := min(map(len, groups))) < FEWEST_EXAMPLES:
-        where = " in a group" * (len(groups) > 1)
+        where = " in a group" if len(groups) > 1 else ""
         return row | {"reason": f"too few examples{where}: {fewest}, of {FEWEST_EXAMPLES} needed"}
     if reason:
         return row | {"reason": str(reason)}

@@ -14,6 +14,7 @@ from analysis.statistics import Estimate
 from interventions import InputError, suggest
 from interventions.extend import ceil_div
 
+# What is plotted if no name is given: the first of these that a result has.
 _FAVOURITES = (
     "top_token",
     "cell_accuracy",
@@ -90,6 +91,7 @@ def _chosen(result: xr.Dataset, name: str | None) -> str:
 
 
 def _by_axes(measure: Measure, label: str, changes: bool) -> Plot:
+    """Chooses dots, curves or heatmaps, by how many axes there are and which are ordered."""
     values = measure.values
     axes = [str(axis) for axis in values.dims if axis != "example"]
     ordered = [axis for axis in axes if _is_ordered(values[axis])]
@@ -150,7 +152,7 @@ def _dots(measure: Measure, axes: list[str], label: str) -> Plot:
     ends = np.array([found[field].values.ravel() for field in Estimate._fields])
     largest = np.sort(np.argsort(-np.nan_to_num(np.abs(ends[0])), kind="stable")[:_MOST_DOTS])
     rows = {names[index]: Estimate(*ends[:, index]) for index in largest}
-    title = f"The largest {len(rows)} of {len(names):,}" * (len(rows) < len(names))
+    title = f"The largest {len(rows)} of {len(names):,}" if len(rows) < len(names) else ""
     return heatmaps.explain(of_estimates.dots({title: rows}, label), found)
 
 

@@ -18,7 +18,7 @@ from interventions import InputError, suggest
 from interventions.extend import ceil_div, describe, swept
 
 _MOST_LABELS, _LONGEST_TOKEN, _MOST_MARKED = 64, 14, 20_000
-# Of the scale's end. Paler cells read as zero with or without colour.
+# Negative cells are striped from this share of the colour scale on. Paler ones read as zero anyway.
 _STRIPED_FROM = 0.1
 
 
@@ -113,10 +113,11 @@ def signed(
 
 def label_axes(panel: Axes, axes: Sequence[str], names: Sequence[list[str]], most: int) -> None:
     """Names a heatmap's one or two axes, and labels at most so many columns."""
-    every = ceil_div(len(names[-1]), most)
-    slant: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
-    every = every if max(map(len, names[-1])) > 3 else ceil_div(len(names[-1]), most // 2)
-    slant = slant if max(map(len, names[-1])) > 3 else {}
+    slant: dict[str, Any] = {}
+    if max(map(len, names[-1])) > 3:
+        slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
+    # A label that lies flat takes twice the room of a slanted one.
+    every = ceil_div(len(names[-1]), most if slant else most // 2)
     panel.set_xticks(range(0, len(names[-1]), every), names[-1][::every], parse_math=False, **slant)
     panel.set(xlabel=axes[-1], yticks=[])
     if len(axes) == 2:
@@ -148,7 +149,8 @@ def labels(values: xr.DataArray, axis: str) -> list[str]:
             pair for pair in zip(tokens.tolist(), donors.tolist(), strict=True) if pair[0]
         ]:
             shown = " ← ".join(repr(token[:_LONGEST_TOKEN]) for token in dict.fromkeys(pairs[0]))
-            found[number] = f"{shown}{' …' * (len(set(pairs)) > 1)}  {found[number]}"
+            others = " …" if len(set(pairs)) > 1 else ""
+            found[number] = f"{shown}{others}  {found[number]}"
     return found
 
 

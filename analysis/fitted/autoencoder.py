@@ -72,8 +72,10 @@ class Autoencoder:
             where = {"position": "after_first", **where}
         if isinstance(features, Each) and features.labels is None:
             chosen = features.values or range(self.features)
-            named = all(isinstance(each, int | np.integer) for each in chosen)
-            features = iv.each({int(f): f for f in chosen} if named else chosen, name=features.name)
+            singly = all(isinstance(entry, int | np.integer) for entry in chosen)
+            # Single features label their conditions by their numbers.
+            swept = {int(feature): feature for feature in chosen} if singly else chosen
+            features = iv.each(swept, name=features.name)
         params = {"autoencoder": self, "features": for_each(features, self._mask)}
         edit = iv.apply(site, _without, params | {"keep_error": keep_error}, **where)
         return iv.compose(edit, name="remove" if keep_error else "reconstruct")
@@ -102,6 +104,7 @@ class Autoencoder:
 
 
 def _without(x: Float[Array, "*batch width"], params: Mapping[str, Any]) -> Array:
+    """Returns x, or its reconstruction, without the features that a mask in `params` marks."""
     autoencoder = params["autoencoder"]
     h, keep_error = autoencoder.encode(x), params["keep_error"]
     # One product serves both: x - (dropped h) W, or centre + (kept h) W.

@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from analysis.activations.reading import Activations
@@ -90,20 +90,22 @@ def fit_probes(
     # With these weights, the expected loss of an update is each probe's mean over its labels.
     weights = np.array([1 / np.maximum(count.sum(1), 1) for count in counts.values()], np.float32)
     weights *= 1 if recipe.full_batch else used.sum() / size
-    rng, frame = np.random.default_rng(seed), _frame(activations, used, recipe)
-    params = [_start(rng, width, recipe, count) for count in counts.values()]
+    rng, preconditioner = np.random.default_rng(seed), _preconditioner(activations, used, recipe)
+    params = [_initial_layers(rng, width, recipe, count) for count in counts.values()]
     stacked = np.stack(list(labels.values()), -1)
     state = _optimizer(recipe).init(params)
     for blocks in _batches(np.flatnonzero(used), size, recipe, rng):
-        parts = None
+        gradient = None
         for examples in blocks:
             truth = np.where((examples >= 0)[:, None, None, None], stacked[examples], -1)
             x = by_step(activations.read(examples))
             # Waiting for the last block keeps a long queue of them off the device.
-            parts = jax.block_until_ready(parts)
-            parts = _add_gradient(parts, params, frame, x, by_step(truth), weights)
-        params, state = _update(recipe, jax.block_until_ready(params), state, parts, frame)
-    networks = _raw(params, frame)
+            gradient = jax.block_until_ready(gradient)
+            gradient = _add_gradient(gradient, params, preconditioner, x, by_step(truth), weights)
+        params, state = _update(
+            recipe, jax.block_until_ready(params), state, gradient, preconditioner
+        )
+    networks = _on_raw_activations(params, preconditioner)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(networks)):
         raise InputError("The probes diverged. Lower the rate.")
     return Probes(
@@ -111,25 +113,40 @@ def fit_probes(
     )
 
 
-def _frame(activations: Activations, used: np.ndarray, recipe: ProbeRecipe) -> PyTree:
-    """Returns each step's centre, its map from trained to raw weights, and what is penalised."""
+class _Preconditioner(NamedTuple):
+    """The coordinates in which each step's first layer is trained.
+
+    Attributes:
+        centre: It is subtracted from the activations.
+        mapping: Takes trained weights to raw ones: a whitening matrix, or a scale for each channel.
+        variances: What each channel's squared raw weight is multiplied by in the penalty.
+    """
+
+    centre: Float[Array, "step width"]
+    mapping: Float[Array, "step width *width"]
+    variances: Float[Array, "step #width"]
+
+
+def _preconditioner(
+    activations: Activations, used: Bool[np.ndarray, "example"], recipe: ProbeRecipe
+) -> _Preconditioner:
     centre, variances = activations.spread(used)
     # A step that never varies is left with rounding alone, which must not be blown up.
     floor = 1e-10 * (centre**2 + variances).sum(1, keepdims=True) + 1e-30
     typical = np.maximum(variances.mean(1, keepdims=True), floor)
     if not recipe.precondition:
-        frame = 0 * centre, np.ones_like(centre), typical
+        parts = 0 * centre, np.ones_like(centre), typical
     elif recipe.whiten:
         values, axes = np.linalg.eigh(activations.moments(used).covariance)
         scale = (np.maximum(values, 0) + 1e-3 * typical) ** -0.5
-        frame = centre, axes * scale[:, None] @ axes.mT, typical
+        parts = centre, axes * scale[:, None] @ axes.mT, typical
     else:
         variances = np.maximum(variances, floor / centre.shape[1])
-        frame = centre, variances**-0.5, variances
-    return tuple(jnp.asarray(part, jnp.float32) for part in frame)
+        parts = centre, variances**-0.5, variances
+    return _Preconditioner(*(jnp.asarray(part, jnp.float32) for part in parts))
 
 
-def _start(
+def _initial_layers(
     rng: np.random.Generator, width: int, recipe: ProbeRecipe, counts: Int[np.ndarray, "step class"]
 ) -> list[Layer]:
     steps, classes = counts.shape
@@ -168,8 +185,11 @@ def _optimizer(recipe: ProbeRecipe) -> optax.GradientTransformation:
 
 
 @jax.jit
-def _raw(params: Sequence[Sequence[Layer]], frame: PyTree) -> list[list[Layer]]:
-    centre, mapping, _ = frame
+def _on_raw_activations(
+    params: Sequence[Sequence[Layer]], preconditioner: _Preconditioner
+) -> list[list[Layer]]:
+    """Folds the preconditioner into each probe's first layer."""
+    centre, mapping, _ = preconditioner
     networks = []
     for first, *others in params:
         if mapping.ndim == 2:
@@ -185,18 +205,19 @@ def _raw(params: Sequence[Sequence[Layer]], frame: PyTree) -> list[list[Layer]]:
 def _add_gradient(
     total: PyTree,
     params: PyTree,
-    frame: PyTree,
+    preconditioner: _Preconditioner,
     x: Float[Array, "step row width"],
     labels: Int[Array, "step row target"],
     weights: Float[Array, "target step"],
 ) -> PyTree:
     def loss(params: PyTree) -> Any:
-        each = (
+        by_target = (
             optax.softmax_cross_entropy_with_integer_labels(outputs, jnp.maximum(labels[..., t], 0))
-            for t, outputs in enumerate(logits(_raw(params, frame), x))
+            for t, outputs in enumerate(logits(_on_raw_activations(params, preconditioner), x))
         )
         return sum(
-            weights[t] @ losses.sum(1, where=labels[..., t] >= 0) for t, losses in enumerate(each)
+            weights[t] @ losses.sum(1, where=labels[..., t] >= 0)
+            for t, losses in enumerate(by_target)
         )
 
     with jax.default_matmul_precision("highest"):
@@ -206,11 +227,18 @@ def _add_gradient(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _update(
-    recipe: ProbeRecipe, params: PyTree, state: PyTree, gradient: PyTree, frame: PyTree
+    recipe: ProbeRecipe,
+    params: PyTree,
+    state: PyTree,
+    gradient: PyTree,
+    preconditioner: _Preconditioner,
 ) -> tuple[PyTree, PyTree]:
     def penalty(params: PyTree) -> Any:
-        squares = sum((network[0].weight ** 2).sum(2) for network in _raw(params, frame))
-        return recipe.penalty / 2 * (frame[2] * squares).sum()
+        squares = sum(
+            (network[0].weight ** 2).sum(2)
+            for network in _on_raw_activations(params, preconditioner)
+        )
+        return recipe.penalty / 2 * (preconditioner.variances * squares).sum()
 
     gradient = optax.tree.add(gradient, jax.grad(penalty)(params))
     changes, state = _optimizer(recipe).update(gradient, state, params)

@@ -206,7 +206,7 @@ class Probes:
             with jax.default_matmul_precision("highest"):
                 found = _logits(networks, by_step(activations.read(examples)))
             shape = (len(self.steps), len(examples), activations.values.shape[2], -1)
-            yield [np.asarray(each).reshape(shape) for each in found]
+            yield [np.asarray(outputs).reshape(shape) for outputs in found]
 
     def __repr__(self) -> str:
         return f"Probes of {self.origin.site} at {len(self.steps)} steps, for {list(self.networks)}"
@@ -244,6 +244,7 @@ def _scores(
     truth: Int[np.ndarray, "example position"],
     counts: Int[np.ndarray, "class"],
 ) -> list[pooled.PerExample]:
+    """Returns `SCORES` for one target and step. `counts` are its classes' in training."""
     evened = np.where(counts > 0, outputs - np.log(np.maximum(counts, 1)), -np.inf)
     binary = len(counts) == 2 and truth.max() == 1
     return [

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (flags.FlagError, OSError) as error:
         _complain(error)
         return 2
-    with _plain_manners():
+    with _command_line_behaviour():
         return _run(command)
 
 
@@ -43,7 +43,7 @@ def _terminate(*_: object) -> None:
 
 
 @contextlib.contextmanager
-def _plain_manners() -> Iterator[None]:
+def _command_line_behaviour() -> Iterator[None]:
     """Prints warnings without their source, and lets SIGTERM commit what is finished."""
     previous = signal.signal(signal.SIGTERM, _terminate)
     with warnings.catch_warnings():
@@ -59,7 +59,7 @@ def _complain(message: object) -> None:
 
 
 def _run(command: Command) -> int:
-    again = " Run the same command again to go on." * isinstance(command, _RESUMABLE)
+    again = " Run the same command again to go on." if isinstance(command, _RESUMABLE) else ""
     try:
         # Imported only now, because JAX takes seconds to load.
         from experiments.cli import cluster, dispatch
@@ -77,8 +77,8 @@ def _run(command: Command) -> int:
         code = 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        _complain(f"{where}{error.strerror or error}.{f' Make room.{again}' * full}")
+        advice = f" Make room.{again}" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        _complain(f"{where}{error.strerror or error}.{advice}")
         code = 2
     except KeyboardInterrupt as stop:
         code = _stopped(stop, again)

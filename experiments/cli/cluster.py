@@ -36,7 +36,7 @@ def join(command: arguments.Distributed) -> None:
 
 
 def simulate(mesh: str | None) -> None:
-    """Stands CPU devices in for those of a mesh, unless their number has been set."""
+    """Simulates a mesh's devices on the CPU, unless their number has been set."""
     jax.config.update("jax_platforms", "cpu")
     count = math.prod(meshes.parse(mesh or "1x1"))
     if count <= _MOST_SIMULATED and not cpu_count_is_set():
@@ -54,7 +54,7 @@ def is_joined() -> bool:
 
 
 def abandon(code: int) -> NoReturn:
-    """Exits without the farewell for which JAX would wait on processes that may be gone."""
+    """Exits at once. JAX's own shutdown would wait for processes that may be gone."""
     sys.stdout.flush()
     sys.stderr.flush()
     # Lets the others print the same error before they notice that this one has left.

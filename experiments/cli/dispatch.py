@@ -1,4 +1,4 @@
-"""What each command does."""
+"""Hands a parsed command to its module, and runs those that are too short to have one."""
 
 import contextlib
 import importlib

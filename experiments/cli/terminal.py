@@ -79,7 +79,8 @@ def _draw(board: Board) -> Text:
     if board.is_maze:
         for index, cell in enumerate(board.cells, 1):
             text.append({"wrong": "x", "missed": "."}.get(cell.kind, cell.mark), _STYLES[cell.kind])
-            text.append("\n" * (index % board.side == 0))
+            if index % board.side == 0:
+                text.append("\n")
         return text
     for index, cell in enumerate(board.cells):
         text.append(cell.mark or ".", _STYLES[cell.kind])

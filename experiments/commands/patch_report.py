@@ -126,6 +126,7 @@ def _shown(pair: Pair) -> dict[str, str]:
 
 
 def _certainty(cells: pd.DataFrame, pairs: int) -> str:
+    """Says how many cells clearly differ from 0, and what limits that."""
     if cells.corrected_low.isna().all():
         return without_intervals(cells)
     clear = int(((cells.corrected_low > 0) | (cells.corrected_high < 0)).sum())

@@ -51,7 +51,7 @@ def progress_section(result: xr.Dataset) -> Section:
 
 
 def stepping(result: xr.Dataset, puzzles: Grids, first: int = 0) -> list[Section]:
-    """Lets the reader step through as many puzzles as are light, if the result has their boards."""
+    """Returns a viewer of the answer after each step, for as many puzzles as keep a page small."""
     if "answer_by_step" not in result or (one := result.answer_by_step[0].size) > _CELLS_TO_STEP:
         return []
     order = [first, *(n for n in range(result.sizes["example"]) if n != first)]

@@ -1,4 +1,4 @@
-"""Whose an output folder is: its manifest, and the lock that a command holds on it."""
+"""An output folder's manifest says what work it holds, and a lock who is at it."""
 
 import contextlib
 import importlib.metadata
@@ -90,6 +90,7 @@ def _require_free(folder: Path, manifest: Manifest, anywhere: bool) -> None:
 
 
 def _conflict(folder: Path, manifest: Manifest, anywhere: bool) -> str | None:
+    """Says why this work may not be written to a folder, or returns None if it may."""
     harmless = (".partial-*", LOCK, SHARDS)
     if not folder.exists() or (
         folder.is_dir() and all(any(map(path.match, harmless)) for path in folder.iterdir())
@@ -101,7 +102,7 @@ def _conflict(folder: Path, manifest: Manifest, anywhere: bool) -> str | None:
         return f"it has format version {theirs.get('format_version')}, so upgrade scanlens"
     # Finished results are not replaced by ones that may round differently.
     parts = ["job"] if anywhere or theirs.get("unfinished") else ["job", "environment"]
-    differing = differences(*({part: each[part] for part in parts} for each in (manifest, theirs)))
+    differing = differences(*({part: own[part] for part in parts} for own in (manifest, theirs)))
     return f"it differs in {differing}" if differing else None
 
 
@@ -131,6 +132,7 @@ def note_environments(manifest: dict[str, Any], earlier: Manifest) -> None:
 
 @contextlib.contextmanager
 def _held(folder: Path, manifest: dict[str, Any], anywhere: bool) -> Iterator[None]:
+    """Locks a folder, and marks its manifest as unfinished until the block has ended."""
     new = [path for path in (folder.absolute(), *folder.absolute().parents) if not path.exists()]
     with locked(folder):
         # Another run may have come and gone since the folder was chosen.

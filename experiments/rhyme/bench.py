@@ -110,7 +110,7 @@ class Bench:
         return {"pairs": table.rename_axis("pair").to_xarray()}
 
     @property
-    def numbers(self) -> list[int]:
+    def aligned(self) -> list[int]:
         """The places in `given` of the pairs that can be patched."""
         if len(usable := [n for n, fault in enumerate(self.faults) if not fault]) < 2:
             raise CannotRunError(
@@ -121,7 +121,7 @@ class Bench:
     @property
     def pairs(self) -> list[couplets.Pair]:
         """The pairs that can be patched."""
-        return [self.given[number] for number in self.numbers]
+        return [self.given[number] for number in self.aligned]
 
     @property
     def layers(self) -> list[int]:
@@ -145,7 +145,7 @@ class Bench:
             "start": [pair.start for pair in pairs],
             "choosing": self.choosing(len(pairs)),
         }
-        return {"example": self.numbers} | {name: ("example", x) for name, x in columns.items()}
+        return {"example": self.aligned} | {name: ("example", x) for name, x in columns.items()}
 
     def encode(self, pairs: Sequence[couplets.Pair], side: str, part: str) -> llm_jax.Prompts:
         """Returns the "clean" or "corrupt" prompts, with the "start" or all the "second" line."""

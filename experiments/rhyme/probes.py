@@ -65,9 +65,8 @@ def run(bench: Bench) -> Results:
         np.hstack([select(prompts) for select in POSITIONS.values()]) < np.array(starts)[:, None]
     )
     truth = np.where(before, coming[:, None], "")
-    known = np.where(np.isin(truth, classes) & ~test[:, None], np.searchsorted(classes, truth), -1)[
-        ..., None
-    ]
+    trained = np.isin(truth, classes) & ~test[:, None]
+    known = np.where(trained, np.searchsorted(classes, truth), -1)[..., None]
     targets = {"linear": known, "shuffled": analysis.shuffled(known, seed=bench.seed)}
 
     guesses, labels = [], []

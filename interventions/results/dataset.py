@@ -17,14 +17,14 @@ _ROWS_AT_ONCE = 50_000
 
 
 class Piece(NamedTuple):
-    """Some rows: the example and the column of each, and its values."""
+    """Finished rows, each of an example and a column: a condition or the baseline."""
 
     examples: Int[np.ndarray, "row"]
     columns: Int[np.ndarray, "row"]
     values: Mapping[str, np.ndarray]
 
     def only(self, rows: Bool[np.ndarray, "row"]) -> "Piece":
-        """Returns some of them."""
+        """Returns the rows that a mask marks."""
         values = {name: x[rows] for name, x in self.values.items()}
         return Piece(self.examples[rows], self.columns[rows], values)
 
@@ -46,9 +46,9 @@ class Results:
         }
 
     def add(self, piece: Piece) -> int:
-        """Stores rows. An example whose unedited run comes out anew loses its earlier conditions.
+        """Stores rows. If an example's baseline differs from the stored one, its old rows go.
 
-        They were rounded another way, so their difference from it would not be the edit's alone.
+        They were rounded another way, so their change from it would not be the edit's alone.
         Returns how many were dropped.
         """
         stale = np.unique(self.contradicted(piece)), slice(self.frame.conditions)
@@ -100,6 +100,7 @@ class Results:
 
 
 def _blanked(values: np.ndarray, known: Bool[np.ndarray, "*row"]) -> np.ndarray:
+    """Returns values with NaN in the rows that are not known."""
     if known.all():
         return values
     values = values.astype(np.result_type(values, np.float32), copy=False)
