@@ -98,6 +98,7 @@ def collect(
 
     if out:
         return Collected(*run(data=data, edits=edit, record=kept, out=out, progress=progress))
+    # A fit reads random examples many times, which a memory map serves far faster than Zarr.
     blocks = _Blocks(model, data, options.get("reference"), where)
     found, parts = dict[str, Activations](), []
     for first in range(0, blocks.count, blocks.size):

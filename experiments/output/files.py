@@ -113,7 +113,7 @@ def read_results(folder: Path) -> dict[str, xr.Dataset]:
     parts = {}
     for path, group in xr.open_groups(folder / "results.nc", engine="h5netcdf").items():
         with group:
-            part = group.load()
+            part = group.load().drop_encoding()
         name = part.attrs.pop("part", path.strip("/"))
         parts[name] = with_numbers(part, json.loads(part.attrs.pop(_MIXED, "[]")))
     return parts

@@ -15,8 +15,8 @@ from interventions.extend import BASELINE
 # 0.1.0 sampled these a pair or a family at a time, each with a seed of its own.
 _SAMPLED_APART = ("circuits", "steering")
 _FORMER_SEEDS = "one for each pair or family"
-# Its conditions all had these labels, as text.
-_FORMER_LABELS = ("edit", "site", "layer", "position", "heads", "k", "probe")
+# It gave every dataset these labels, even if they were empty.
+_OPTIONAL_LABELS = ("position", "heads", "k", "probe")
 
 
 class Stored(NamedTuple):
@@ -60,9 +60,12 @@ def to_resume(folder: Path, parts: Sequence[str]) -> Datasets:
     """
     if not (folder / "results.nc").exists():
         return {}
-    datasets = load(folder).datasets
-    former = [name for name, x in datasets.items() if x.attrs.get("seeds") == _FORMER_SEEDS]
-    missing = [name for name in parts if name in _SAMPLED_APART and name not in datasets]
+    manifest, datasets = load(folder)
+    # Under --paper, steering is greedy and has no seed.
+    seeded = ("circuits",) if manifest["job"]["protocol"] == "paper" else _SAMPLED_APART
+    seeds = {name: dataset.attrs.get("seeds") for name, dataset in datasets.items()}
+    former = [name for name in seeded if seeds.get(name) == _FORMER_SEEDS]
+    missing = [name for name in seeded if name in parts and name not in datasets]
     if former and missing:
         raise InputError(
             f"{folder} holds {former[0]} as scanlens 0.1.0 sampled it, with a seed for each pair "
@@ -76,7 +79,7 @@ def _upgraded(name: str, dataset: xr.Dataset) -> xr.Dataset:
     """Puts a dataset of 0.1.0 in the engine's layout. Its condition 0 was the unedited run."""
     if "condition" not in dataset.dims:
         return dataset
-    unused = [label for label in _FORMER_LABELS[3:] if (dataset[label] == "").all()]
+    unused = [label for label in _OPTIONAL_LABELS if (dataset[label] == "").all()]
     dataset = files.with_numbers(dataset, ["layer", "k"]).drop_vars(unused)
     if name in _SAMPLED_APART:
         dataset = dataset.assign_attrs(seeds=_FORMER_SEEDS)

@@ -159,10 +159,14 @@ def test_the_default_is_both_synthetic_decoders_in_one_report(tmp_path):
 
 
 @pytest.mark.slow
-def test_results_of_format_1_are_still_scored_whole(tmp_path):
+def test_results_of_format_1_are_still_scored_whole(tmp_path, tmp_path_factory):
     assert study("--rescore", DATA / "format-1" / "rhyme", "--out", tmp_path) == 0
     assert set(pd.read_csv(tmp_path / "verdicts.csv").part) == set(suite.PARTS)
     assert "(newline): L1H2" in page(tmp_path)
+    again = tmp_path_factory.mktemp("again")
+    assert study("--rescore", tmp_path, "--out", again) == 0
+    assert (again / "results.csv").read_text() == (tmp_path / "results.csv").read_text()
+    assert stored.load(again).datasets["circuits"].seeds == "one for each pair or family"
 
 
 def test_format_1_opens_in_the_engines_layout():
@@ -189,6 +193,9 @@ def test_samples_by_the_former_seeds_are_never_joined_by_new_ones(tmp_path):
     with pytest.raises(iv.InputError, match=r"holds circuits as scanlens 0\.1\.0 sampled it"):
         stored.to_resume(stopped_before("steering"), parts)
     assert "patching" in stored.to_resume(stopped_before("circuits"), parts)
+    manifest = (folder / "manifest.json").read_text()
+    (tmp_path / "manifest.json").write_text(manifest.replace('"quick"', '"paper"'))
+    assert "circuits" in stored.to_resume(stopped_before("steering"), parts)
 
 
 def test_chance_is_rhyming_with_the_other_lines():
