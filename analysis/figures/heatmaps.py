@@ -62,16 +62,19 @@ def heatmaps(
     )
     rows, down = means.shape[1], ceil_div(len(panels), across)
     width = np.clip(2.5 + 0.4 * columns * across, 7, 14 if columns <= _MOST_LABELS else 9.6)
-    first = measure.values.isel({by: 0} if by else {})
-    names = [labels(first, axis) for axis in axes]
+    # Each panel has its own labels, since models may cut a prompt into other tokens.
+    parts = [measure.values.isel({by: number} if by else {}) for number in range(len(panels))]
+    ticks = [[labels(part, axis) for axis in axes] for part in parts]
     # Labels of tokens are long and slanted, and would squeeze out a few rows.
-    least = 3.6 if max(map(len, names[-1])) > 10 else 2.4
+    least = 3.6 if max(len(name) for names in ticks for name in names[-1]) > 10 else 2.4
     figure = Plot((width, down * np.clip(1.8 + 0.13 * rows, least, 9 / across)))
     grid = list(figure.subplots(down, across, squeeze=False).flat)
     while len(grid) > len(panels):
         grid.pop().remove()
     reach = np.abs(np.nan_to_num(means)).max() or 1
-    for panel, title, mean, low, high in zip(grid, panels, means, lows, highs, strict=True):
+    for panel, title, names, mean, low, high in zip(
+        grid, panels, ticks, means, lows, highs, strict=True
+    ):
         image = signed(panel, mean, reach)
         figure.details[image] = {"rows": names[0] if axes[1:] else [""], "columns": names[-1]}
         figure.details[image] |= {"low": low, "high": high}

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xarray as xr
 
 import analysis
 import interventions as iv
@@ -22,3 +23,12 @@ def test_a_heatmap_shows_mean_changes_tokens_and_the_cells_that_are_sure(llama):
     assert {position for position, _ in dots} == {2, 3}
     with pytest.raises(iv.InputError, match="logit_diff"):
         analysis.heatmap(result, "logit_dif")
+
+
+def test_each_models_panel_has_its_own_tokens():
+    axes, tokens = ("model", "example", "position"), [[["<s>", "a"]] * 2, [["a", "b"]] * 2]
+    coords = {"model": ["one", "other"], "token": (axes, tokens), "donor_token": (axes, tokens)}
+    effects = xr.DataArray(np.ones((2, 2, 2, 9)), coords, (*axes, "head"))
+    panels = analysis.plot(effects.transpose(..., "position")).axes[:2]
+    shown = [[label.get_text() for label in panel.get_xticklabels()] for panel in panels]
+    assert shown == [["'<s>'  0", "'a'  1"], ["'a'  0", "'b'  1"]]
