@@ -26,6 +26,8 @@ from interventions.extend import (
 )
 
 _EXAMPLES_IN_A_SWEEP = 64
+# An accelerator needs more to keep it busy, as far as the host can hold a block's results.
+_EXAMPLES_FOR_AN_ACCELERATOR, _MOST_BYTES_IN_A_SWEEP = 256, 1 << 30
 # These read or number other examples, so a block at a time would not be the same edit.
 _ACROSS_EXAMPLES = {"mean", "resample", "patch", "noise"}
 
@@ -100,10 +102,17 @@ def collect(
         return Collected(*run(data=data, edits=edit, record=kept, out=out, progress=progress))
     # A fit reads random examples many times, which a memory map serves far faster than Zarr.
     blocks = _Blocks(model, data, options.get("reference"), where)
+    if accelerators := _accelerators(options):
+        few = np.arange(min(blocks.size, blocks.count))
+        cost = iv.estimate(model, compile=False, **options | blocks.arguments(few, edit, kept))
+        fitting = _MOST_BYTES_IN_A_SWEEP * cost.examples // cost.host_memory
+        blocks.enlarge(min(_EXAMPLES_FOR_AN_ACCELERATOR * accelerators, fitting))
     found, parts = dict[str, Activations](), []
     for first in range(0, blocks.count, blocks.size):
         own = np.arange(first, min(first + blocks.size, blocks.count))
         activations, scores = run(**blocks.arguments(own, edit, kept))
+        # A shorter last block could take fewer lanes, and so compile again and round differently.
+        options["lanes"] = scores.attrs["lanes"]
         for site, part in activations.items():
             if site not in found:
                 values = on_disk((blocks.count, *part.values.shape[1:]))
@@ -118,6 +127,11 @@ def collect(
             progress(int(own[-1]) + 1, blocks.count)
     result = xr.concat(parts, "example", data_vars="minimal", coords="minimal", join="outer")
     return Collected(found, result)
+
+
+def _accelerators(options: Mapping[str, Any]) -> int:
+    """Counts the devices, other than CPUs, that a sweep with these options may use."""
+    return sum(device.platform != "cpu" for device in options.get("devices") or jax.local_devices())
 
 
 class _Blocks:
@@ -147,6 +161,10 @@ class _Blocks:
                     extras.add(int(reach.argmax()))
         self._extras = np.array(sorted(extras) if self.count > _EXAMPLES_IN_A_SWEEP else [], int)
         self.size = _EXAMPLES_IN_A_SWEEP - len(self._extras)
+
+    def enlarge(self, examples: int) -> None:
+        """Lets a block's sweep run this many examples, if that is more than it would."""
+        self.size = max(self.size, examples - len(self._extras))
 
     def arguments(
         self, own: Int[np.ndarray, "example"], edit: iv.Edit | None, records: Sequence[Record]

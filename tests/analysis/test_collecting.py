@@ -9,6 +9,7 @@ import analysis
 import interventions as iv
 import llm_jax
 from analysis import features
+from analysis.activations import collecting
 from tests.decoders import random_ids
 from tests.support import toy
 
@@ -31,6 +32,18 @@ def test_a_reference_means_the_same_in_every_block(reference):
     blocks = analysis.collect(*toy(18), "h", lanes=2, **options).result
     np.testing.assert_allclose(blocks.far, whole.far, atol=1e-5)
     assert whole.far.any()
+
+
+@pytest.mark.parametrize(("room", "blocks"), [(1 << 30, [12, 18]), (1, [8, 16, 18])])
+def test_an_accelerator_gets_the_larger_blocks_that_fit(room, blocks, monkeypatch):
+    expected = analysis.collect(*toy(18), "h").activations["h"]
+    monkeypatch.setattr(collecting, "_accelerators", lambda options: 2)
+    monkeypatch.setattr(collecting, "_EXAMPLES_FOR_AN_ACCELERATOR", 6)
+    monkeypatch.setattr(collecting, "_MOST_BYTES_IN_A_SWEEP", room)
+    done = []
+    found = analysis.collect(*toy(18), "h", progress=lambda count, _: done.append(count))
+    assert done == blocks
+    np.testing.assert_array_equal(found.activations["h"].values, expected.values)
 
 
 @pytest.fixture(scope="module")
