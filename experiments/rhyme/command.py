@@ -43,7 +43,7 @@ def run(command: RhymeFlags) -> int:
 def _run_parts(suite: RhymeSuite, bench: Bench, folder: Path, manifest: Manifest) -> runner.Outcome:
     parts = manifest["job"]["parts"]
     # The folder holds this very job, so what it has is kept and not run again.
-    return runner.run(suite, parts, bench, folder, manifest, stored.to_resume(folder, parts))
+    return runner.run(suite, parts, bench, folder, manifest, stored.to_resume(folder))
 
 
 def _rescore(source: Path, rule: Rule, out: Path | None) -> int:

@@ -1,7 +1,6 @@
 """Opens a folder of the rhyme study, also one that scanlens 0.1.0 wrote."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,26 +52,9 @@ def load(folder: Path) -> Stored:
     return stored
 
 
-def to_resume(folder: Path, parts: Sequence[str]) -> Datasets:
-    """Returns the finished datasets in a folder that is to hold these parts.
-
-    Refuses one that would end with samples by the former seeds beside samples by the present ones.
-    """
-    if not (folder / "results.nc").exists():
-        return {}
-    manifest, datasets = load(folder)
-    # Under --paper, steering is greedy and has no seed.
-    seeded = ("circuits",) if manifest["job"]["protocol"] == "paper" else _SAMPLED_APART
-    seeds = {name: dataset.attrs.get("seeds") for name, dataset in datasets.items()}
-    former = [name for name in seeded if seeds.get(name) == _FORMER_SEEDS]
-    missing = [name for name in seeded if name in parts and name not in datasets]
-    if former and missing:
-        raise InputError(
-            f"{folder} holds {former[0]} as scanlens 0.1.0 sampled it, with a seed for each pair "
-            f"or family, and {missing[0]} would now draw other random numbers. Choose another "
-            f"--out. --rescore {folder} still reports all that it holds."
-        )
-    return datasets
+def to_resume(folder: Path) -> Datasets:
+    """Returns the datasets of the parts that a folder has finished, if any."""
+    return load(folder).datasets if (folder / "results.nc").exists() else {}
 
 
 def _upgraded(name: str, dataset: xr.Dataset) -> xr.Dataset:

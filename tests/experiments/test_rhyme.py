@@ -177,25 +177,15 @@ def test_format_1_opens_in_the_engines_layout():
     np.testing.assert_array_equal(iv.pick(found.text, layer=2), former[:, former.layer == "2"])
 
 
-def test_samples_by_the_former_seeds_are_never_joined_by_new_ones(tmp_path):
-    folder, parts = DATA / "format-1" / "rhyme", list(suite.PARTS)
+def test_an_unfinished_folder_of_format_1_keeps_its_finished_parts(tmp_path):
+    folder = DATA / "format-1" / "rhyme"
     groups = xr.open_groups(folder / "results.nc")
-
-    def stopped_before(part):
-        (tmp_path / "results.nc").unlink(missing_ok=True)
-        for name, group in itertools.takewhile(lambda x: x[0] != f"/{part}", groups.items()):
-            group.to_netcdf(tmp_path / "results.nc", "w" if name == "/" else "a", group=name)
-        return tmp_path
-
+    for name, group in itertools.takewhile(lambda x: x[0] != "/steering", groups.items()):
+        group.to_netcdf(tmp_path / "results.nc", "w" if name == "/" else "a", group=name)
     shutil.copy(folder / "manifest.json", tmp_path)
-    assert "steering" in stored.to_resume(folder, parts)
-
-    with pytest.raises(iv.InputError, match=r"holds circuits as scanlens 0\.1\.0 sampled it"):
-        stored.to_resume(stopped_before("steering"), parts)
-    assert "patching" in stored.to_resume(stopped_before("circuits"), parts)
-    manifest = (folder / "manifest.json").read_text()
-    (tmp_path / "manifest.json").write_text(manifest.replace('"quick"', '"paper"'))
-    assert "circuits" in stored.to_resume(stopped_before("steering"), parts)
+    finished = stored.to_resume(tmp_path)
+    assert "steering" not in finished
+    xr.testing.assert_identical(finished["circuits"], stored.load(folder).datasets["circuits"])
 
 
 def test_chance_is_rhyming_with_the_other_lines():
