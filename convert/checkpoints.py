@@ -1,16 +1,16 @@
 """`load`, `outline` and `save`, for every format."""
 
-import contextlib
 import functools
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import jax
 
-from convert import huggingface, native, upstream, weights
+from convert import decoder_config, huggingface, native, upstream, weights
+from convert.new_folders import new_folder
+from convert.new_folders import require_free as require_free
 from convert.sources import holds_decoder, locate
 from hrm_jax import PuzzleModel, Reasoner
 from interventions import InputError, suggest
@@ -95,7 +95,9 @@ def save(model: PuzzleModel | Decoder, destination: PathLike, *, to: Format = "o
     """Writes a new folder: our own checkpoint, or with `to="torch"` one that PyTorch loads."""
     if to not in get_args(Format):
         raise InputError(f"There is no format {to!r}. {suggest(to, get_args(Format))}")
-    with new_folder(Path(destination).expanduser()) as folder:
+    for_torch = decoder_config.CONFIG if isinstance(model, Decoder) else upstream.WEIGHT_NAMES[0]
+    last = native.DESCRIPTION if to == "orbax" else for_torch
+    with new_folder(Path(destination).expanduser(), last) as folder:
         if to == "orbax":
             native.write(folder, model)
         elif isinstance(model, Decoder):
@@ -104,21 +106,3 @@ def save(model: PuzzleModel | Decoder, destination: PathLike, *, to: Format = "o
             upstream.write(folder, model)
         else:
             raise InputError("A baseline has no PyTorch format. It can be saved only as Orbax.")
-
-
-def require_free(destination: Path) -> None:
-    """Refuses a destination that is anything but absent or an empty folder."""
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise InputError(f"{destination} already holds other work. Choose a new folder.")
-
-
-@contextlib.contextmanager
-def new_folder(destination: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `destination` whole or not at all."""
-    require_free(destination)
-    destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination.parent) as scratch:
-        (folder := Path(scratch) / "new").mkdir()
-        yield folder
-        folder.replace(destination)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import json
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
 import llm_jax
@@ -17,7 +18,7 @@ from convert import decoder_tensors, huggingface, weights
 from convert.weight_files import Stored
 from hrm_jax import Config, PuzzleModel
 from interventions import InputError
-from interventions.extend import Split
+from interventions.extend import Split, has_file_locks, write_whole
 from llm_jax import Decoder
 from llm_jax.vocabulary import Vocabulary
 
@@ -28,6 +29,9 @@ _CHUNK_BYTES = 4 << 20
 
 def write(folder: Path, model: PuzzleModel | Decoder, training: PyTree = None) -> None:
     """Writes a model into a folder, and the state that resumes its training if given."""
+    # Imported where it is used, since it is slow to import and other formats never need it.
+    import orbax.checkpoint as ocp
+
     parts: dict[str, PyTree] = {"weights": model} | (
         {} if training is None else {"training": training}
     )
@@ -40,7 +44,8 @@ def write(folder: Path, model: PuzzleModel | Decoder, training: PyTree = None) -
     for part, tree in parts.items():
         arrays = {name: np.asarray(leaf) for name, leaf in weights.flatten(tree).items()}
         in_chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-        _checkpointer().save((folder / part).absolute(), arrays, save_args=in_chunks)
+        with _lockable(folder / part) as path:
+            _checkpointer(writes=True).save(path.absolute(), arrays, save_args=in_chunks)
         # Orbax leaves the writer's absolute path in its marker, and checkpoints get shared.
         for marker in (folder / part).glob("commit_success.txt"):
             marker.write_text("Complete.\n", encoding="utf-8")
@@ -51,7 +56,7 @@ def write(folder: Path, model: PuzzleModel | Decoder, training: PyTree = None) -
         "config": model.config.model_dump(exclude_defaults=isinstance(model, Decoder)),
         "sha256": digests,
     }
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+    write_whole(folder / DESCRIPTION, json.dumps(description, indent=2).encode() + b"\n")
 
 
 def holds_decoder(folder: Path) -> bool:
@@ -67,6 +72,8 @@ def read(folder: Path) -> tuple[Config, dict[str, np.ndarray]]:
 
 def read_decoder(folder: Path, dtype: str, split: Split) -> Decoder:
     """Returns a decoder, read a tensor at a time."""
+    import orbax.checkpoint as ocp
+
     description, path = _description(folder), (folder / "weights").absolute()
     values = {**description.get("config", {}), "dtype": dtype}
     config, reader = llm_jax.Config.checked(values, folder / DESCRIPTION), _checkpointer()
@@ -91,12 +98,27 @@ def read_part(folder: Path, part: str) -> dict[str, np.ndarray]:
         return _checked(_checkpointer().restore(path), description["sha256"][part], path)
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    """Returns one that works alone. By default Orbax waits for every process of a cluster."""
+@contextlib.contextmanager
+def _lockable(path: Path) -> Iterator[Path]:
+    """Yields where Orbax is to write `path`. It needs file locks, which Lustre may not have."""
+    if has_file_locks(path.parent):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (local := Path(scratch) / path.name)
+        shutil.copytree(local, path, copy_function=shutil.copyfile)
+
+
+def _checkpointer(*, writes: bool = False) -> Any:
+    """Returns an Orbax checkpointer that does not wait for the other processes of a cluster."""
+    import orbax.checkpoint as ocp
+
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    # By default it would write under another name and rename the folder, which a bucket cannot.
+    in_place = ocp.path.atomicity.CommitFileTemporaryPath if writes else None
+    return ocp.Checkpointer(handler, multiprocessing_options=alone, temporary_path_class=in_place)
 
 
 @contextlib.contextmanager

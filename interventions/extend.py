@@ -49,9 +49,10 @@ from interventions.sites import Causal, Sites, overview, require_model, step_axi
 from interventions.store import Out, sealed
 from interventions.store.by_model import MODELS
 from interventions.store.chunks import FORMAT_VERSION
-from interventions.store.folders import CHUNKS, LOCK, locked, write_whole
+from interventions.store.folders import CHUNKS, write_whole
 from interventions.store.functions import known_as
 from interventions.store.identity import Identity, declare_built_in, without_defaults
+from interventions.store.locks import LEASES, LOCK, has_file_locks, locked, require_still_locked
 from interventions.store.streams import RECORDS
 from interventions.store.trees import digest, flatten
 
@@ -60,6 +61,7 @@ __all__ = [
     "BY_LANE",
     "CHUNKS",
     "FORMAT_VERSION",
+    "LEASES",
     "LOCK",
     "MODELS",
     "RECORDS",
@@ -111,6 +113,7 @@ __all__ = [
     "for_each",
     "from_banks",
     "from_cells",
+    "has_file_locks",
     "hosts",
     "known_as",
     "lanes_of",
@@ -121,6 +124,7 @@ __all__ = [
     "overview",
     "prepare",
     "require_model",
+    "require_still_locked",
     "resolve_all",
     "round_up",
     "scalar_metrics",

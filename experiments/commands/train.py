@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 import hrm_jax
-from convert import checkpoints, native, sources, weights
+from convert import native, new_folders, sources, weights
 from experiments.cli import arguments, cluster, signals, terminal
 from experiments.output import files, folders
 from hrm_jax import tasks
 from hrm_jax.grids import Grids
 from hrm_jax.training import Run, Trainer, TrainState
 from interventions import InputError, suggest
-from interventions.extend import fetch
+from interventions.extend import fetch, require_still_locked
 
 CONFIGS = Path(hrm_jax.__file__).parent / "configs"
 LOG = "log.csv"
@@ -108,6 +108,8 @@ def _resume(trainer: Trainer, folder: Path) -> tuple[TrainState, list[dict]]:
     arrays = {name: np.zeros(x.shape, x.dtype) for name, x in weights.flatten(like).items()}
 
     def read() -> tuple[str, list[dict]] | None:
+        for unfinished in filter(new_folders.is_unfinished, list(folder.glob("step_[0-9]*"))):
+            new_folders.discard(unfinished)
         if not (saved := sources.steps_in(folder)):
             return None
         stored = weights.fill(like, native.read_part(saved[-1], "training"))
@@ -125,10 +127,11 @@ def _resume(trainer: Trainer, folder: Path) -> tuple[TrainState, list[dict]]:
 
 def _save(state: TrainState, log: list[dict], folder: Path) -> None:
     """Adds a checkpoint. Earlier ones keep their model but give up the state for resuming."""
+    require_still_locked(folder)
     with files.staged(folder) as scratch:
         pd.DataFrame(log).to_csv(scratch / LOG, index=False, float_format="%.6g")
     earlier = sources.steps_in(folder)
-    with checkpoints.new_folder(folder / f"step_{int(state.done)}") as scratch:
+    with new_folders.new_folder(folder / f"step_{int(state.done)}", native.DESCRIPTION) as scratch:
         native.write(scratch, state.trained_model(), state)
     for checkpoint in earlier:
         shutil.rmtree(checkpoint / "training", ignore_errors=True)

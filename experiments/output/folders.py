@@ -18,7 +18,16 @@ import hrm_jax
 import interventions as iv
 from convert.sources import commit as hub_commit
 from experiments.cli import cluster
-from interventions.extend import CHUNKS, LOCK, RECORDS, locked, without_defaults, write_whole
+from interventions.extend import (
+    CHUNKS,
+    LEASES,
+    LOCK,
+    RECORDS,
+    locked,
+    require_still_locked,
+    without_defaults,
+    write_whole,
+)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -91,7 +100,7 @@ def _require_free(folder: Path, manifest: Manifest, anywhere: bool) -> None:
 
 def _conflict(folder: Path, manifest: Manifest, anywhere: bool) -> str | None:
     """Says why this work may not be written to a folder, or returns None if it may."""
-    harmless = (".partial-*", LOCK, SHARDS)
+    harmless = (".partial-*", LOCK, LEASES, SHARDS)
     if not folder.exists() or (
         folder.is_dir() and all(any(map(path.match, harmless)) for path in folder.iterdir())
     ):
@@ -134,7 +143,7 @@ def note_environments(manifest: dict[str, Any], earlier: Manifest) -> None:
 def _held(folder: Path, manifest: dict[str, Any], anywhere: bool) -> Iterator[None]:
     """Locks a folder, and marks its manifest as unfinished until the block has ended."""
     new = [path for path in (folder.absolute(), *folder.absolute().parents) if not path.exists()]
-    with locked(folder):
+    with contextlib.ExitStack() as once_unlocked, locked(folder):
         # Another run may have come and gone since the folder was chosen.
         _require_free(folder, manifest, anywhere)
         for scratch in folder.glob(".partial-*/"):
@@ -146,8 +155,10 @@ def _held(folder: Path, manifest: dict[str, Any], anywhere: bool) -> Iterator[No
                 _write(folder, {**manifest, "unfinished": True})
             yield
         except BaseException:
-            if before is None:
-                _undo(folder, new)
+            if before is None and not _holds_work(folder):
+                _withdraw(folder)
+                # Windows cannot delete a lock that is held.
+                once_unlocked.callback(_remove_lock_and_folders, folder, new)
             raise
         _write(folder, manifest)
 
@@ -156,16 +167,23 @@ def _write(folder: Path, manifest: Manifest) -> None:
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
 
 
-def _undo(folder: Path, made: list[Path]) -> None:
+def _holds_work(folder: Path) -> bool:
+    """Says whether a folder has any finished rows, or any file that a claim does not make."""
+    bare = (MANIFEST, LOCK, LEASES, CHUNKS, RECORDS, SHARDS)
+    has_rows = any(path.stem != "frame" for path in folder.glob(f"{CHUNKS}/**/*.safetensors"))
+    return has_rows or not all(any(map(path.match, bare)) for path in folder.iterdir())
+
+
+def _withdraw(folder: Path) -> None:
     """Removes a claim that has nothing to show, so that a corrected command can have the folder."""
-    others = {path.name for path in folder.iterdir() if not path.match(SHARDS)}
-    kept = [path for path in folder.glob(f"{CHUNKS}/**/*.safetensors") if path.stem != "frame"]
-    if kept or others - {MANIFEST, LOCK, CHUNKS, RECORDS}:
-        return
-    for name in (CHUNKS, RECORDS):
+    require_still_locked(folder)
+    for name in (RECORDS, CHUNKS):
         shutil.rmtree(folder / name, ignore_errors=True)
-    for name in (MANIFEST, LOCK):
-        (folder / name).unlink(missing_ok=True)
+    (folder / MANIFEST).unlink(missing_ok=True)
+
+
+def _remove_lock_and_folders(folder: Path, made: list[Path]) -> None:
     with contextlib.suppress(OSError):
+        (folder / LOCK).unlink(missing_ok=True)
         for path in made:
             path.rmdir()

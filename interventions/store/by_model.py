@@ -13,7 +13,8 @@ import xarray as xr
 from interventions.errors import InputError
 from interventions.language.each import Label
 from interventions.results.by_model import joined
-from interventions.store.folders import CHUNKS, locked, write_whole
+from interventions.store.folders import CHUNKS, write_whole
+from interventions.store.locks import locked
 
 MODELS = "models"
 _LIST = "labels.json"

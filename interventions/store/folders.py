@@ -1,16 +1,13 @@
-"""Where a sweep is stored, who may write there, and how a file gets there whole."""
+"""Where a sweep is stored, and how a file gets there whole."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from interventions.errors import InputError
+from interventions.store.locks import require_still_locked
 
-CHUNKS, LOCK = "chunks", ".lock"
+CHUNKS = "chunks"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,26 +31,9 @@ def folder_of(out: Out) -> Path | None:
     return Path(folder).expanduser() if folder else None
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes a folder if need be, and keeps other runs out of it. A killed run's lock lapses."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # One lock for each path, so that a command and the sweep inside it can both hold it.
-    lock = filelock.FileLock(folder.resolve() / LOCK, blocking=False, is_singleton=True)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another run is writing to {folder}. Wait for it to end, or choose another folder."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def write_whole(path: Path, content: bytes) -> None:
     """Writes a file in a locked folder. It has its new content or its old, even if power fails."""
+    require_still_locked(path)
     partial = path.with_name(".partial-file")
     try:
         with partial.open("wb") as file:

@@ -19,7 +19,8 @@ from interventions.results.frame import Frame
 from interventions.store import streams
 from interventions.store.chunks import ChunkFile, ChunkFolder
 from interventions.store.fingerprint import hashed
-from interventions.store.folders import CHUNKS, Out, Shelf, folder_of, locked
+from interventions.store.folders import CHUNKS, Out, Shelf, folder_of
+from interventions.store.locks import locked
 
 Mask = Bool[np.ndarray, "example column"]
 # Commits are 1% of the time so far apart, within these seconds, so a day makes only thousands.
@@ -34,7 +35,8 @@ def streams_to(out: Out) -> bool:
 def disk_needed(frame: Frame, rows: Mask) -> int:
     """Returns the bytes that storing these rows takes."""
     streamed = rows if frame.edited else rows[:, frame.conditions :]
-    return budget.on_disk(frame.fields, int(rows.sum()), int(streamed.sum()))
+    of_rows = budget.on_disk(frame.fields, int(rows.sum()), int(streamed.sum()))
+    return of_rows + streams.overhead(frame, int(streamed.sum()))
 
 
 class Journal:
@@ -76,7 +78,7 @@ class Journal:
         """Stores rows, and commits all that wait if it is time."""
         if self._streams:
             self._streams.write(piece)
-        if dropped := self._results.add(streams.summed(piece, self._results.frame)):
+        if dropped := self._results.add(streams.with_checksums(piece, self._results.frame)):
             cause = "their examples' baselines now round differently"
             warnings.warn(f"{dropped:,} rows are computed again, since {cause}.", stacklevel=1)
         if self._chunks:

@@ -121,12 +121,10 @@ def _with_records(piece: Piece, records: streams.Streams, whole: Results, folder
     values = dict(piece.values)
     try:
         for name in streams.names(whole.frame):
-            values[name] = np.stack(
-                [records.read(name, *row) for row in zip(*piece[:2], strict=True)]
-            )
+            values[name] = records.read(name, piece.examples, piece.columns)
     except ValueError:
         raise damaged from None
-    sums = streams.summed(read := piece._replace(values=values), whole.frame).values
+    sums = streams.with_checksums(read := piece._replace(values=values), whole.frame).values
     if any((sums[name] != piece.values[name]).any() for name in streams.names(whole.frame)):
         raise damaged
     return read
