@@ -1,5 +1,6 @@
 """Runs a job to its end: restores what is stored, runs the rest, and stores that as it comes."""
 
+import contextlib
 import json
 import re
 import uuid
@@ -121,8 +122,8 @@ def _with_unedited(todo: Todo, frame: Frame) -> Todo:
 def _noting_earlier(attrs: dict[str, Any], results: Results) -> dict[str, Any]:
     """Adds the lanes and devices that the stored rows ran with, if those were others."""
     runs = json.loads(results.attrs.get("earlier", "[]"))
-    for each in (results.attrs, attrs) if results.done.any() else ():
-        runs.append(f"{each['lanes']} lanes on {each['devices']}")
+    if results.done.any():
+        runs += [f"{run['lanes']} lanes on {run['devices']}" for run in (results.attrs, attrs)]
     others = [run for run in dict.fromkeys(runs) if run != runs[-1]]
     return attrs | ({"earlier": json.dumps(others)} if others else {})
 
@@ -151,31 +152,52 @@ def _pieces(job: Job, worker: Worker, todo: Todo, progress: Progress | None) -> 
 
 
 def _one_behind(launched: Iterator[tuple[Any, int]], group: hosts.Hosts) -> Iterator[Any]:
-    """Fetches each chunk only after the next has been launched, to keep the devices busy."""
-    waiting: Any = ()
-    skipped = 0
+    """Yields each chunk's outputs, on the host, while the devices run the next chunk.
+
+    Several processes fetch a chunk before they launch the next. They exchange it through the
+    devices, where the exchange would otherwise wait for that next chunk to end.
+    """
+    causes: list[str] = []
+
+    def fetched(chunk: Any) -> Any:
+        with _noting_out_of_memory(causes):
+            jax.block_until_ready(chunk)
+        if group.any(bool(causes)):
+            raise _OutOfMemoryError(causes[0] if causes else "")
+        return hosts.fetch(chunk)
+
+    running: Any = None
     while True:
-        newest, cause = None, ""
-        try:
+        finished = fetched(running) if group.several else None
+        newest, skipped = None, 0
+        with _noting_out_of_memory(causes):
             for outputs, work in launched:
                 if outputs is not None:
                     newest = outputs, work
                     break
                 skipped += work
-            jax.block_until_ready(waiting)
-        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            if not re.search("RESOURCE_EXHAUSTED|Out of memory|MemoryError", cause):
-                raise
-        if group.any(bool(cause)):
-            raise _OutOfMemoryError(cause)
-        if waiting:
-            yield hosts.fetch(waiting)
+        if not group.several:
+            finished = fetched(running)
+        if finished:
+            yield finished
         if skipped:
             yield None, skipped
-        if not newest:
-            return
-        waiting, skipped = newest, 0
+        if not (running := newest):
+            break
+    # The processes must still agree that the last launch did not fail in one of them.
+    fetched(None)
+
+
+@contextlib.contextmanager
+def _noting_out_of_memory(causes: list[str]) -> Iterator[None]:
+    """Adds a lack of memory to `causes` in place of raising it, so that all processes can agree."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if not re.search("RESOURCE_EXHAUSTED|Out of memory|MemoryError", cause):
+            raise
+        causes.append(cause)
 
 
 def _checked(rows: Rows, job: Job) -> Piece:

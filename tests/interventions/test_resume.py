@@ -2,12 +2,16 @@
 
 import errno
 import functools
+import itertools
+import json
+import math
 import multiprocessing
 import os
 import shutil
 import signal
 import threading
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +20,9 @@ import pytest
 import xarray as xr
 
 import interventions as iv
+from interventions.running import driver
 from interventions.running.rows import worker
-from interventions.store import chunks, journal
+from interventions.store import chunks, journal, streams
 from tests.support import Stop, stop_after, toy, toy_by_hand, toy_metrics, toy_sweep
 
 EDITS = [iv.zero("h", step=iv.each), iv.resample("pre", layer=iv.each), iv.noise("h"), iv.mean("h")]
@@ -120,7 +125,7 @@ def test_damaged_chunks_and_records_are_computed_again(harm, whole, launched, tm
     lost = list(chunks.ChunkFolder.found_in(tmp_path).read())[3].piece
     for path in (
         tmp_path / "chunks/000004.safetensors",
-        tmp_path / "records.zarr/wide/c/20/8/0/0/0",
+        tmp_path / "records.zarr/wide/c.20.8.0.0.0",
     ):
         content = path.read_bytes()
         flipped = content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
@@ -136,10 +141,8 @@ def test_damaged_chunks_and_records_are_computed_again(harm, whole, launched, tm
 
 
 def test_a_full_disk_stops_the_sweep_and_loses_nothing(whole, tmp_path, monkeypatch):
-    left = iter(range(8))
-
     def fsync(file):
-        if next(left, None) is None:
+        if (tmp_path / "chunks/000006.safetensors").exists():
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patched:
@@ -298,11 +301,110 @@ def test_records_stream_to_zarr_and_are_read_only_where_indexed(tmp_path):
     np.testing.assert_allclose(
         stored.baseline_wide.sel(example=20, at_step=4), np.tile(exits, 16), atol=2e-4
     )
-    (tmp_path / "records.zarr/wide/c/0/0/0/0/0").write_bytes(b"damaged")
+    (tmp_path / "records.zarr/wide/c.0.0.0.0.0").write_bytes(b"damaged")
     wide = iv.open_results(tmp_path).wide
     assert np.isfinite(wide[1:]).all()
     with pytest.raises(ValueError, match="checksum"):
         wide[0].load()
+
+
+def test_a_row_is_one_file_and_the_estimate_of_disk_holds(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_SHORTEST_WAIT", 30)
+    result = sweep(out=tmp_path)
+    rows = list((tmp_path / "records.zarr/wide").rglob("c*"))
+    assert len(rows) == result.moved.size
+    assert all(path.is_file() for path in rows)
+    cost = iv.estimate(
+        *toy(21), EDITS, metrics=toy_metrics, record=WIDE, out=tmp_path, compile=False
+    )
+    # In blocks of 4 kB, whatever this disk has.
+    used = sum(max(math.ceil(path.stat().st_size / 4096), 1) * 4096 for path in tmp_path.rglob("*"))
+    assert cost.disk == pytest.approx(used, rel=0.05)
+
+
+def test_rows_are_written_checked_and_merged_several_at_a_time(tmp_path, monkeypatch):
+    def in_company(method):
+        calls, together = itertools.count(), threading.Barrier(4, timeout=20)
+
+        def wait_for_others(*arguments):
+            if next(calls) < together.parties:
+                together.wait()
+            return method(*arguments)
+
+        return wait_for_others
+
+    read, write = streams.Streams._read_row, streams.Streams._write_row
+    monkeypatch.setattr(streams.Streams, "_write_row", in_company(write))
+    sweep(out=tmp_path / "a", examples=8)
+    for work in (
+        lambda: sweep(out=tmp_path / "a", examples=8),
+        lambda: iv.merge([tmp_path / "a"], tmp_path / "b"),
+    ):
+        monkeypatch.setattr(streams.Streams, "_read_row", in_company(read))
+        work()
+
+
+def test_records_with_a_folder_for_each_axis_still_resume_and_merge(whole, tmp_path):
+    """That is how version 0.1.0 stored them."""
+    interrupted(tmp_path / "old", 6, shard=(0, 2))
+    for array in (tmp_path / "old/records.zarr").glob("*wide"):
+        description = json.loads((array / "zarr.json").read_text())
+        description["chunk_key_encoding"]["configuration"]["separator"] = "/"
+        (array / "zarr.json").write_text(json.dumps(description))
+        for row in list(array.glob("c.*")):
+            os.renames(row, array.joinpath(*row.name.split(".")))
+    for number, name in enumerate(["old", "new"]):
+        sweep(out=tmp_path / name, shard=(number, 2))
+    assert not list((tmp_path / "old").rglob("wide/c.*"))
+    xr.testing.assert_identical(
+        iv.merge([tmp_path / "old", tmp_path / "new"], tmp_path / "all"), whole
+    )
+
+
+@pytest.mark.parametrize(
+    ("several", "order"),
+    [
+        (False, "launch1 launch2 fetch1 store1 launch3 fetch2 store2 fetch3 store3"),
+        (True, "launch1 fetch1 launch2 store1 fetch2 launch3 store2 fetch3 store3"),
+    ],
+)
+def test_rows_are_stored_while_the_next_chunk_runs(several, order, monkeypatch):
+    events = []
+
+    def launch():
+        for number in (1, 2, 3):
+            events.append(f"launch{number}")
+            yield number, 1
+
+    def fetch(chunk):
+        events.extend([f"fetch{chunk[0]}"] if chunk else [])
+        return chunk
+
+    monkeypatch.setattr(driver.hosts, "fetch", fetch)
+    for number, _ in driver._one_behind(launch(), types.SimpleNamespace(several=several, any=bool)):
+        events.append(f"store{number}")
+    assert events == order.split()
+
+
+def test_a_process_whose_launch_fails_agrees_as_often_as_the_others():
+    def agreements(launches, fails):
+        flags = []
+
+        def launch():
+            yield from [(1, 1)] * launches
+            if fails:
+                raise MemoryError
+
+        def agree(flag):
+            flags.append(flag)
+            return len(flags) == 3
+
+        with pytest.raises(driver._OutOfMemoryError):
+            list(driver._one_behind(launch(), types.SimpleNamespace(several=True, any=agree)))
+        return flags
+
+    assert agreements(1, fails=True) == [False, False, True]
+    assert agreements(5, fails=False) == [False, False, False]
 
 
 def test_sweeps_that_cannot_fit_are_refused_before_they_are_planned(tmp_path, monkeypatch):
