@@ -5,6 +5,7 @@ from interventions.calls.lens import lens
 from interventions.calls.pure import advance, run
 from interventions.calls.sweep import estimate, sweep
 from interventions.devices.cards import virtual_devices
+from interventions.devices.joining import join_processes
 from interventions.devices.sizing import use_cpu_cores
 from interventions.errors import InputError, suggest
 from interventions.language.by_example import field, per_example
@@ -53,6 +54,7 @@ __all__ = [
     "field",
     "freeze",
     "grid_of",
+    "join_processes",
     "knock_out",
     "lens",
     "mean",

@@ -12,27 +12,13 @@ import interventions as iv
 from experiments.cli import arguments
 from interventions.extend import Hosts, cpu_count_is_set, meshes
 
-# Seconds without a sign of life, after which a process counts as dead and the others stop.
-_HEARTBEAT = 60
 _MOST_SIMULATED = 1024
 
 
 def join(command: arguments.Distributed) -> None:
     """Connects to the other processes, if there are any. Call it before anything uses JAX."""
-    address, count, number = command.coordinator, command.processes, command.process
-    if address is None:
-        return
-    options = {}
-    if address != "auto":
-        options = {"coordinator_address": address, "num_processes": count, "process_id": number}
-        # By default it would listen on every interface, and look for a cluster manager.
-        options |= {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
-    # That service would swallow SIGTERM.
-    jax.config.update("jax_enable_preemption_service", False)
-    try:
-        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT, **options)  # type: ignore[arg-type]
-    except (ValueError, RuntimeError) as error:
-        raise iv.InputError(f"Could not join the other processes: {error}") from None
+    if command.coordinator is not None:
+        iv.join_processes(command.coordinator, command.processes, command.process)
 
 
 def simulate(mesh: str | None) -> None:

@@ -55,13 +55,13 @@ def start(home, monkeypatch):
     monkeypatch.chdir(home)
     with contextlib.ExitStack() as stack:
 
-        def begin(*arguments, devices, script="sys.exit(main())"):
+        def begin(*arguments, devices, script="sys.exit(main())", **variables):
             settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
             settings["JAX_COMPILATION_CACHE_DIR"] = str(home / "compiled")
             script = f"import sys\nfrom experiments.cli import main\n{script}"
             child = subprocess.Popen(
                 [sys.executable, "-c", script, *map(str, arguments)],
-                env=os.environ | settings,
+                env=os.environ | settings | variables,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -179,6 +179,50 @@ def test_two_processes_agree_with_one_and_resume_when_one_dies(pair):
     for child in pair("sweep", "spec.toml", "--out", "two", "--mesh", "1x2", devices=1):
         ends(child)
     assert_agree("two")
+
+
+UNDER_SLURM = """
+import jax, numpy as np, psutil, convert, interventions as iv
+from hrm_jax import sudoku
+
+iv.join_processes()
+port = int(os.environ["JAX_COORDINATOR_PORT"])
+listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+print("listens on", [ip.removeprefix("::ffff:") for ip, own in listening if own == port])
+print("GPUs", jax.config.values["jax_cuda_visible_devices"])
+print("cache", jax.config.values["jax_enable_compilation_cache"])
+model, puzzles = convert.load("bundled", devices=jax.devices()), sudoku.read("bundled", limit=3)
+result = iv.sweep(model, puzzles, steps=1, lanes=1, devices=jax.devices())
+print("ran on", result.devices)
+"""
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.usefixtures("pair")
+def test_two_slurm_tasks_join_on_one_address_and_keep_only_a_shared_cache(start, shared, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        step = {"JAX_COORDINATOR_PORT": str(free.getsockname()[1]), "SLURM_JOB_ID": "7"}
+    step |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2", "SLURM_NODEID": "0"}
+    step |= {"SLURM_STEP_TASKS_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    children = [
+        start(
+            devices=1,
+            script=f"import os{UNDER_SLURM}",
+            SLURM_PROCID=number,
+            SLURM_LOCALID=number,
+            JAX_COMPILATION_CACHE_DIR=str(tmp_path / ("both" if shared else number)),
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+            **step,
+        )
+        for number in "01"
+    ]
+    first, second = (set(ends(child).splitlines()) for child in children)
+    assert first >= {"listens on ['127.0.0.1']", "GPUs 0,1", f"cache {shared}", "ran on 2 x cpu"}
+    assert second >= {"listens on []", "GPUs 2,3", f"cache {shared}", "ran on 2 x cpu"}
+    assert any("do not share" in line for line in first) != shared
+    assert any(tmp_path.glob("*/jit*")) == shared
+    assert not any(tmp_path.glob("*/.shared*"))
 
 
 def test_two_processes_train_like_one(pair):
