@@ -65,10 +65,10 @@ def _options(coordinator: str, processes: int | None, process: int | None) -> di
             return {"coordinator_bind_address": _listening_when_detected(given)}
         port = os.environ.get("JAX_COORDINATOR_PORT") or task.port
         coordinator = given or f"{task.first_node}:{port}"
-        processes, process = task.count, task.number
+        processes, process = task.total, task.number
     peer = task.last_node if task and task.last_node != task.first_node else None
     connect, listen = _addresses(coordinator, peer, is_first=process == 0)
-    is_task = task and (task.count, task.number) == (processes, process)
+    is_task = task and (task.total, task.number) == (processes, process)
     return {
         "coordinator_address": connect,
         "coordinator_bind_address": listen,

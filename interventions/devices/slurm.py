@@ -14,14 +14,14 @@ class Task(NamedTuple):
 
     Attributes:
         number: Its number among all the tasks, from 0.
-        count: How many tasks there are.
+        total: How many tasks there are.
         first_node: The name of the node that runs task 0.
         last_node: The same name, if there is only one node.
         port: One that all the job's tasks agree on, and that another job is unlikely to take.
     """
 
     number: int
-    count: int
+    total: int
     first_node: str
     last_node: str
     port: int
