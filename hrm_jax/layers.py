@@ -13,6 +13,7 @@ from hrm_jax.config import Config
 from interventions import Tap
 
 Hidden = Float[Array, "position width"]
+Heads = Float[Array, "position head channel"]
 
 
 def truncated_normal(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Float[Array, "..."]:
@@ -36,9 +37,7 @@ def rms_norm(x: Float[Array, "*batch channel"], eps: float) -> Float[Array, "*ba
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + eps)).astype(x.dtype)
 
 
-def rope(
-    x: Float[Array, "position head channel"], theta: float
-) -> Float[Array, "position head channel"]:
+def rope(x: Heads, theta: float) -> Heads:
     """Rotates channel i with channel i + half, by an angle that grows with position."""
     length, _, channels = x.shape
     angle = np.outer(np.arange(length), theta ** (-np.arange(0, channels, 2) / channels))[:, None]
@@ -57,18 +56,33 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Hidden, tap: Tap) -> Hidden:
         config = self.config
-        q, k, v = jnp.unstack(linear(x, self.qkv).reshape(len(x), 3, config.heads, -1), axis=1)
+        q, k, v = self._project(x, values_apart=tap.fuses("pattern"))
         if config.positions == "rope":
             q, k = rope(q, config.rope_theta), rope(k, config.rope_theta)
         q, k, v = tap("q", q), tap("k", k), tap("v", v)
         scale = config.head_width**-0.5
         if (z := tap.attention("pattern", q, k, v, scale)) is None:
-            # Heads go first: XLA picks slower layouts for the einsums on a CPU.
-            q, k, v = q.swapaxes(0, 1), k.transpose(1, 2, 0), v.swapaxes(0, 1)
-            scores = jnp.matmul(q, k, preferred_element_type=jnp.float32)
+            # Heads go first, or XLA picks slower layouts on a CPU. Channels stay last, so that a
+            # GPU moves the heads in the kernel that rotates them.
+            q, k, v = q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1)
+            scores = jnp.einsum("hqc,hkc->hqk", q, k, preferred_element_type=jnp.float32)
             pattern = tap("pattern", jax.nn.softmax(scores * scale).astype(x.dtype))
             z = (pattern @ v).swapaxes(0, 1)
         return linear(tap("z", z).reshape(x.shape), self.out)
+
+    def _project(self, x: Hidden, *, values_apart: bool) -> list[Heads]:
+        """Returns the queries, keys and values.
+
+        A fused kernel needs the values in an array of their own, and a product of their own
+        saves copying them there.
+        """
+        if values_apart:
+            for_qk, for_v = jnp.split(self.qkv[...].astype(x.dtype), [2 * x.shape[1]], axis=1)
+            # Without the barrier, XLA would join the two products again.
+            parts = [*jnp.split(x @ for_qk, 2, axis=1), jax.lax.optimization_barrier(x) @ for_v]
+            return [part.reshape(len(x), self.config.heads, -1) for part in parts]
+        joined = linear(x, self.qkv).reshape(len(x), 3, self.config.heads, -1)
+        return list(jnp.unstack(joined, axis=1))
 
 
 class GatedMLP(nnx.Module):

@@ -95,11 +95,13 @@ class Tap:
         self, site: str, q: Array, k: Array, v: Array, scale: float, visible: Array | None = None
     ) -> Array | None:
         """Returns `attention.fused`, or None if the model must build the pattern and tap `site`."""
-        if not self.fusing or self.prefix + site in self.fusing.watched:
+        if not (self.fusing and self.fuses(site) and self.fusing.kernel.suits(q, visible)):
             return None
-        if not (kernel := self.fusing.kernel).suits(q, visible):
-            return None
-        return attention.fused(kernel.name, q, k, v, scale, visible)
+        return attention.fused(self.fusing.kernel.name, q, k, v, scale, visible)
+
+    def fuses(self, site: str) -> bool:
+        """Says whether there is a fused kernel, and nothing looks at the pattern at `site`."""
+        return self.fusing is not None and self.prefix + site not in self.fusing.watched
 
     def within(self, scope: str) -> "Tap":
         """Returns a tap whose sites are named `scope.site`."""

@@ -153,6 +153,18 @@ def usable_memory(size: float) -> int:
         raise InputError(f"{name} is a share such as 0.9, not {os.environ[name]!r}.") from None
 
 
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compiles a program for any devices, virtual or real."""
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "tile sizes" not in str(error):
+            raise
+    # With a card, XLA tries tilings of each matrix product, and cuBLAS. Without one it guesses
+    # a single tiling, which may not suit.
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
+
+
 @contextlib.contextmanager
 def not_caching() -> Iterator[None]:
     """Keeps programs out of JAX's cache on disk, which cannot read one back without its device."""

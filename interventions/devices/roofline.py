@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 
 from interventions.devices import hlo
-from interventions.devices.cards import Card
+from interventions.devices.cards import Card, compiled
 
 # These move no data, or only finish what another instruction began.
 _FREE = re.compile(
@@ -84,7 +84,7 @@ def time_bound(calls: Iterable[Call], card: Card) -> TimeBound:
 
 def kernels(call: Call, card: Card) -> list[Kernel]:
     """Compiles a program, and returns all that it runs."""
-    module = hlo.parse(call.lowered.compile().as_text() or "")
+    module = hlo.parse(compiled(call.lowered).as_text() or "")
     walk = _Walk(module, card, call.turns)
     found = list(walk.through(module.entry, call.times))
     if missing := call.turns.keys() - walk.scopes:

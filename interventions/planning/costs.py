@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from interventions.devices.cards import compiled
 from interventions.devices.roofline import TimeBound
 from interventions.planning.job import Job
 from interventions.tap import Tap
@@ -64,18 +65,18 @@ def _flops(jaxpr: core.Jaxpr) -> int:
 
 def device_memory(lowered: jax.stages.Lowered) -> int:
     """Compiles a program, and returns what it needs on each device."""
-    used: Any = lowered.compile().memory_analysis()
+    used: Any = compiled(lowered).memory_analysis()
     held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     return held + used.temp_size_in_bytes
 
 
 def scratch_memory(lowered: jax.stages.Lowered) -> int:
     """Does the same without any arguments, or the outputs that take their place."""
-    used: Any = lowered.compile().memory_analysis()
+    used: Any = compiled(lowered).memory_analysis()
     return used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
 
 
 def memory_beside(lowered: jax.stages.Lowered, *, given: int) -> int:
     """Does the same without the weights. `given` is the size of its other arguments."""
-    used: Any = lowered.compile().memory_analysis()
+    used: Any = compiled(lowered).memory_analysis()
     return given + used.output_size_in_bytes + used.temp_size_in_bytes
