@@ -108,9 +108,15 @@ class Program:
         sharding = NamedSharding(self.mesh, spec)
         if cards.is_virtual(self.mesh.devices.flat[0]):
             tree = jax.tree.map(outline_of, tree)
-        return jax.tree.map(
-            lambda x: x if mesh_of(x) == self.mesh else hosts.place(x, sharding), tree
-        )
+
+        def put(x: Any) -> Any:
+            if spec == BY_LANE and isinstance(x, np.ndarray):
+                # Each chunk sends many small arrays, and this is twice as quick as device_put.
+                x = np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))
+                return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+            return x if mesh_of(x) == self.mesh else hosts.place(x, sharding)
+
+        return jax.tree.map(put, tree)
 
     def on_devices(self, run: Callable[..., Any], takes: Any, gives: Any, *arguments: Any) -> Any:
         """Calls `run` on each copy of the weights, with its own part of the arguments.
