@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-core parity lint benchmark
+.PHONY: demo test test-all test-core test-h100 parity lint benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/scanlens demo
@@ -25,6 +25,10 @@ test-core: $(VENV)/.test
 	$(BIN)/pytest -m 'not slow' tests/interventions tests/convert/test_checkpoints.py \
 		tests/llm_jax/test_scaling.py tests/hrm_jax/test_bundled.py
 
+# Compiles every schedule for an H100, with no card. Elsewhere these tests skip without the extra.
+test-h100: $(VENV)/.test $(VENV)/.h100
+	SCANLENS_REQUIRE_H100=1 $(BIN)/pytest tests/interventions/test_compiling.py
+
 # Compares the ports with PyTorch on an accelerator. JAX must be installed for it.
 PLATFORM ?= cuda
 parity: $(VENV)/.test $(VENV)/.torch
@@ -38,13 +42,14 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.torch
+benchmark: $(VENV)/.torch $(VENV)/.h100
 	$(BIN)/python benchmarks/zeroing.py
 	$(BIN)/python benchmarks/patching.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/modelled.py
 	$(BIN)/python benchmarks/device.py
 	$(BIN)/python benchmarks/coverage.py
 
@@ -56,7 +61,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.h100: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
