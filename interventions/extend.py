@@ -7,7 +7,7 @@ These names may change between releases.
 from interventions.calls.by_model import Deferred, about_model, over_models
 from interventions.calls.generation import continue_sequences
 from interventions.calls.sweep import RUN_OPTIONS
-from interventions.devices import budget, hosts, meshes
+from interventions.devices import budget, cards, hosts, meshes
 from interventions.devices.hosts import Hosts, fetch
 from interventions.devices.meshes import Split
 from interventions.devices.sizing import cpu_count_is_set, size_in_bytes
@@ -100,6 +100,7 @@ __all__ = [
     "Writing",
     "about_model",
     "budget",
+    "cards",
     "ceil_div",
     "check_number",
     "continue_sequences",

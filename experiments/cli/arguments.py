@@ -33,8 +33,12 @@ class Sweep(Distributed):
     """A TOML file."""
     dry_run: bool = False
     """Check the file and print its rows, FLOPs, memory and disk. No decoder's weights load."""
+    device: Literal["h100"] | None = None
+    """For --dry-run: compile for this GPU, which need not be here, and model the least time."""
+    cards: int | None = None
+    """For --device: how many. By default those of --mesh, or one."""
     device_memory: float | None = None
-    """For --dry-run: plan for accelerators of this many GB."""
+    """For --dry-run: plan for GPUs of this many GB, of which JAX takes 75% by default."""
     shard: str | None = None
     """i/n runs only part i, from 0, of n, into a subfolder. See merge."""
     mesh: str | None = None

@@ -15,6 +15,7 @@ _RANGES = {
     "samples": (1, 10_000),
     "last": (1, _MOST_INDICES),
     "device_memory": (0, 100_000),
+    "cards": (1, 1024),
 }
 _AT_LEAST = {"limit": 1, "until": 1, "processes": 1, "show": 0}
 _FILES = ("spec", "data")
@@ -49,10 +50,7 @@ def check(command: arguments.Command) -> None:
         case arguments.Sweep():
             shard(command.shard)
             fields(command.fields)
-            if command.device_memory is not None and not (
-                command.dry_run and command.device_memory
-            ):
-                raise FlagError("--device-memory is a size in GB, for --dry-run.")
+            _check_planned_devices(command)
 
 
 def indices(text: str, what: str) -> list[int]:
@@ -125,6 +123,17 @@ def _check_cluster(command: arguments.Distributed) -> None:
         )
     if not 0 <= number < count:
         raise FlagError(f"--process counts from 0 to {count - 1}, and is {number}.")
+
+
+def _check_planned_devices(command: arguments.Sweep) -> None:
+    if command.device_memory is not None and not (command.dry_run and command.device_memory):
+        raise FlagError("--device-memory is a size in GB, for --dry-run.")
+    if command.device and not command.dry_run:
+        raise FlagError("--device is for --dry-run. A real run uses the devices that JAX finds.")
+    if command.device and command.device_memory:
+        raise FlagError("Give --device or --device-memory, not both.")
+    if command.cards and not command.device:
+        raise FlagError("--cards needs their kind: --device h100.")
 
 
 def _require_file(path: str | Path) -> None:

@@ -137,6 +137,15 @@ def is_virtual(device: jax.Device) -> bool:
     return device.client.runtime_type == "compile_only_runtime"
 
 
+def require_real(device: jax.Device) -> None:
+    """Refuses a virtual device, for work that would put arrays on it."""
+    if is_virtual(device):
+        raise InputError(
+            "Virtual devices can neither run a model nor hold its weights. Give them, or "
+            "device=, only to estimate, and to convert.outline for a decoder."
+        )
+
+
 def card_of(device: jax.Device) -> Card | None:
     """Returns what one of `virtual_devices` stands for, and None for any other device."""
     named = (card for card in CARDS.values() if card.kind == device.device_kind)

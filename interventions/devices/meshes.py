@@ -43,7 +43,7 @@ def split(
     devices: Sequence[jax.Device] | None = None,
     memory: int | None = None,
 ) -> Shardings:
-    """Returns how to split each weight, or nothing if every device is to hold them all.
+    """Returns how to split each weight, or nothing if every local device is to hold them all.
 
     Args:
         weights: Arrays or their descriptions, by name.
@@ -93,14 +93,17 @@ def split(
             f"is {needed / 1e9:,.1f} GB a device, and each has {memory / 1e9:,.1f} GB. Split them "
             f"over more devices.{cards.MORE_MEMORY if on_gpu else ''}"
         )
-    return over(parts) if parts > 1 else {}
+    if parts > 1 and any(isinstance(weight, jax.Array) for weight in weights.values()):
+        cards.require_real(devices[0])
+    # Weights that are meant for only some of the devices must say so, or sweeps would use all.
+    return over(parts) if parts > 1 or set(devices) < set(jax.local_devices()) else {}
 
 
 def mesh_for(model: PyTree, devices: Sequence[jax.Device] | None) -> Mesh:
     """Returns the mesh that the weights are split over, or else one with a copy on each device."""
     for mesh in filter(None, map(mesh_of, jax.tree.leaves(model))):
         if not devices or set(devices) == set(mesh.devices.flat):
-            return mesh
+            return mesh if mesh.shape[MODEL] > 1 else Mesh(mesh.devices[:, 0], (LANE,))
     return Mesh(np.array(devices or jax.local_devices()), (LANE,))
 
 

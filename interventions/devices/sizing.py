@@ -24,7 +24,7 @@ _TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (128, 4096), (1024, 65_536)
 _SEQUENCES_IN_A_PACK = 32
 # Generation holds more sequences than it feeds, so that blocks stay full as some of them stop.
 _BLOCKS_HELD = 5
-# Each device holds its own copy of the weights.
+# With more cores than this, the devices share them all.
 _MOST_CPU_DEVICES = 16
 _MEMORY_IF_UNKNOWN = 192 * 10**9
 

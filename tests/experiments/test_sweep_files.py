@@ -238,6 +238,10 @@ def condition(keys):
         (HEAD + ZERO, "--shard 2/2", "i from 0 to n - 1"),
         (HEAD + ZERO, "--shard 0/7", "at most 6 shards"),
         (HEAD + ZERO, "--dry-run --device-memory 0.0001", "GB a device"),
+        (HEAD + ZERO, "--device h100", "is for --dry-run"),
+        (HEAD + ZERO, "--dry-run --cards 2", "needs their kind"),
+        (HEAD + ZERO, "--dry-run --device h100 --device-memory 80", "not both"),
+        (HEAD + ZERO, "--dry-run --device h100 --cards 2 --mesh 2x2", "has 4 devices, not 2"),
         (HEAD + ZERO, "--processes 2", "Give --coordinator"),
     ],
 )

@@ -253,3 +253,11 @@ def test_compiling_for_a_card_says_what_it_lacks(monkeypatch):
     monkeypatch.setattr(cards, "_plugins", lambda: ["jax_plugins.xla_cuda12"])
     monkeypatch.setattr("importlib.metadata.version", lambda name: "0.1" if "cuda" in name else "2")
     assert "jax-cuda12-pjrt is version 0.1 and jaxlib is 2" in refusal(device="h100", count=7)
+
+
+def test_a_model_that_is_loaded_on_some_devices_runs_on_those(llama_folder):
+    last = jax.devices()[3:]
+    model = convert.load(llama_folder, devices=last)
+    assert all(weight.devices() == set(last) for weight in jax.tree.leaves(model))
+    mesh = meshes.mesh_for(model, None)
+    assert (list(mesh.devices), mesh.axis_names) == (last, (meshes.LANE,))

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 import convert
 import interventions as iv
 import llm_jax
+from experiments.cli import main
 from interventions import attention
 from interventions.devices import cards, meshes, roofline
 from interventions.planning import job
@@ -85,8 +86,9 @@ def called(tmp_path_factory, puzzles):
     with pytest.MonkeyPatch.context() as patch:
         budget = job.DeviceBudget
         patch.setattr(job, "DeviceBudget", lambda on_cpu, *rest: budget(False, *rest))
-        for worker, name in ((worker, name) for worker in WAITS for name in WAITS[worker]):
-            patch.setattr(worker, name, noting(name, getattr(worker, name)))
+        for worker, names in WAITS.items():
+            for name in names:
+                patch.setattr(worker, name, noting(name, getattr(worker, name)))
         for schedule, run in runs.items():
             calls = found[schedule] = {}
             run()
@@ -148,7 +150,7 @@ def test_it_lowers_for_a_tpu(schedule, h100, called):
 
 def bound_of(function, *shapes, device, dtype=jnp.bfloat16, times=1, turns=None):
     sharding = SingleDeviceSharding(device)
-    given = [jax.ShapeDtypeStruct(s, dtype if s else int, sharding=sharding) for s in shapes]
+    given = [jax.ShapeDtypeStruct(s, dtype if s else np.int32, sharding=sharding) for s in shapes]
     call = roofline.Call(jax.jit(function).lower(*given), times, turns or {})
     return roofline.time_bound([call], H100)
 
@@ -224,6 +226,27 @@ def test_split_weights_move_to_any_multiple_of_their_cards(h100, llama_folder):
     assert iv.estimate(*given, device="h100", count=6, compile=False).mesh == (3, 2)
     with pytest.raises(iv.InputError, match="multiple of that"):
         iv.estimate(*given, device="h100", count=3)
+
+
+def test_virtual_devices_refuse_to_run(h100, llama):
+    for run in (iv.sweep, iv.attribute):
+        with pytest.raises(iv.InputError, match="can neither run"):
+            run(llama, prompts(llama), HEADS, devices=h100[:1])
+    with pytest.raises(iv.InputError, match="can neither run"):
+        convert.outline("bundled", mesh="1x2", devices=h100[:2])
+
+
+def test_a_dry_run_shows_the_modelled_time(h100, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("spec.toml").write_text(
+        'model = "bundled"\ndata = "bundled"\n[[conditions]]\nedit = "zero"\nsite = "z_H"\n'
+    )
+    assert main(["sweep", "spec.toml", "--dry-run", "--device", "h100", "--cards", "3"]) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"Mesh: +3x1, 32 lanes", shown)
+    assert re.search(r"of 63.7 GB", shown)
+    assert re.search(r"Modelled time: +at least [\d.]+ s", shown)
+    assert [path.name for path in tmp_path.iterdir()] == ["spec.toml"]
 
 
 def test_the_extra_leaves_a_cpu_as_it_was_and_the_manual_runs(h100, tmp_path):

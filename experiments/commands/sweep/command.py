@@ -1,6 +1,7 @@
 """Runs a sweep file, plans it, or joins its shards."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ import interventions as iv
 import llm_jax
 from experiments.cli import arguments, cluster, flags, loading, terminal
 from experiments.commands.sweep import report
-from experiments.commands.sweep.models import Several, Single
+from experiments.commands.sweep.models import Several, Single, Target
 from experiments.commands.sweep.spec import Spec
 from experiments.output import files, folders
 from hrm_jax.grids import Grids
-from interventions.extend import CHUNKS, MODELS, Estimate, budget, tables
+from interventions.extend import CHUNKS, MODELS, Estimate, budget, cards, meshes, tables
 from llm_jax import alignment
 
 _FLAGS = ("model", "data", "limit", "seed", "dtype", "mesh", "out", "fields")
@@ -27,8 +28,8 @@ _SWITCHES = ("ids", "bos", "mid_word", "skip_unaligned")
 def run(command: arguments.Sweep) -> None:
     """Checks the whole sweep against an outline of the model, and only then loads its weights."""
     spec, shard = _read(command), flags.shard(command.shard)
-    memory = round(command.device_memory * 1e9) if command.device_memory else None
-    if memory:
+    memory = cards.usable_memory(command.device_memory * 1e9) if command.device_memory else None
+    if memory or command.device:
         cluster.simulate(spec.mesh)
     if is_reasoner := loading.is_reasoner(next(iter(spec.models().values()))):
         iv.use_cpu_cores()
@@ -38,14 +39,17 @@ def run(command: arguments.Sweep) -> None:
         out = (out or Path("runs", command.spec.stem)) / "shard-{}-of-{}".format(*shard)
     place = out or Path("runs", command.spec.stem)
     with terminal.spinner("Checking"):
-        models = (Several if spec.several else Single)(spec, command.spec, memory)
+        target, where = Target(jax.devices(), memory), dict[str, Any](memory=memory)
+        if command.device:
+            target, where = _virtual(command, spec, is_reasoner)
+        models = (Several if spec.several else Single)(spec, command.spec, target)
         given, job, pairs = models.inputs
         given |= {"shard": shard, "devices": jax.devices()}
         if command.dry_run or not is_reasoner:
-            how: dict[str, Any] = {"out": place, "memory": memory, "compile": command.dry_run}
-            cost = iv.estimate(models.outline, **how, **given)
+            how: dict[str, Any] = {"out": place, "compile": command.dry_run, **where}
+            cost = iv.estimate(models.outline, **given | how)
     if command.dry_run:
-        _show(cost, place)
+        _show(cost, place, is_planned=bool(memory or command.device))
         return
     if not is_reasoner:
         _require_room(cost, place)
@@ -103,6 +107,20 @@ def _read(command: arguments.Sweep) -> Spec:
     return Spec.checked(spec.model_dump(exclude_unset=True) | given, "The command line")
 
 
+def _virtual(
+    command: arguments.Sweep, spec: Spec, is_reasoner: bool
+) -> tuple[Target, dict[str, Any]]:
+    """Returns where a model is outlined for --device, and the arguments of `estimate` for it."""
+    name, in_mesh = str(command.device), math.prod(meshes.parse(spec.mesh or "1x1"))
+    count = command.cards or in_mesh
+    if spec.mesh and count != in_mesh:
+        raise iv.InputError(f"The mesh {spec.mesh} has {in_mesh:,} devices, not {count:,}.")
+    devices = iv.virtual_devices(name, count)
+    # A reasoner's outline has real weights, which only real devices can hold.
+    target = Target(jax.devices() if is_reasoner else devices, None)
+    return target, {"device": name, "count": count, "devices": None}
+
+
 def _require_room(cost: Estimate, folder: Path) -> None:
     budget.require_memory(cost.host_memory)
     # A sweep that has begun needs room only for what is left, which it finds out itself.
@@ -110,7 +128,7 @@ def _require_room(cost: Estimate, folder: Path) -> None:
         budget.require_disk(cost.disk, folder)
 
 
-def _show(cost: Estimate, folder: Path) -> None:
+def _show(cost: Estimate, folder: Path, *, is_planned: bool) -> None:
     shown = {
         "Rows": f"{cost.rows:,} ({cost.examples:,} examples, {cost.conditions:,} conditions)",
         "FLOPs": f"{cost.flops:.2e}",
@@ -120,13 +138,25 @@ def _show(cost: Estimate, folder: Path) -> None:
         "Memory on the host": f"{decimal(cost.host_memory)} of results",
         "Disk": f"{decimal(cost.disk)} of chunks and records",
     }
-    terminal.say("\n".join(f"{name + ':':20}{text}" for name, text in shown.items()))
+    if bound := cost.time_bound:
+        parts = {"matrix products": bound.products, "other memory traffic": bound.traffic}
+        parts |= {"exchange between cards": bound.exchange} if bound.exchange else {}
+        shown["Modelled time"] = f"at least {_seconds(bound.seconds)}, at the card's peak rates"
+        shown |= {f"  {name}": _seconds(seconds) for name, seconds in parts.items()}
+        shown["Waits on the host"] = f"{bound.waits:,}, whose time is not counted"
+    width = max(map(len, shown)) + 2
+    terminal.say("\n".join(f"{name + ':':{width}}{text}" for name, text in shown.items()))
     _require_room(cost, folder)
     if (cost.device_memory or 0) > cost.available:
         raise iv.InputError(
             "That does not fit a device. Lower lanes, or split the weights further."
+            + (cards.MORE_MEMORY if is_planned else "")
         )
     terminal.say("The sweep is valid. Nothing was run or written.")
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
 
 
 def _publish(folder: Path, manifest: dict[str, Any], result: xr.Dataset, data: Any = None) -> None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -23,6 +23,13 @@ _BY_MODEL = ("data", "edits", "record", "reference", "baseline")
 _JOB_BY_MODEL = ("data_sha256", "edit_files_sha256", "steps")
 
 
+class Target(NamedTuple):
+    """The devices to split weights over, and the bytes to assume for each in place of its own."""
+
+    devices: list[jax.Device]
+    memory: int | None
+
+
 class Single:
     """One model.
 
@@ -32,9 +39,9 @@ class Single:
         examples: The data.
     """
 
-    def __init__(self, spec: Spec, file: Path, memory: int | None) -> None:
+    def __init__(self, spec: Spec, file: Path, target: Target) -> None:
         self._source = str(spec.model)
-        self._model = _deferred(spec, self._source, memory)
+        self._model = _deferred(spec, self._source, target)
         self.outline = self._model.outline()  # type: ignore[misc]
         self.inputs = arguments(spec, file, self.outline, data.read(spec, self.outline))
         self.examples = self.inputs.given["data"]
@@ -55,9 +62,9 @@ class Single:
 class Several:
     """Models that are loaded one at a time. It has the members of `Single`."""
 
-    def __init__(self, spec: Spec, file: Path, memory: int | None) -> None:
+    def __init__(self, spec: Spec, file: Path, target: Target) -> None:
         self._spec, self._sources = spec, spec.models()
-        self.outline = {label: _deferred(spec, x, memory) for label, x in self._sources.items()}
+        self.outline = {label: _deferred(spec, x, target) for label, x in self._sources.items()}
         # Checkpoints of one architecture and tokenizer share their inputs.
         kinds, one_of_each = {}, dict[Any, tuple[Any, Any]]()
         for label, deferred in self.outline.items():
@@ -98,11 +105,11 @@ class Several:
         return listed | ({"model_commits": commits} if commits else {})
 
 
-def _deferred(spec: Spec, source: Any, memory: int | None) -> Deferred:
+def _deferred(spec: Spec, source: Any, target: Target) -> Deferred:
     how: dict[str, Any] = {"dtype": spec.dtype, "config": spec.config, "mesh": spec.mesh}
-    how["devices"] = jax.devices()
+    how["devices"] = target.devices
     load = functools.partial(convert.load, source, **how)
-    return Deferred(load, functools.partial(convert.outline, source, memory=memory, **how))
+    return Deferred(load, functools.partial(convert.outline, source, memory=target.memory, **how))
 
 
 def _kind(model: Any) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
-from interventions.devices import hosts
+from interventions.devices import cards, hosts
 from interventions.devices.meshes import outline_of
 from interventions.devices.roofline import Call
 from interventions.devices.sizing import size_in_bytes
@@ -168,6 +168,7 @@ class Runner:
     def share(self) -> Shared:
         """Puts the weights on the devices, and finds the means that edits need."""
         job, lanes = self._job, self._all_lanes
+        cards.require_real(job.program.mesh.devices.flat[0])
         self._blank = self._zeros()
         totals = {
             number: np.zeros(np.delete(self._blank.of(self._program.kept_for(number)).shape, 1))
@@ -313,6 +314,7 @@ def lanes_of(job: Job, examples: Indices, conditions: Indices) -> Lane:
 
 def shared_of(job: Job) -> Shared:
     """Puts the weights on the devices, with any means, for a run of another kind."""
+    cards.require_real(job.program.mesh.devices.flat[0])
     if any(slot.run == "mean" for slot in job.program.slots):
         return _for_means(job).share()
     return job.program.place(job.shared, WHOLE)
