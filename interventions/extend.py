@@ -8,6 +8,7 @@ from interventions.calls.by_model import Deferred, about_model, over_models
 from interventions.calls.generation import continue_sequences
 from interventions.calls.sweep import RUN_OPTIONS
 from interventions.devices import budget, cards, hosts, meshes
+from interventions.devices.host_memory import host_memory
 from interventions.devices.hosts import Hosts, fetch
 from interventions.devices.meshes import Split
 from interventions.devices.sizing import cpu_count_is_set, size_in_bytes
@@ -115,6 +116,7 @@ __all__ = [
     "from_banks",
     "from_cells",
     "has_file_locks",
+    "host_memory",
     "hosts",
     "known_as",
     "lanes_of",
