@@ -18,6 +18,8 @@ from interventions.errors import InputError
 
 Value = TypeVar("Value")
 _BYTES_AT_ONCE = 16 << 20
+# From this many bytes, a second copy of an array is worth avoiding.
+_LARGE = 1 << 20
 
 
 def place(tree: PyTree, sharding: NamedSharding) -> PyTree:
@@ -26,12 +28,31 @@ def place(tree: PyTree, sharding: NamedSharding) -> PyTree:
     def put(x: Any) -> Any:
         if isinstance(x, jax.ShapeDtypeStruct):
             return x.update(sharding=sharding)
+        if _is_large_and_on_one_device(x) and len(sharding.device_set) > 1:
+            if x.device.platform == "cpu":
+                # A view. CPU devices share the memory of a NumPy array, and copy one another's.
+                x = np.asarray(x)
+            elif not sharding.is_fully_addressable:
+                return _from_device(x, sharding)
         if sharding.is_fully_addressable or _spans_hosts(x):
             return jax.device_put(x, sharding)
         x = np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x)))
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
     return jax.tree.map(put, tree)
+
+
+def _is_large_and_on_one_device(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.nbytes >= _LARGE and len(x.sharding.device_set) == 1
+
+
+def _from_device(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Spreads an array without passing it through the host. Its own device makes no second copy."""
+    parts = [
+        jax.device_put(x if sharding.is_fully_replicated else x[index], device, may_alias=True)
+        for device, index in sharding.addressable_devices_indices_map(x.shape).items()
+    ]
+    return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
 
 
 def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
