@@ -22,6 +22,8 @@ _HUB_ID = re.compile(
     r"(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?"
     r"(:(?P<file>[\w./-]+))?"
 )
+# Older forms of what tokenizer.json holds. Beside that file, transformers may not cache them.
+_COPIES_OF_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt")
 # The commit that each hub id stood for when it was last located.
 _COMMITS: dict[str, str] = {}
 
@@ -96,11 +98,14 @@ def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
 
 def _download(repo: str, revision: str | None, file: str | None, weights: bool) -> tuple[Path, str]:
     """Returns a checkpoint in the hub's cache, and the commit that all its files come from."""
+    from convert import hub
+
     wanted = [Path(file)] if file else [Path(name) for name in WEIGHT_NAMES]
     configs = [wanted[0].with_name(name) for name in (*CONFIG_NAMES, decoder_config.CONFIG)]
-    folder = _fetch(repo, revision, [path.as_posix() for path in wanted + configs])
+    patterns = [path.as_posix() for path in wanted + configs]
+    folder = hub.fetch(repo, revision, patterns)
     # A branch may move between requests, so the others name the commit, as the cache does.
-    pinned, name = folder.name, _named(repo, revision)
+    pinned, name = folder.name, hub.named(repo, revision)
     for path in wanted:
         if (folder / path).is_file():
             return folder / path, pinned
@@ -111,47 +116,16 @@ def _download(repo: str, revision: str | None, file: str | None, weights: bool) 
         )
     # An architecture that cannot run is refused before its weights are fetched.
     decoder_config.parse(decoder_config.read_json(config), name)
+
+    def has_vocabulary(cached: Path) -> bool:
+        needed = [name for name in VOCABULARY_FILES if name not in _COPIES_OF_TOKENIZER]
+        return (cached / "tokenizer.json").is_file() and hub.is_cached(repo, pinned, needed)
+
     # The weights come last, so a cache that has them has all the rest.
-    _fetch(repo, pinned, list(VOCABULARY_FILES))
+    hub.add(repo, folder, VOCABULARY_FILES, has_vocabulary)
     for form in weight_files.FORMS if weights else ():
-        _fetch(repo, pinned, [form.index, form.shards])
+        # Any shard that the index lists and the cache lacks is named when the weights are read.
+        hub.add(repo, folder, [form.index, form.shards], form.is_in)
         if form.is_in(folder):
             break
     return folder, pinned
-
-
-def _named(repo: str, revision: str | None) -> str:
-    return f"{repo}@{revision}" if revision else repo
-
-
-def _fetch(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    # Imported here because it is slow to import and most runs never need it.
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
-        )
-    except errors.RevisionNotFoundError:
-        raise InputError(
-            f"{repo} has no revision {revision or 'main'!r}. After the @, give a branch, a tag or "
-            f"a commit. They are listed at https://huggingface.co/{repo}, under Files."
-        ) from None
-    except errors.GatedRepoError:
-        raise InputError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then log in "
-            "with `hf auth login`, or set HF_TOKEN."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(
-            f"{repo} is neither a path here nor a repository that the hub will show you. "
-            "Check the name; for a private one, run `hf auth login`."
-        ) from None
-    # The client's transport errors share no base class with its own.
-    except Exception as error:
-        raise InputError(
-            f"Could not get {_named(repo, revision)} from the Hugging Face hub, and it is not in "
-            f"the cache ({type(error).__name__}). Check the connection and, for a gated model, log "
-            "in with `hf auth login`. Or download it elsewhere and give the folder."
-        ) from error

@@ -1,5 +1,6 @@
 """Hub ids and revisions, against a local server that speaks the hub's protocol."""
 
+import errno
 import hashlib
 import http.server
 import json
@@ -82,17 +83,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body * (self.command == "GET"))
 
 
+def run_against(server, home, script, *arguments):
+    own = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
+    own |= {"HF_HOME": str(home), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(command, env=own, capture_output=True, text=True, check=True)
+
+
 @pytest.mark.slow
 def test_hub_ids_and_revisions_load_without_torch_and_then_from_the_cache(tmp_path, llama_folder):
     def load(*names):
-        own = {
-            k: v
-            for k, v in os.environ.items()
-            if not k.startswith("HF_") and "proxy" not in k.lower()
-        }
-        own |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        command = [sys.executable, "-c", LOAD, *names]
-        done = subprocess.run(command, env=own, capture_output=True, text=True, check=True)
+        done = run_against(server, tmp_path, LOAD, *names)
         return dict(zip(names, done.stdout.splitlines(), strict=True))
 
     # The last checkpoint has its weights in both forms, and an early one only as a pickle.
@@ -139,6 +142,49 @@ def test_hub_ids_and_revisions_load_without_torch_and_then_from_the_cache(tmp_pa
     offline = load(*models, "lab/steps@step2")
     assert "Could not get lab/steps@step2 from the Hugging" in offline.pop("lab/steps@step2")
     assert offline == models
+
+
+@pytest.mark.slow
+def test_a_cache_without_spare_files_loads_offline_and_one_without_needed_ones_does_not(
+    tmp_path, llama_folder
+):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    for spare in ("tokenizer.model", "model.fp16.safetensors"):
+        (folder / spare).write_text("not read")
+    fill = """
+from huggingface_hub import snapshot_download
+snapshot_download("lab/enough", ignore_patterns=["tokenizer.model", "*.fp16.*"])
+snapshot_download("lab/short", ignore_patterns=["tokenizer.model", "tokenizer_config.json"])
+snapshot_download("lab/whole")
+"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked = set()
+        server.repos = {f"lab/{name}": {"main": folder} for name in ("enough", "short", "whole")}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        run_against(server, tmp_path, fill)
+        assert "Fetching" not in run_against(server, tmp_path, LOAD, "lab/whole").stderr
+        server.shutdown()
+    enough, short = run_against(
+        server, tmp_path, LOAD, "lab/enough", "lab/short"
+    ).stdout.splitlines()
+    assert enough == loaded(folder)
+    assert "only a part of it is in the cache" in short
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)),
+        RuntimeError(f"IO Error: {os.strerror(errno.ENOSPC)} (os error 28)"),
+    ],
+)
+def test_a_full_disk_is_not_blamed_on_the_connection(error, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
+    with pytest.raises(InputError, match=r"Cannot store lab/run in .*(quota|space).*HF_HUB_CACHE"):
+        convert.load("lab/run")
 
 
 def test_a_local_path_may_hold_an_at_sign_and_has_no_commit(tmp_path, llama_folder, monkeypatch):
