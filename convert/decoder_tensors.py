@@ -55,7 +55,7 @@ def assemble(
     def read(tensor: Tensor, name: str, dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):
             part = tensor.part(stored[tensor.name].read(), name).astype(dtype, copy=False)
-        if not np.isfinite(part).all():
+        if not _is_finite(part):
             raise InputError(
                 f"The tensor {names.get(tensor.name, tensor.name)} is not finite in {dtype}."
             )
@@ -82,6 +82,16 @@ def outline(
     }
     shardings = split(described, config.split_axes())
     return {name: x.update(sharding=shardings.get(name)) for name, x in described.items()}
+
+
+def _is_finite(x: np.ndarray) -> bool:
+    """Says whether floats hold no infinity or NaN. NumPy is slow at that in 16 bits."""
+    if x.itemsize != 2 or not x.size:
+        return bool(np.isfinite(x).all())
+    # As integers, floats of one sign are in order of size, with infinity and then NaN on top.
+    # The top of the signed ones is positive if any is, and that of the unsigned ones negative.
+    tops = np.array([x.view(np.int16).max().view(np.uint16), x.view(np.uint16).max()])
+    return bool(np.isfinite(tops.view(x.dtype).astype(np.float32)).all())
 
 
 def _whole(like: jax.ShapeDtypeStruct, tensors: Iterator[np.ndarray]) -> Array:

@@ -56,6 +56,11 @@ class View:
         # This constructor checks that the view stays inside the buffer.
         data = storage.view(np.uint8).data
         view = np.ndarray(self.shape, self.dtype, data, self.offset * size, steps)
+        if view.size > storage.size and 0 in self.strides:
+            raise InputError(
+                "holds an expanded tensor, which has more values than it stores. Call "
+                "contiguous() on each tensor, and save the state dict again."
+            )
         if view.size > storage.size:
             raise ValueError("a tensor is larger than its storage")
         return view
@@ -92,6 +97,10 @@ def values(path: Path, view: View) -> np.ndarray:
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            # torch.serialization.set_crc32_options(False) leaves every checksum at 0.
+            for member in () if any(member.CRC for member in members) else members:
+                del member.CRC
             yield archive
     except InputError as error:
         raise InputError(f"{path} {error}") from None

@@ -89,7 +89,8 @@ def read(file: Path, config_file: Path | None = None) -> tuple[Config, dict[str,
     if not (config_file or beside):
         raise InputError(
             f"There is no all_config.yaml beside {file}. The numbers of heads and cycles are "
-            "only there, so put it in that folder or name it as the config."
+            "only there, so put it in that folder or name it as the config (--config). If you "
+            "write one, take the cycles from the command that trained these weights."
         )
     return upstream_config.read(config_file or beside[0], tensors), tensors
 

@@ -53,6 +53,7 @@ _TRAINING = {
     "puzzle_emb_lr": 1e-4,
     "puzzle_emb_weight_decay": 1.0,
 }
+_DEFAULT_L_CYCLES, _TASK_BY_VOCAB = 6, {6: "mazes", 12: "ARC"}
 _DATA = "data/sudoku-extreme-1k-aug-1000"
 
 
@@ -89,10 +90,24 @@ def read(path: Path, tensors: Mapping[str, np.ndarray]) -> Config:
     fields["vocab"] = rows("embed_tokens.embedding_weight") or rows("lm_head.weight") or 1
     fields["identifiers"] = rows("puzzle_emb.weights") or 1
     config = Config.checked(fields, path)
+    if given is document and arch == "trm":
+        _refuse_sudoku_cycles(path, config)
     if config.positions != "learned" and config.mixer != "mlp":
         return Config.checked(fields | {"cells": None}, path)
     length = rows("embed_pos.embedding_weight") or rows("L_level.layers.0.mlp_t.down_proj.weight")
     return Config.checked(fields | {"cells": (length or config.length) - config.first_cell}, path)
+
+
+def _refuse_sudoku_cycles(path: Path, config: Config) -> None:
+    """Refuses upstream's default arch file for weights whose recipe overrides its cycles."""
+    if config.L_cycles == _DEFAULT_L_CYCLES and (task := _TASK_BY_VOCAB.get(config.vocab)):
+        raise InputError(
+            f"{path} is not a run's all_config.yaml, and has upstream's default of L_cycles: "
+            f"{_DEFAULT_L_CYCLES}. These weights are for {task}, which upstream trains with "
+            "L_cycles: 4, and weights do not show their cycles. Set the number that they were "
+            f"trained with in a copy. If that is {_DEFAULT_L_CYCLES}, indent the settings under "
+            "a line `arch:`, as in a run's file."
+        )
 
 
 def _architecture(path: Path, name: str) -> str:

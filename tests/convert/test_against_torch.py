@@ -8,6 +8,7 @@ import convert
 from convert import torch_file, upstream
 from convert.sources import locate
 from hrm_jax import Config, Reasoner, layers
+from interventions import InputError
 from tests.support import DATA, RANDOM_MODELS, reference
 
 torch = pytest.importorskip("torch")
@@ -71,6 +72,18 @@ def test_torch_reads_back_the_very_tensors_that_went_in(name, tmp_path):
         for path in (locate(DATA / name), tmp_path / "back" / "checkpoint")
     )
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_file_without_checksums_is_read_and_an_expanded_tensor_is_named(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"x": torch.arange(6.0)}, tmp_path / "unchecked.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    np.testing.assert_array_equal(torch_file.read(tmp_path / "unchecked.pt")["x"], np.arange(6.0))
+    torch.save({"x": torch.ones(3).expand(4, 3)}, tmp_path / "expanded.pt")
+    with pytest.raises(InputError, match=r"expanded tensor.*contiguous"):
+        torch_file.read(tmp_path / "expanded.pt")
 
 
 def test_views_and_other_types_read_as_torch_has_them(tmp_path):

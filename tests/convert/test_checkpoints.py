@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import convert
-from convert import torch_file, weights
+from convert import decoder_tensors, torch_file, weights
 from interventions import InputError
 from tests.support import DATA, RANDOM_MODELS
 
@@ -47,6 +47,35 @@ def test_a_round_trip_through_both_formats_changes_nothing(name, tmp_path):
     assert_same(convert.load(tmp_path / "theirs"), model)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not [path for path in files if str(tmp_path).encode() in path.read_bytes()]
+
+
+def test_upstreams_default_cycles_are_refused_for_a_maze_trm_without_its_own_yaml(tmp_path):
+    tensors = torch_file.read(DATA / "trm-mlp" / "step_65100")
+    by_token = ("embed_tokens.embedding_weight", "lm_head.weight")
+    maze = {name: x[:6] if name.endswith(by_token) else x for name, x in tensors.items()}
+    torch_file.write(tmp_path / "maze", maze)
+    arch = yaml.safe_load((DATA / "trm-mlp" / "all_config.yaml").read_text())["arch"]
+
+    def cycles(file, document):
+        (tmp_path / "trm.yaml").write_text(yaml.safe_dump(document))
+        return convert.load(file, config=tmp_path / "trm.yaml").config.L_cycles
+
+    default = arch | {"L_cycles": 6}
+    with pytest.raises(InputError, match="mazes, which upstream trains with L_cycles: 4"):
+        cycles(tmp_path / "maze", default)
+    assert cycles(tmp_path / "maze", arch | {"L_cycles": 4}) == 4
+    assert cycles(tmp_path / "maze", {"arch": default}) == 6
+    assert cycles(DATA / "trm-mlp" / "step_65100", default) == 6
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_16_bit_value_that_is_not_finite_is_found(dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype)
+    finite = np.isfinite(values.astype(np.float32))
+    assert decoder_tensors._is_finite(values[finite])
+    for others in ([], [1.0], [-1.0], [-2.0, 3.0]):
+        others = np.array(others, dtype)
+        assert not any(decoder_tensors._is_finite(np.append(others, x)) for x in values[~finite])
 
 
 def test_a_checkpoint_of_format_1_still_opens():
