@@ -1,14 +1,18 @@
 """Reads a Hugging Face config.json, in either dialect, as a decoder's `Config`."""
 
+import contextlib
 import copy
 import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from convert.decoder_settings import READERS, UnsupportedError
+from convert.decoder_settings import READERS, Fields, UnsupportedError
 from interventions import InputError
+from llm_jax import transformers_cache
 from llm_jax.config import Config
+from llm_jax.transformers_import import transformers
 
 CONFIG = "config.json"
 _MOST_LAYERS = 1024
@@ -29,9 +33,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def text_config(values: dict[str, Any], source: object) -> Any:
     """Returns transformers' config of the decoder, which fills in its class's defaults."""
-    # Imported here because it is slow to import.
-    from transformers import AutoConfig
-
     if (kind := str(values.get("model_type"))) not in READERS:
         experts = "moe" in kind or any("experts" in key for key in values)
         raise InputError(
@@ -46,8 +47,9 @@ def text_config(values: dict[str, Any], source: object) -> Any:
             raise InputError(f"{source} has {layers:,} layers; the limit is {_MOST_LAYERS:,}.")
     if values.get("quantization_config"):
         raise InputError(f"{source} is quantised. Use the checkpoint that it was made from.")
+    reader = transformers().AutoConfig
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(values))
+        config = reader.for_model(**copy.deepcopy(values))
     # Its validators raise many kinds.
     except Exception as error:
         raise InputError(f"{source} has settings that cannot be used: {error}") from error
@@ -61,6 +63,16 @@ def text_config(values: dict[str, Any], source: object) -> Any:
 
 def parse(values: dict[str, Any], source: object, dtype: str = "float32") -> Config:
     """Returns the architecture that the values of a config.json describe."""
+    fields = transformers_cache.cached(
+        lambda: _fields(values, source),
+        [json.dumps(values).encode()],
+        (__name__, UnsupportedError.__module__, Config.__module__),
+    )
+    with _explaining(source):
+        return Config.checked({**fields, "dtype": dtype}, source)
+
+
+def _fields(values: dict[str, Any], source: object) -> Fields:
     theirs = text_config(values, source)
     if getattr(theirs, "use_bidirectional_attention", None) or not getattr(
         theirs, "is_causal", True
@@ -69,9 +81,15 @@ def parse(values: dict[str, Any], source: object, dtype: str = "float32") -> Con
             f"{source} attends in both directions (use_bidirectional_attention or is_causal), "
             "so it is not a causal decoder."
         )
-    try:
+    with _explaining(source):
         family, read = READERS[theirs.model_type]
-        return Config.checked({"family": family, **read(theirs), "dtype": dtype}, source)
+        return {"family": family, **read(theirs)}
+
+
+@contextlib.contextmanager
+def _explaining(source: object) -> Iterator[None]:
+    try:
+        yield
     except UnsupportedError as error:
         raise InputError(f"{source} {error}") from None
     # transformers lets through values of the wrong kind, and zeros.

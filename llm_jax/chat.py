@@ -42,9 +42,10 @@ class Chat:
             return len(before), len(turn) - len(after)
         return 0, len(turn)
 
-    def awaits_reply(self, string: str) -> bool:
-        """Says whether a prompt that the user wrote out ends as the template opens a reply."""
-        return bool(self._frame[1].strip()) and string.endswith(self._frame[1])
+    @property
+    def ending(self) -> str:
+        """What follows the user's words, up to the reply. Empty without a template that works."""
+        return self._frame[1]
 
     @functools.cached_property
     def space_before_reply(self) -> bool | None:

@@ -1,7 +1,6 @@
 """Turns one prompt, with its answer and foil, into tokens by the model's own rules."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -81,11 +80,11 @@ class Encoder:
 
     @property
     def _tokenizer(self) -> Any:
-        return self.model.vocabulary.tokenizer
+        return self.model.vocabulary.quick_tokenizer
 
-    @functools.cached_property
+    @property
     def _chat(self) -> Chat:
-        return Chat(self._tokenizer)
+        return self.model.vocabulary.chat
 
     def _tokenised(self, strings: list[str], **options: Any) -> Any:
         """Tokenises strings that start alike."""
@@ -119,7 +118,7 @@ class Encoder:
         if not string:
             name = next(iter(texts.values()))
             raise InputError(f"the prompt is token ids, so its {name} must be ids too.")
-        is_reply = self.chat or self._chat.awaits_reply(string)
+        is_reply = self.chat or self.model.vocabulary.awaits_reply(string)
         space = self._chat.space_before_reply if is_reply else None
         for text, name in texts.items():
             if space is not None:
