@@ -1,18 +1,33 @@
 """Statistics, probes, autoencoders and plots. Arrays go in, and labelled results come out."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from analysis import features, geometry, pooled
 from analysis.activations.collecting import collect
 from analysis.activations.origin import Origin
 from analysis.activations.reading import Activations, held_out
 from analysis.effects.claims import Claim, Groups, Ratio, compare, judge
 from analysis.effects.summary import summarise
-from analysis.figures.automatic import plot
-from analysis.figures.heatmaps import heatmap
 from analysis.fitted.autoencoder import Autoencoder
-from analysis.fitted.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
-from analysis.fitted.probe_fitting import ProbeRecipe, fit_probes
 from analysis.fitted.probes import Probes, shuffled
 from analysis.statistics import Estimate, corrected_interval, mean_interval
+
+if TYPE_CHECKING:
+    from analysis.figures.automatic import plot
+    from analysis.figures.heatmaps import heatmap
+    from analysis.fitted.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
+    from analysis.fitted.probe_fitting import ProbeRecipe, fit_probes
+
+# These need matplotlib or Optax, which are slow to import, so each waits for its first use.
+_LATE = {
+    "plot": "figures.automatic",
+    "heatmap": "figures.heatmaps",
+    "AutoencoderRecipe": "fitted.autoencoder_fitting",
+    "fit_autoencoder": "fitted.autoencoder_fitting",
+    "ProbeRecipe": "fitted.probe_fitting",
+    "fit_probes": "fitted.probe_fitting",
+}
 
 __all__ = [
     "Activations",
@@ -41,3 +56,13 @@ __all__ = [
     "shuffled",
     "summarise",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATE})

@@ -9,7 +9,7 @@ The influences of a rare class understate its error, so the scores by class wide
 import math
 
 import numpy as np
-import scipy.stats
+import scipy
 from jaxtyping import Bool, Float, Int, Shaped
 
 PerExample = Float[np.ndarray, "example"]

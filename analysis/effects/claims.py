@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.optimize
+import scipy
 from numpy.typing import ArrayLike
 
 from analysis import statistics

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 import xarray as xr
 from jaxtyping import Array, Bool, Float, Int, Shaped
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis import heatmap
+import analysis
 from experiments.output import wording
 from experiments.output.report import CORRECTED, Report, Section, without_intervals
 from llm_jax import Pair
@@ -89,7 +89,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
         for chosen in slices:
             title, text = _METRICS[metric]
             title += "".join(f", {axis} {value}" for axis, value in chosen.items())
-            figure = heatmap(result.sel(chosen), metric)
+            figure = analysis.heatmap(result.sel(chosen), metric)
             sections.append(Section(title, text if sections else text + key, figure))
     sections.append(Section("The strongest cells", CORRECTED, table=table))
     numbers = (result.row if "row" in result.coords else result.example).values[:_MOST_PAIRS]

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import pandas as pd
 
 from analysis import statistics
-from analysis.figures.display import Plot
 from hrm_jax.boards import Board
 from hrm_jax.viewer import View
+
+if TYPE_CHECKING:
+    from analysis.figures.display import Plot
 
 # Columns of sentences, which read better from the left.
 PROSE = (
@@ -38,7 +40,7 @@ class Section:
 
     heading: str
     text: str
-    figure: Plot | None = None
+    figure: "Plot | None" = None
     boards: Sequence[Sequence[Board]] = ()
     table: pd.DataFrame | None = None
     view: View | None = None
