@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import re
 import signal
@@ -17,10 +18,26 @@ from experiments.cli import flags, signals
 from experiments.cli.arguments import Command, Demo, Merge, Patch, Study, Sweep, Train
 
 _RESUMABLE = (Demo, Study, Patch, Sweep, Merge, Train)
+# Python looks for garbage after every 700 new objects by default. Imports make a million that last.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. Returns 0, 1 if a check failed, or 2 after a mistake in the input."""
+    """Runs a command. Returns 0, 1 if a check failed, or 2 after a mistake in the input.
+
+    Without `argv`, it takes the process's arguments, and treats the process as its own.
+    """
+    if argv is not None:
+        return _parse_and_run(argv, owns_process=False)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        return _parse_and_run(sys.argv[1:], owns_process=True)
+    finally:
+        # Otherwise Python would spend longer taking every module apart than writing the results.
+        gc.freeze()
+
+
+def _parse_and_run(argv: Sequence[str], *, owns_process: bool) -> int:
     choices: Any = Command
     command = tyro.cli(
         choices,
@@ -35,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(error)
         return 2
     with _command_line_behaviour():
-        return _run(command)
+        return _run(command, owns_process)
 
 
 def _terminate(*_: object) -> None:
@@ -58,7 +75,7 @@ def _complain(message: object) -> None:
     print(f"scanlens: {message}", file=sys.stderr)
 
 
-def _run(command: Command) -> int:
+def _run(command: Command, owns_process: bool) -> int:
     again = " Run the same command again to go on." if isinstance(command, _RESUMABLE) else ""
     try:
         # Imported only now, because JAX takes seconds to load.
@@ -67,7 +84,7 @@ def _run(command: Command) -> int:
     except KeyboardInterrupt as stop:
         return _stopped(stop, "")
     try:
-        return dispatch.run(command)
+        return dispatch.run(command, owns_process=owns_process)
     except InputError as error:
         _complain(error)
         code = 2

@@ -1,9 +1,13 @@
-"""Hands a parsed command to its module, and runs those that are too short to have one."""
+"""Hands a parsed command to its module, and runs those that are too short to have one.
+
+A command's module is imported only when it runs, so that none waits for another's libraries.
+"""
 
 import contextlib
 import importlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,34 +20,50 @@ import convert
 import interventions as iv
 from convert import checkpoints
 from experiments.cli import arguments, flags, loading, terminal
-from experiments.commands import demo, patch, solve, train
-from experiments.commands.sweep import command as sweeps
 from experiments.output import files, folders
 from experiments.output.report import Report
 from experiments.study import registry
 from hrm_jax import maze, sudoku, tasks
 from hrm_jax.grids import Grids
 from interventions.extend import tables
+from llm_jax import transformers_cache, transformers_import
 
 _CACHE_BYTES = 1_000_000_000
 
 
-def run(command: arguments.Command) -> int:
-    """Runs a parsed command, and returns its exit code."""
-    _cache_compilations()
+def run(command: arguments.Command, *, owns_process: bool = False) -> int:
+    """Runs a parsed command, and returns its exit code.
+
+    Args:
+        command: What to do.
+        owns_process: Whether no other code will run in this process.
+    """
+    if folder := _cache_folder():
+        _cache_compilations(folder / "compiled")
+    if owns_process and not isinstance(command, arguments.Verify):
+        transformers_import.hide_torch()
+        transformers_cache.keep_in(folder / "transformers" if folder else None)
     match command:
         case arguments.Study():
             module = importlib.import_module(registry.BY_NAME[command.name].module)
             return module.run(command.own_flags())
         case arguments.Demo():
+            from experiments.commands import demo
+
             _sweep(command, "ablation", "demo", demo.run, demo.report)
         case arguments.Solve():
             _solve(command)
         case arguments.Patch():
+            from experiments.commands import patch
+
             patch.run(command)
         case arguments.Sweep():
+            from experiments.commands.sweep import command as sweeps
+
             sweeps.run(command)
         case arguments.Merge():
+            from experiments.commands.sweep import command as sweeps
+
             sweeps.merge(command)
         case arguments.Convert():
             checkpoints.require_free(command.destination)
@@ -56,6 +76,8 @@ def run(command: arguments.Command) -> int:
         case arguments.Verify():
             return _verify(command)
         case arguments.Train():
+            from experiments.commands import train
+
             train.train(command)
         case arguments.Puzzles():
             _puzzles(command)
@@ -63,6 +85,8 @@ def run(command: arguments.Command) -> int:
 
 
 def _solve(command: arguments.Solve) -> None:
+    from experiments.commands import solve
+
     options = {"halt": command.halt, "by_step": not command.halt}
     result, puzzles = _sweep(command, "solve", None, iv.sweep, solve.report, **options)
     for example in range(min(command.show, len(puzzles))):
@@ -135,16 +159,24 @@ def _place(gaps: pd.DataFrame, row: object) -> str:
     return f"{gaps.index.name} {row}" if str(row).isdigit() else f"the {row}"
 
 
-def _cache_compilations() -> None:
+def _cache_folder() -> Path | None:
+    """Returns a folder for what is kept between runs, or None. Without one all still works."""
+    folder = platformdirs.user_cache_path("scanlens")
+    try:
+        # It holds machine code, so nobody else may write to it.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError:
+        return None
+    return folder
+
+
+def _cache_compilations(folder: Path) -> None:
     """Keeps compiled programs between runs, unless JAX has been told where to keep them."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return
-    folder = platformdirs.user_cache_path("scanlens") / "compiled"
-    # The cache holds machine code, so nobody else may write to it. Without it all still works.
     with contextlib.suppress(OSError):
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)
-        folder.parent.chmod(0o700)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

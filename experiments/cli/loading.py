@@ -1,5 +1,7 @@
 """What every command that runs a model does first."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import convert
@@ -9,8 +11,10 @@ from experiments.cli import terminal
 from experiments.cli.shared_flags import ReasonerFlags
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
-from interventions.extend import Identity
+from interventions.extend import Identity, host_memory
 from llm_jax import Decoder
+
+_MOST_DEVICES, _SHARE_FOR_WEIGHTS = 16, 0.25
 
 
 def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:
@@ -23,6 +27,17 @@ def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:
     if not isinstance(model, PuzzleModel):
         raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
     return model, command.steps or model.num_steps
+
+
+def use_cores_for_decoder(checkpoint: Path, mesh: str | None) -> None:
+    """Makes each CPU core a device, unless a mesh is given or the model is too large for that.
+
+    CPU devices share the weights, but each plans with its own part of the host's memory.
+    """
+    size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+    devices = min(os.cpu_count() or 1, _MOST_DEVICES)
+    if mesh is None and size * devices <= _SHARE_FOR_WEIGHTS * host_memory():
+        iv.use_cpu_cores()
 
 
 def is_reasoner(source: str) -> bool:

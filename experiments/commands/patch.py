@@ -13,7 +13,8 @@ import analysis
 import convert
 import interventions as iv
 import llm_jax
-from experiments.cli import arguments, cluster, flags, loading, terminal
+from convert import sources
+from experiments.cli import arguments, cluster, flags, loading, preloading, terminal
 from experiments.commands import patch_report
 from experiments.output import files, folders
 from llm_jax.named_positions import Named
@@ -37,15 +38,9 @@ def run(command: arguments.Patch) -> None:
         command.data, command.limit, fields=fields, ids=command.ids, positions=columns
     )
     cluster.join(command)
-    with terminal.spinner("Loading"):
-        model = convert.load(
-            command.model, dtype=command.dtype, mesh=command.mesh, devices=jax.devices()
-        )
-    if not isinstance(model, llm_jax.Decoder):
-        raise iv.InputError(
-            "patch needs a decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma, and "
-            f"{command.model} is not one."
-        )
+    with terminal.spinner("Loading"), preloading.report_libraries():
+        model = _decoder(command)
+        fingerprint = loading.fingerprint(model)
     site = command.site or ("z" if command.method == "path" else "resid_pre")
     if "head" in where and site in ("k", "v"):
         where["kv_head"] = where.pop("head")
@@ -54,7 +49,7 @@ def run(command: arguments.Patch) -> None:
     data = [pairs, [dict(pair.fields) for pair in pairs]] if columns else pairs
     job = {
         "command": "patch",
-        **loading.fingerprint(model),
+        **fingerprint,
         "data_sha256": hashlib.sha256(json.dumps(data).encode()).hexdigest(),
         "examples": len(pairs),
         **{k: v for k, v in given.items() if k not in _NOT_THE_JOB and (v or k not in _IF_SET)},
@@ -75,6 +70,18 @@ def run(command: arguments.Patch) -> None:
             files.publish(folder, manifest, result, _rows(result), summary, report)
 
         cluster.hosts().decide(publish)
+
+
+def _decoder(command: arguments.Patch) -> llm_jax.Decoder:
+    checkpoint = sources.locate(command.model)
+    if not sources.holds_decoder(checkpoint):
+        raise iv.InputError(
+            "patch needs a decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma, and "
+            f"{command.model} is not one."
+        )
+    if not cluster.is_joined():
+        loading.use_cores_for_decoder(checkpoint, command.mesh)
+    return convert.load(checkpoint, dtype=command.dtype, mesh=command.mesh, devices=jax.devices())
 
 
 def _selectors(command: arguments.Patch) -> dict[str, Any]:

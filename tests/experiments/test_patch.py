@@ -176,12 +176,15 @@ def test_a_converted_decoder_verifies(gemma_folder, tmp_path, capsys):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The cache is moved by XDG_CACHE_HOME.")
 @pytest.mark.slow
-def test_a_second_run_finds_its_programs_in_the_cache(llama_folder, tmp_path):
+def test_a_second_run_finds_its_programs_in_the_cache_and_imports_little(llama_folder, tmp_path):
     (tmp_path / "pairs.jsonl").write_text(json.dumps(PAIRS[0]))
     script = f"""
-import sys
+import pathlib, sys
 from experiments.cli import main
-main(["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl", "--out", sys.argv[1]])
+out = sys.argv[1]
+sys.argv[1:] = ["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl", "--out", out]
+assert main() == 0
+pathlib.Path(out, "modules").write_text(" ".join(sys.modules))
 """
     own = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
     own |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_LOG_COMPILES": "1"}
@@ -189,3 +192,12 @@ main(["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.jsonl", "--out
     logs = [subprocess.run([sys.executable, "-c", script, out], **options).stderr for out in "ab"]
     assert ["cache hit for 'jit_run_pack'" in log for log in logs] == [False, True]
     assert (tmp_path / "cache" / "scanlens").stat().st_mode & 0o077 == 0
+    first, second = (xr.load_dataset(tmp_path / out / "results.nc") for out in "ab")
+    xr.testing.assert_identical(first, second)
+
+    first, second = (set((tmp_path / out / "modules").read_text().split()) for out in "ab")
+    unused = {"torch", "zarr", "pronouncing", "scipy.stats", "scipy.optimize"}
+    unused |= {"hrm_jax.training", "experiments.commands.sweep", "analysis.fitted.probe_fitting"}
+    assert "transformers" in first
+    assert not unused & first
+    assert not (unused | {"transformers", "huggingface_hub"}) & second
