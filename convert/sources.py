@@ -7,6 +7,7 @@ from pathlib import Path
 import hrm_jax
 from convert import decoder_config, native, weight_files
 from convert.native import DESCRIPTION
+from convert.new_folders import is_unfinished
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
 from interventions import InputError, suggest
 from llm_jax.vocabulary import VOCABULARY_FILES
@@ -64,17 +65,21 @@ def holds_decoder(path: Path) -> bool:
 
 
 def steps_in(folder: Path) -> list[Path]:
-    """Returns the `step_<n>` checkpoints of a training run, oldest first."""
+    """Returns the finished `step_<n>` checkpoints of a training run, oldest first."""
     steps = [path for path in folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
+    steps = [path for path in steps if not is_unfinished(path)]
     return sorted(steps, key=lambda path: int(path.name.removeprefix("step_")))
 
 
 def _in_folder(folder: Path) -> Path:
     if (folder / DESCRIPTION).is_file():
         return folder
+    if is_unfinished(folder) and any(folder.iterdir()):
+        raise InputError(f"{folder} holds a checkpoint that was never finished. Write it again.")
     found = [path for name in WEIGHT_NAMES if (path := folder / name).is_file()]
     found += steps_in(folder)[-1:]
     found = found or [p for glob in ("*.pt", "*.pth", "*step_*") for p in folder.glob(glob)]
+    found = [path for path in found if not is_unfinished(path)]
     has_weights = any(folder.glob("*.safetensors*")) or weight_files.PICKLED.is_in(folder)
     if (folder / decoder_config.CONFIG).is_file() and (has_weights or not found):
         return folder

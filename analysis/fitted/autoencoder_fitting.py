@@ -113,7 +113,9 @@ def _update(
         h = fitted.encode(x)
         return jnp.mean((fitted.decode(h) - x) ** 2) + l1 * h.mean(), h
 
-    gradient, h = jax.grad(loss, has_aux=True)(fitted)
+    # As in scoring. By default a GPU or TPU would round each product to fewer bits.
+    with jax.default_matmul_precision("highest"):
+        gradient, h = jax.grad(loss, has_aux=True)(fitted)
     # Only the part that turns a decoder row counts, since its length is fixed.
     along = (gradient.decoder * fitted.decoder).sum(1, keepdims=True) * fitted.decoder
     gradient = dataclasses.replace(gradient, decoder=gradient.decoder - along)
@@ -129,7 +131,8 @@ def _redraw(
 ) -> Autoencoder:
     if fired.all():
         return fitted
-    missed = x - np.asarray(fitted.decode(fitted.encode(x)))
+    with jax.default_matmul_precision("highest"):
+        missed = x - np.asarray(fitted.decode(fitted.encode(x)))
     errors = (missed.astype(float) ** 2).sum(1)
     if not errors.any():
         return fitted

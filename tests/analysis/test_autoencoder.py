@@ -1,11 +1,14 @@
 """Autoencoders recover a planted dictionary, and their edits are the stated equations."""
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 import analysis
 import interventions as iv
 from analysis import Activations, Autoencoder, AutoencoderRecipe, features, geometry
+from analysis.fitted import autoencoder_fitting
 from tests.analysis import planted
 from tests.support import DATA
 
@@ -119,3 +122,10 @@ def test_it_comes_back_from_its_file_and_only_for_its_own_model_and_site(top2, t
 def test_an_autoencoder_of_format_1_still_opens():
     stored = Autoencoder.load(DATA / "format-1" / "autoencoder.safetensors")
     assert (ATOMS @ np.array(stored.decoder).T).max(1).min() > 0.98
+
+
+def test_it_trains_at_the_precision_that_it_is_scored_at(top2):
+    state, x = optax.scale_by_adam().init(top2), np.zeros((4, planted.WIDTH), np.float32)
+    fired = np.zeros(top2.features, bool)
+    program = str(jax.make_jaxpr(autoencoder_fitting._update)(top2, state, fired, x, 0.1, 0.0))
+    assert program.count("Precision.HIGHEST, ") == program.count("dot_general") > 0

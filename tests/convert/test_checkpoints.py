@@ -208,3 +208,14 @@ def test_saving_never_overwrites(folder):
         with pytest.raises(InputError, match="already holds other work"):
             convert.save(convert.load(folder), destination)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_run_means_its_last_finished_checkpoint(tmp_path):
+    run = shutil.copytree(DATA / "format-1" / "run", tmp_path / "run")
+    cut_off = shutil.copytree(run / "step_2", run / "step_4")
+    (cut_off / "scanlens.json").rename(cut_off / ".unfinished-scanlens.json")
+    (run / "step_6").mkdir()
+    assert list(convert.load_each(run)) == [2]
+    assert convert.load(run).config == convert.load(run / "step_2").config
+    with pytest.raises(InputError, match="never finished"):
+        convert.load(cut_off)
