@@ -196,7 +196,7 @@ pathlib.Path(out, "modules").write_text(" ".join(sys.modules))
     xr.testing.assert_identical(first, second)
 
     first, second = (set((tmp_path / out / "modules").read_text().split()) for out in "ab")
-    unused = {"torch", "zarr", "pronouncing", "scipy.stats", "scipy.optimize"}
+    unused = {"torch", "orbax", "zarr", "pronouncing", "scipy.stats", "scipy.optimize"}
     unused |= {"hrm_jax.training", "experiments.commands.sweep", "analysis.fitted.probe_fitting"}
     assert "transformers" in first
     assert not unused & first

@@ -105,13 +105,13 @@ def test_chat_prompts_are_the_same_with_the_cache(llama, llama_folder, cache):
     def tokens(vocabulary):
         weights = {name: weight[...] for name, weight in llama.weights.items()}
         model = llm_jax.Decoder(llama.config, weights, vocabulary)
-        return llm_jax.encode(model, ["John went"], answer=" Mary", chat=True).batch.tokens
+        return llm_jax.encode(model, ["John went"], answer=" Mary", chat=True).ids[0]
 
     theirs = transformers.AutoTokenizer.from_pretrained(llama_folder)
     turn = [{"role": "user", "content": "John went"}]
     expected = theirs.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     for _ in range(2):
-        assert np.ravel(tokens(Vocabulary(llama_folder)))[: len(expected)].tolist() == expected
+        assert list(tokens(Vocabulary(llama_folder))) == expected
 
 
 def test_a_class_that_does_more_than_pass_text_on_is_left_to_transformers(llama_folder):
