@@ -20,16 +20,35 @@ import tyro
 from timing import timed
 
 import convert
+import interventions as iv
 import llm_jax
 from llm_jax import Pair
 
-Grid = Literal["first-token", "reference", "mixed", "heads"]
+Grid = Literal["first-token", "unseen", "reference", "mixed", "heads"]
 _NAMES = ("John", "Mary", "Tom", "Anna", "James", "Sarah")
 _TEMPLATES = (
     "When {} and {} went to the shops, {} gave the bag to",
     "{} met {}, and {} gave a drink to",
     "After {} and {} had finished a long day at the office, {} handed the keys to",
     "Then {} and {} had lunch. {} passed the salt to",
+)
+# Model-written, and not used for tuning. Each prompt's first token is replaced by the second field.
+_UNSEEN = (
+    ("Paris is the capital city of", "Rome", " France", " Italy"),
+    ("Water is what most people like to have in their glass when they", "Food", " drink", " eat"),
+    (
+        "Summer had come at last, and on the first morning that she stepped outside the air felt",
+        "Winter",
+        " warm",
+        " cold",
+    ),
+    (
+        "He picked up the parcel from the post office, walked home through the rain, and then "
+        "could not find the key, so the fault was clearly",
+        "She",
+        " his",
+        " hers",
+    ),
 )
 
 
@@ -51,6 +70,10 @@ def pairs_of(grid: Grid) -> list[Pair]:
         Pair(template.format(a, b, a), template.format(a, b, b), f" {b}", f" {a}")
         for template, (a, b) in zip(_TEMPLATES * 8, names, strict=False)
     ]
+    if grid == "unseen":
+        return [
+            Pair(text, f"{word} {text.split(' ', 1)[1]}", *ends) for text, word, *ends in _UNSEEN
+        ]
     if grid == "first-token":
         return [pairs[0]._replace(corrupt=pairs[0].corrupt.replace("When", "After"))]
     return pairs if grid == "mixed" else pairs[:1]
@@ -70,7 +93,10 @@ def compare(model: llm_jax.Decoder, grid: Grid, repeats: int) -> None:
 
     by_hand = over_pairs(functools.partial(torch_patching.ByHand(folder), site=site))
     contenders = {"scanlens": (ours, max(repeats, 2))}
-    contenders["PyTorch, batched from the patched block"] = by_hand, 1 if pairs[1:] else repeats
+    contenders["PyTorch, batched from the patched block"] = (
+        by_hand,
+        1 if grid == "mixed" else repeats,
+    )
     for name, (package, way) in torch_patching.PEERS.items():
         if grid in ("first-token", "reference") and importlib.util.find_spec(package):
             contenders[f"{name} {importlib.metadata.version(package)}"] = over_pairs(way(folder)), 1
@@ -93,6 +119,7 @@ def compare(model: llm_jax.Decoder, grid: Grid, repeats: int) -> None:
 if __name__ == "__main__":
     options = tyro.cli(Options)
     jax.config.update("jax_platforms", "cpu")
+    iv.use_cpu_cores()
     versions = (f"{n} {importlib.metadata.version(n)}" for n in ("jax", "torch", "transformers"))
     print(f"{os.cpu_count()} cores, {', '.join(versions)}")
     decoder = convert.load(options.model)
