@@ -18,7 +18,7 @@ class Distributed:
     """The flags of every command that can run on several hosts."""
 
     coordinator: str | None = None
-    """For several hosts: HOST:PORT of process 0, or auto on a Cloud TPU."""
+    """For several hosts: HOST:PORT of process 0, or auto under srun or on a Cloud TPU."""
     processes: int | None = None
     """How many processes there are."""
     process: int | None = None

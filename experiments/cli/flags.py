@@ -118,8 +118,8 @@ def _check_cluster(command: arguments.Distributed) -> None:
         return
     if not re.fullmatch(r".+:\d{1,5}", address or "") or count is None or number is None:
         raise FlagError(
-            "Give --coordinator HOST:PORT with --processes and --process, or on a Cloud TPU "
-            "just --coordinator auto."
+            "Give --coordinator HOST:PORT with --processes and --process, or under srun or on a "
+            "Cloud TPU just --coordinator auto."
         )
     if not 0 <= number < count:
         raise FlagError(f"--process counts from 0 to {count - 1}, and is {number}.")

@@ -17,7 +17,7 @@ import xarray as xr
 from experiments.cli import terminal
 from experiments.output.folders import FORMAT_VERSION
 from experiments.output.report import Report
-from interventions.extend import storable
+from interventions.extend import require_still_locked, storable
 
 # Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[-+]?\d+)?\Z)(\s*[=+@\uff1d\uff0b\uff20\uff0d-]|[\t\r])")
@@ -33,6 +33,7 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder whose files then move into `folder`, each whole."""
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
         yield (scratch := Path(name))
+        require_still_locked(folder)
         for file in scratch.iterdir():
             with file.open("rb+") as written:
                 os.fsync(written.fileno())

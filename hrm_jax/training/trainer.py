@@ -116,7 +116,9 @@ class Trainer:
         # Each update takes over the buffers of the one before, but not the caller's.
         state = jax.tree.map(jnp.copy, placed)
         for done in range(first, first + updates):
-            state, log = self._update(state, hosts.place(self.batch(done), self._split))
+            # As in a sweep. By default a GPU or TPU would round float32 products to fewer bits.
+            with jax.default_matmul_precision("highest"):
+                state, log = self._update(state, hosts.place(self.batch(done), self._split))
             logs.append(log)
             # Stay one update ahead of the devices, so that the next batch is made meanwhile.
             jax.block_until_ready(logs[-2:-1])

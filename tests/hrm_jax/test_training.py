@@ -12,6 +12,7 @@ import pytest
 
 import convert
 from convert import upstream, weights
+from hrm_jax import sudoku
 from hrm_jax.training import Run, Trainer
 from hrm_jax.training.config import Objective, Optimizer
 from hrm_jax.training.losses import log_stablemax, supervise
@@ -181,3 +182,14 @@ def test_an_epoch_offers_every_puzzle_once(puzzles):
             np.unique(epoch, axis=0), np.unique(puzzles[:20].tokens, axis=0)
         )
     assert (offered[:20] != offered[20:]).any()
+
+
+def test_a_model_trains_at_the_precision_that_it_is_swept_at(monkeypatch):
+    trainer = Trainer(tiny_run(), sudoku.read("bundled", 8))
+
+    def update(state, batch):
+        raise LookupError(jax.config.jax_default_matmul_precision)
+
+    monkeypatch.setattr(trainer, "_update", update)
+    with pytest.raises(LookupError, match="highest"):
+        trainer.advance(trainer.start(), 1)
