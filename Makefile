@@ -45,6 +45,7 @@ lint: $(VENV)/.lint
 benchmark: $(VENV)/.torch $(VENV)/.h100
 	$(BIN)/python benchmarks/zeroing.py
 	$(BIN)/python benchmarks/patching.py
+	$(BIN)/python benchmarks/command.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/scaling.py

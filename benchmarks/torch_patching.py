@@ -1,14 +1,18 @@
 """The patching grid of one pair in PyTorch: by hand, and with two other tools."""
 
+from __future__ import annotations
+
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
-from llm_jax import Pair
+# A script that is timed with its imports uses this module, and must not pay for JAX's.
+if TYPE_CHECKING:
+    from llm_jax import Pair
 
 
 class _Way:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy.ndimage
-from scipy.sparse import csgraph
+import scipy
 
 from hrm_jax.grids import MOST_PUZZLES
 from hrm_jax.maze.mazes import Mazes
@@ -59,8 +58,10 @@ def _draw(side: int, shortest: int, rng: np.random.Generator) -> Maze:
             continue
         moves = graph(free.ravel())
         # The cell farthest from any other is one end of a long path.
-        start = csgraph.breadth_first_order(moves, np.argmax(regions == 1 + sizes.argmax()))[0][-1]
-        distance = csgraph.shortest_path(moves, unweighted=True, indices=start)
+        start = scipy.sparse.csgraph.breadth_first_order(
+            moves, np.argmax(regions == 1 + sizes.argmax())
+        )[0][-1]
+        distance = scipy.sparse.csgraph.shortest_path(moves, unweighted=True, indices=start)
         if len(ends := np.flatnonzero(np.isfinite(distance) & (distance >= shortest))):
             maze = np.where(free.ravel(), OPEN, WALL).astype(np.uint8)
             maze[rng.permutation([start, rng.choice(ends)])] = START, END

@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
-import scipy.sparse
+import scipy
 from jaxtyping import Bool, UInt8
-from scipy.sparse import csgraph
 
 Maze = UInt8[np.ndarray, "cell"]
 
@@ -27,7 +26,7 @@ def graph(free: Bool[np.ndarray, "cell"]) -> scipy.sparse.csr_array:
 def solve(maze: Maze) -> Maze | None:
     """Returns the maze with one of its shortest paths marked, or None if it has no path."""
     start, end = (int(np.argmax(maze == token)) for token in (START, END))
-    _, before = csgraph.breadth_first_order(graph(maze != WALL), start)
+    _, before = scipy.sparse.csgraph.breadth_first_order(graph(maze != WALL), start)
     if (cell := before[end]) < 0:
         return None
     solution = maze.copy()

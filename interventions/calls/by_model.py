@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from interventions.devices import roofline
 from interventions.devices.hosts import Hosts
 from interventions.errors import InputError
 from interventions.language.each import Label, scalar_label
@@ -59,6 +60,8 @@ def _total(costs: Sequence[Estimate]) -> Estimate:
     summed = ("conditions", "rows", "flops", "host_memory", "disk")
     largest = max(costs, key=lambda cost: (cost.device_memory or 0, cost.weights))
     sums: Any = {name: sum(getattr(cost, name) for cost in costs) for name in summed}
+    if largest.time_bound:
+        sums["time_bound"] = roofline.total(cost.time_bound for cost in costs if cost.time_bound)
     return largest._replace(**sums)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import ArrayLike, Float, PyTree
 
 from interventions.errors import InputError
