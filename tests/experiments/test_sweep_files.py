@@ -161,7 +161,7 @@ def test_a_dry_run_counts_what_the_run_then_does(capsys):
     flops = steps * cost.step_flops(convert.load("bundled").config, 81)
     assert float(shown["FLOPs"]) == pytest.approx(flops, rel=0.005)
     assert sweep(spec, "--data", "bundled", "--limit", 4) == 0
-    written = sum(path.stat().st_size for path in Path("runs").rglob("*") if "/c/" in str(path))
+    written = sum(path.stat().st_size for path in Path("runs").rglob("c.*"))
     assert float(shown["Disk"].split()[0]) * 1e6 == pytest.approx(written, rel=0.3)
 
 
