@@ -194,9 +194,11 @@ pathlib.Path(out, "modules").write_text(" ".join(sys.modules))
     assert (tmp_path / "cache" / "scanlens").stat().st_mode & 0o077 == 0
     first, second = (xr.load_dataset(tmp_path / out / "results.nc") for out in "ab")
     xr.testing.assert_identical(first, second)
+    assert first.attrs["devices"] == f"{min(len(os.sched_getaffinity(0)), 16)} x cpu"
 
     first, second = (set((tmp_path / out / "modules").read_text().split()) for out in "ab")
     unused = {"torch", "orbax", "zarr", "pronouncing", "scipy.stats", "scipy.optimize"}
+    unused |= {"scipy.linalg", "scipy.ndimage", "experiments.study.runner"}
     unused |= {"hrm_jax.training", "experiments.commands.sweep", "analysis.fitted.probe_fitting"}
     assert "transformers" in first
     assert not unused & first
