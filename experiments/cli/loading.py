@@ -1,17 +1,18 @@
 """What every command that runs a model does first."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import convert
 import interventions as iv
-from convert import sources, weights
+from convert import huggingface, sources, weights
 from experiments.cli import terminal
 from experiments.cli.shared_flags import ReasonerFlags
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
-from interventions.extend import Identity, host_memory
+from interventions.extend import Identity, host_memory, size_in_bytes
 from llm_jax import Decoder
 
 _MOST_DEVICES, _SHARE_FOR_WEIGHTS = 16, 0.25
@@ -29,12 +30,13 @@ def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:
     return model, command.steps or model.num_steps
 
 
-def use_cores_for_decoder(checkpoint: Path, mesh: str | None) -> None:
-    """Makes each CPU core a device, unless a mesh is given or the model is too large for that.
+def use_cores_for_decoders(checkpoints: Iterable[Path], mesh: str | None) -> None:
+    """Makes each CPU core a device, unless a mesh is given or a model is too large for that.
 
     CPU devices share the weights, but each plans with its own part of the host's memory.
     """
-    size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+    outlines = (huggingface.outline(folder, "float32", lambda *_: {}) for folder in checkpoints)
+    size = max(map(size_in_bytes, outlines))
     devices = min(os.cpu_count() or 1, _MOST_DEVICES)
     if mesh is None and size * devices <= _SHARE_FOR_WEIGHTS * host_memory():
         iv.use_cpu_cores()

@@ -80,7 +80,7 @@ def _decoder(command: arguments.Patch) -> llm_jax.Decoder:
             f"{command.model} is not one."
         )
     if not cluster.is_joined():
-        loading.use_cores_for_decoder(checkpoint, command.mesh)
+        loading.use_cores_for_decoders([checkpoint], command.mesh)
     return convert.load(checkpoint, dtype=command.dtype, mesh=command.mesh, devices=jax.devices())
 
 

@@ -111,8 +111,17 @@ def _conflict(folder: Path, manifest: Manifest, anywhere: bool) -> str | None:
         return f"it has format version {theirs.get('format_version')}, so upgrade scanlens"
     # Finished results are not replaced by ones that may round differently.
     parts = ["job"] if anywhere or theirs.get("unfinished") else ["job", "environment"]
+    if (folder / CHUNKS).exists():
+        # Its rows are read back and not computed again, so the number of devices cannot matter.
+        manifest, theirs = map(_without_device_count, (manifest, theirs))
     differing = differences(*({part: own[part] for part in parts} for own in (manifest, theirs)))
     return f"it differs in {differing}" if differing else None
+
+
+def _without_device_count(manifest: Manifest) -> dict[str, Any]:
+    environment = manifest["environment"]
+    kind = str(environment.get("devices")).partition(" x ")[2]
+    return {**manifest, "environment": {**environment, "devices": kind}}
 
 
 def differences(ours: Manifest, theirs: Manifest) -> str:

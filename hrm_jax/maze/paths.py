@@ -13,7 +13,7 @@ WALL, OPEN, START, END, PATH = range(1, 6)
 CHARACTERS = "# SGo"
 
 
-def graph(free: Bool[np.ndarray, "cell"]) -> scipy.sparse.csr_array:
+def graph(free: Bool[np.ndarray, "cell"]) -> "scipy.sparse.csr_array":
     """Returns the moves between the free cells of a square."""
     cells = np.arange(len(free)).reshape(math.isqrt(len(free)), -1)
     here = np.concatenate([cells[:, :-1].ravel(), cells[:-1].ravel()])

@@ -198,8 +198,23 @@ pathlib.Path(out, "modules").write_text(" ".join(sys.modules))
 
     first, second = (set((tmp_path / out / "modules").read_text().split()) for out in "ab")
     unused = {"torch", "orbax", "zarr", "pronouncing", "scipy.stats", "scipy.optimize"}
-    unused |= {"scipy.linalg", "scipy.ndimage", "experiments.study.runner"}
+    unused |= {"scipy.linalg", "scipy.ndimage", "scipy.sparse", "experiments.study.runner"}
     unused |= {"hrm_jax.training", "experiments.commands.sweep", "analysis.fitted.probe_fitting"}
     assert "transformers" in first
     assert not unused & first
     assert not (unused | {"transformers", "huggingface_hub"}) & second
+
+
+def test_a_finished_folder_is_rewritten_on_another_number_of_devices(llama_folder, tmp_path):
+    (data := tmp_path / "pairs.jsonl").write_text(json.dumps(PAIRS[0]))
+    command = ["patch", "--model", llama_folder, "--data", data, "--out", out := tmp_path / "out"]
+    assert main(list(map(str, command))) == 0
+    manifest, before = (
+        json.loads((out / "manifest.json").read_text()),
+        xr.load_dataset(out / "results.nc"),
+    )
+    for devices, code in (("1 x cpu", 0), ("1 x NVIDIA H100", 2)):
+        manifest["environment"]["devices"] = devices
+        (out / "manifest.json").write_text(json.dumps(manifest))
+        assert main(list(map(str, command))) == code
+        xr.testing.assert_identical(xr.load_dataset(out / "results.nc"), before)

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 import analysis
 import interventions as iv
 import llm_jax
+from convert.sources import holds_decoder, locate
 from experiments.cli import arguments, cluster, flags, loading, terminal
 from experiments.commands.sweep import report
 from experiments.commands.sweep.models import Several, Single, Target
@@ -33,6 +34,9 @@ def run(command: arguments.Sweep) -> None:
         cluster.simulate(spec.mesh)
     if is_reasoner := loading.is_reasoner(next(iter(spec.models().values()))):
         iv.use_cpu_cores()
+    elif not command.coordinator:
+        found = (locate(source, weights=False) for source in spec.models().values())
+        loading.use_cores_for_decoders(filter(holds_decoder, found), spec.mesh)
     cluster.join(command)
     out = Path(spec.out) if spec.out else None
     if command.shard:
