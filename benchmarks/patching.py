@@ -15,6 +15,7 @@ from typing import Literal, get_args
 
 import jax
 import numpy as np
+import onednn
 import torch_patching
 import tyro
 from timing import timed
@@ -97,6 +98,9 @@ def compare(model: llm_jax.Decoder, grid: Grid, repeats: int) -> None:
         by_hand,
         1 if grid == "mixed" else repeats,
     )
+    onednn.use_in((tuned := torch_patching.ByHand(folder)).model)
+    with_onednn = over_pairs(functools.partial(tuned, site=site))
+    contenders["The same, with oneDNN's products"] = with_onednn, 1 if grid == "mixed" else repeats
     for name, (package, way) in torch_patching.PEERS.items():
         if grid in ("first-token", "reference") and importlib.util.find_spec(package):
             contenders[f"{name} {importlib.metadata.version(package)}"] = over_pairs(way(folder)), 1

@@ -1,8 +1,11 @@
 """Zeroing HRM's states in PyTorch, by hand."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import onednn
 import torch
 
 from convert.torch_reasoner import TorchReasoner
@@ -10,6 +13,17 @@ from hrm_jax import sudoku
 
 # The state, 0 for z_H and 1 for z_L, and the steps that it enters as zeros.
 Condition = tuple[int, Sequence[int]]
+
+
+class WithOneDNN(TorchReasoner):
+    """The same model, with oneDNN's products."""
+
+    @cached_property
+    def _layers(self) -> dict[str, Any]:
+        return {name: onednn.linear(x) for name, x in self.weights.items() if "_proj" in name}
+
+    def project(self, name: str, h: torch.Tensor) -> torch.Tensor:
+        return self._layers[f"{name}.weight"](h)
 
 
 @torch.inference_mode()

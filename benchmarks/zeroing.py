@@ -63,11 +63,15 @@ def compare(size: str, count: int, repeats: int) -> None:
         result = iv.sweep(model, puzzles, iv.zero("z_H", step=iv.each))
         return np.column_stack([result.baseline_hamming, result.hamming])
 
-    theirs = functools.partial(
-        torch_zeroing.sweep, reference, [(0, [step]) for step in range(model.num_steps)]
-    )
+    conditions = [(0, [step]) for step in range(model.num_steps)]
+    theirs = functools.partial(torch_zeroing.sweep, reference, conditions)
+    tuned = torch_zeroing.WithOneDNN(model.config, upstream.state_dict(model))
+    tuned_batch = fastest_batch(tuned, puzzles)
     contenders = {
         "scanlens": ours,
+        f"PyTorch with oneDNN, batches of {tuned_batch}, reusing prefixes": lambda: (
+            torch_zeroing.sweep(tuned, conditions, tuned_batch, True, puzzles)
+        ),
         f"PyTorch, batches of {batch}, reusing prefixes": lambda: theirs(batch, True, puzzles),
         f"PyTorch, batches of {batch}, rerunning": lambda: theirs(batch, False, puzzles),
         "PyTorch, one puzzle at a time": lambda: theirs(1, False, puzzles[: max(count // 8, 1)]),

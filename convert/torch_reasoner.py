@@ -79,22 +79,24 @@ class TorchReasoner:
             h = self._norm(h + self._mlp(f"{name}.mlp", h))
         return h
 
+    def project(self, name: str, h: Tensor) -> Tensor:
+        """Applies one of a block's linear layers."""
+        return functional.linear(h, self.weights[f"{name}.weight"])
+
     def _norm(self, h: Tensor) -> Tensor:
         return functional.rms_norm(h, h.shape[-1:], eps=self.config.norm_eps)
 
     def _mlp(self, name: str, h: Tensor) -> Tensor:
-        gate, up = functional.linear(h, self.weights[f"{name}.gate_up_proj.weight"]).chunk(2, -1)
-        return functional.linear(
-            functional.silu(gate) * up, self.weights[f"{name}.down_proj.weight"]
-        )
+        gate, up = self.project(f"{name}.gate_up_proj", h).chunk(2, -1)
+        return self.project(f"{name}.down_proj", functional.silu(gate) * up)
 
     def _attention(self, name: str, h: States) -> States:
-        qkv = functional.linear(h, self.weights[f"{name}.qkv_proj.weight"])
+        qkv = self.project(f"{name}.qkv_proj", h)
         q, k, v = qkv.unflatten(-1, (3, self.config.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.config.positions == "rope":
             q, k = self._rotate(q), self._rotate(k)
         z = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        return functional.linear(z, self.weights[f"{name}.o_proj.weight"])
+        return self.project(f"{name}.o_proj", z)
 
     def _rotate(self, x: Float[Tensor, "batch head position channel"]) -> Tensor:
         length, channels = x.shape[-2:]
