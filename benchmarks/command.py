@@ -4,6 +4,7 @@ Run it on an idle machine. The pairs differ in their first token, so no row shar
 its baseline, and none of them was used to tune scanlens. They are model-written.
 """
 
+import collections
 import compileall
 import dataclasses
 import importlib.util
@@ -84,17 +85,19 @@ def compare(model: str, count: int, repeats: int, scratch: Path) -> None:
     # The hub's cache stays where it is, while that of scanlens starts empty for each round.
     hub_home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"
     caches = {"HF_HOME": os.environ.get("HF_HOME", str(hub_home))}
-    seconds: dict[str, list[float]] = {way: [] for way in ("first", "later", "script", "sweep")}
+    seconds: dict[str, list[float]] = collections.defaultdict(list)
     for turn in range(repeats):
         caches["XDG_CACHE_HOME"] = str(scratch / f"cache-{turn}")
         for way in ("first", "later"):
             out = scratch / f"{way}-{turn}"
             flags = ("--model", model, "--data", data, "--out", out)
             seconds[way].append(timed("-c", _SCANLENS, "patch", *flags, **caches)[0])
-        taken, printed = timed(Path(__file__).with_name("torch_script.py"), model, data)
-        theirs = json.loads(printed)
-        seconds["script"].append(taken)
-        seconds["sweep"].append(theirs["seconds"])
+        for kernels in ("default", "onednn"):
+            script = Path(__file__).with_name("torch_script.py")
+            taken, printed = timed(script, model, data, kernels)
+            theirs = json.loads(printed)
+            seconds[f"{kernels} script"].append(taken)
+            seconds[f"{kernels} sweep"].append(theirs["seconds"])
 
     ours = xr.load_dataset(out / "results.nc").logit_diff
     grids = [pair.dropna("position").values for pair in ours]
@@ -104,8 +107,10 @@ def compare(model: str, count: int, repeats: int, scratch: Path) -> None:
     names = {
         "later": "`scanlens patch`",
         "first": "`scanlens patch`, the first time, with nothing compiled",
-        "script": "The PyTorch script, with its imports and loading",
-        "sweep": "Its sweep alone",
+        "default script": "The PyTorch script, with its imports and loading",
+        "default sweep": "Its sweep alone",
+        "onednn script": "The script with oneDNN's products",
+        "onednn sweep": "Its sweep alone",
     }
     cells, later = sum(grid.size for grid in grids), statistics.median(seconds["later"])
     print(f"\nPairs: {count}. Cells: {cells:,}. Largest difference: {gap:.0e}.\n")
