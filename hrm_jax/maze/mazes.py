@@ -16,7 +16,9 @@ from interventions.extend import known_as
 
 
 @known_as("maze")
-def metrics(output: Output, maze: Grids, unedited: Output) -> dict[str, Array | Labelled]:
+def metrics(
+    output: Output, maze: Grids, unedited: Output, reference: Output | None = None
+) -> dict[str, Array | Labelled]:
     """Returns the standard metrics, and the tokens themselves as `answer`."""
     board = output.logits.argmax(-1)
     wrong, free = board != maze.solution, maze.question == OPEN
@@ -24,6 +26,8 @@ def metrics(output: Output, maze: Grids, unedited: Output) -> dict[str, Array | 
     start, end = jnp.asarray(maze.question == START), maze.question == END
     connected = (_reached(start, (marked & free) | start | end) & end).any()
     intact = (jnp.where(marked & free, OPEN, board) == maze.question).all()
+    others = {"hamming_to_unedited": unedited}
+    others |= {} if reference is None else {"hamming_to_reference": reference}
     return {
         "cell_accuracy": share_right(wrong),
         "solved": ~wrong.any(),
@@ -31,7 +35,7 @@ def metrics(output: Output, maze: Grids, unedited: Output) -> dict[str, Array | 
         "optimal": connected & intact & (marked.sum() <= wanted.sum()),
         "path_overlap": share_right(marked != wanted, marked | wanted),
         "hamming": wrong.sum(),
-        "hamming_to_unedited": (board != unedited.logits.argmax(-1)).sum(),
+        **{name: (board != other.logits.argmax(-1)).sum() for name, other in others.items()},
         "givens_overwritten": (wrong & ~free).sum(),
         "answer": Labelled(board.astype(jnp.int8), ("cell",)),
     }

@@ -24,16 +24,20 @@ def in_violation(board: Int[Any, "*board 81"]) -> Bool[Any, "*board 3 81"]:
 
 
 @known_as("sudoku")
-def metrics(output: Output, puzzle: Grids, unedited: Output) -> dict[str, Array | Labelled]:
+def metrics(
+    output: Output, puzzle: Grids, unedited: Output, reference: Output | None = None
+) -> dict[str, Array | Labelled]:
     """Returns the standard metrics, and the board itself as `answer`."""
     board = answer(output)
     wrong, given = board != puzzle.solution, puzzle.question > 0
+    others = {"hamming_to_unedited": unedited}
+    others |= {} if reference is None else {"hamming_to_reference": reference}
     return {
         "cell_accuracy": share_right(wrong),
         "solved": ~wrong.any(),
         "blank_accuracy": share_right(wrong, jnp.asarray(~given)),
         "hamming": wrong.sum(),
-        "hamming_to_unedited": (board != answer(unedited)).sum(),
+        **{name: (board != answer(other)).sum() for name, other in others.items()},
         "violations": in_violation(board).sum(),
         "givens_overwritten": (wrong & given).sum(),
         "answer": Labelled(board.astype(jnp.int8), ("cell",)),

@@ -25,3 +25,11 @@ def test_the_lens_spells_a_cell_as_the_board_does():
     seen = iv.lens(model, puzzle, top=1, steps=1, position=slice(1, None)).top_text.values.ravel()
     given = puzzle.question[0] > 0
     assert seen[given].tolist() == list(map(str, puzzle.question[0][given]))
+
+
+def test_the_standard_metrics_compare_with_a_reference():
+    model, puzzles = convert.load("bundled"), sudoku.read("bundled", limit=2)
+    result = iv.sweep(model, puzzles, reference=[1, 0], steps=1)
+    differing = (result.answer[0] != result.answer[1]).sum().item()
+    assert differing > 0
+    assert result.hamming_to_reference.values.tolist() == [differing] * 2
