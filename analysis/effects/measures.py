@@ -21,7 +21,9 @@ _RANGES: dict[str, Range] = {
     **dict.fromkeys(("solved", "cell_accuracy", "blank_accuracy", "donor_agreement"), SHARE),
     **dict.fromkeys(("connected", "optimal", "path_overlap", "stopped"), SHARE),
     **dict.fromkeys(("hamming", "violations", "givens_overwritten", "steps_run"), NOT_NEGATIVE),
-    **dict.fromkeys((*_FROM_UNEDITED, "kl_to_reference", "length", "l0"), NOT_NEGATIVE),
+    **dict.fromkeys(
+        (*_FROM_UNEDITED, "kl_to_reference", "hamming_to_reference", "length", "l0"), NOT_NEGATIVE
+    ),
     **dict.fromkeys(("norm", "update"), NOT_NEGATIVE),
     "cosine": COSINE,
     "log_prob": (-math.inf, 0),
