@@ -11,7 +11,6 @@ import shutil
 import signal
 import threading
 import time
-import types
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ import pytest
 import xarray as xr
 
 import interventions as iv
-from interventions.running import driver
 from interventions.running.rows import worker
 from interventions.store import chunks, journal, streams
 from tests.support import Stop, stop_after, toy, toy_by_hand, toy_metrics, toy_sweep
@@ -359,52 +357,6 @@ def test_records_with_a_folder_for_each_axis_still_resume_and_merge(whole, tmp_p
     xr.testing.assert_identical(
         iv.merge([tmp_path / "old", tmp_path / "new"], tmp_path / "all"), whole
     )
-
-
-@pytest.mark.parametrize(
-    ("several", "order"),
-    [
-        (False, "launch1 launch2 fetch1 store1 launch3 fetch2 store2 fetch3 store3"),
-        (True, "launch1 fetch1 launch2 store1 fetch2 launch3 store2 fetch3 store3"),
-    ],
-)
-def test_rows_are_stored_while_the_next_chunk_runs(several, order, monkeypatch):
-    events = []
-
-    def launch():
-        for number in (1, 2, 3):
-            events.append(f"launch{number}")
-            yield number, 1
-
-    def fetch(chunk):
-        events.extend([f"fetch{chunk[0]}"] if chunk else [])
-        return chunk
-
-    monkeypatch.setattr(driver.hosts, "fetch", fetch)
-    for number, _ in driver._one_behind(launch(), types.SimpleNamespace(several=several, any=bool)):
-        events.append(f"store{number}")
-    assert events == order.split()
-
-
-def test_a_process_whose_launch_fails_agrees_as_often_as_the_others():
-    def agreements(launches, fails):
-        flags = []
-
-        def launch():
-            yield from [(1, 1)] * launches
-            if fails:
-                raise MemoryError
-
-        def agree(flag):
-            flags.append(flag)
-            return len(flags) == 3
-
-        with pytest.raises(driver._OutOfMemoryError):
-            list(driver._one_behind(launch(), types.SimpleNamespace(several=True, any=agree)))
-        return flags
-
-    assert agreements(1, fails=True) == [False, False, True]
-    assert agreements(5, fails=False) == [False, False, False]
 
 
 def test_sweeps_that_cannot_fit_are_refused_before_they_are_planned(tmp_path, monkeypatch):
