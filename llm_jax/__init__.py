@@ -3,6 +3,7 @@
 from interventions.extend import declare_built_in
 from llm_jax.config import Config
 from llm_jax.generation import generate
+from llm_jax.looks.next_token import logits, loss, predict
 from llm_jax.model import Decoder, Output
 from llm_jax.named_positions import named
 from llm_jax.pairs import Pair, read_pairs, read_prompts
@@ -19,10 +20,13 @@ __all__ = [
     "encode",
     "generate",
     "holding",
+    "logits",
+    "loss",
     "named",
     "normalised",
     "patch",
     "path_patch",
+    "predict",
     "read_pairs",
     "read_prompts",
 ]
