@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from interventions import InputError, Site, Tap
 from interventions.extend import Sites, overview
-from llm_jax import rope
+from llm_jax import rope, tiles
 from llm_jax.batch import Batch
 from llm_jax.config import Config
 from llm_jax.sites import site_table
@@ -90,7 +90,7 @@ class Decoder(nnx.Module):
 
     def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: Tap) -> Hidden:
         """Runs one block."""
-        block = _Block(self.config, self._of_layer(layer), layer)
+        block = _Block(self.config, self._of_layer(layer), self.weights, layer)
         x = tap("resid_pre", x)
         attended = tap("attn_out", block.attention(x, example, tap))
         if self.config.parallel:
@@ -101,6 +101,10 @@ class Decoder(nnx.Module):
     def focus(self, layer: Int[Array, ""]) -> "Decoder":
         """Returns a decoder whose stacks hold only this layer, ready to use."""
         ready = {name: weight[None] for name, weight in self._of_layer(layer).items()}
+        # One that is multiplied in tiles is widened there.
+        for name in ready:
+            if (stack := self.weights[name][...]).ndim == 3 and tiles.suits(stack):
+                ready[name] = jax.lax.dynamic_slice_in_dim(*_in_place(stack, layer), 1)
         return Decoder(self.config, ready)
 
     def scored(self, example: Batch) -> Int[Array, "*example scored"]:
@@ -155,6 +159,7 @@ class Decoder(nnx.Module):
 class _Block:
     config: Config
     weights: Mapping[str, Array]
+    stacks: Any
     layer: Int[Array, ""]
 
     def attention(self, x: Hidden, example: Batch, tap: Tap) -> Hidden:
@@ -218,11 +223,14 @@ class _Block:
         return rope.rotate(x, places, frequencies[kind], gains[kind])
 
     def _linear(self, name: str, x: Array) -> Array:
-        if name not in self.config.biases:
-            return jnp.einsum("pi,oi->po", x, self.weights[name])
-        # The bias is added before rounding, since it may cancel most of the product.
-        y = jnp.einsum("pi,oi->po", x, self.weights[name], preferred_element_type=jnp.float32)
-        return (y + self.weights[f"{name}_bias"]).astype(x.dtype)
+        # A bias is added before rounding, since it may cancel most of the product.
+        has_bias = name in self.config.biases
+        if tiles.suits(stack := self.stacks[name][...]):
+            y = tiles.product(x, stack, self.layer)
+        else:
+            wide = jnp.float32 if has_bias else None
+            y = jnp.einsum("pi,oi->po", x, self.weights[name], preferred_element_type=wide)
+        return (y + self.weights[f"{name}_bias"] if has_bias else y).astype(x.dtype)
 
     def _norm(self, name: str, x: Array) -> Array:
         return _norm(x, name, self.weights, self.config)
