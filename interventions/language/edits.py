@@ -161,6 +161,8 @@ def patch(
     source_layer: int | Varied | None = None,
     source_position: Any = None,
     basis: ArrayLike | Varied | None = None,
+    part: Callable[..., Any] | None = None,
+    params: PyTree = None,
     **where: Any,
 ) -> Edit:
     """Sets it to its value in another run, or at another place.
@@ -175,6 +177,9 @@ def patch(
         source_position: The positions to read in a prompt: one, or as many as are written.
             By default `position`, resolved in the donor.
         basis: Patch only within the span of these rows, along the last axis.
+        part: Patch only the part of x that this function returns: x + part(other) - part(x). It
+            is called as `apply` calls its function.
+        params: For `part`, as for `apply`.
         **where: Selectors.
     """
     sources = {"donor": donor, "under": under, "source_step": source_step}
@@ -183,6 +188,10 @@ def patch(
         raise InputError("patch needs a donor or another place to read, or it changes nothing.")
     if under is not None and (donor is not None or not isinstance(under, Edit)):
         raise InputError("under takes one edit, and stands in place of a donor.")
+    if part is not None or params is not None:
+        if not callable(part) or isinstance(part, Each) or basis is not None:
+            raise InputError("part takes one function, with any params, in place of a basis.")
+        sources |= {"part": part, "params": params}
     span = None if basis is None else _of_one_rank(for_each(basis, _orthonormal))
     return _edit("patch", site, where, **sources, basis=span)
 
@@ -208,7 +217,7 @@ def add(
 ) -> Edit:
     """Adds `strength * direction`, broadcast over leading axes. It is not normalised."""
     direction = for_each(direction, lambda value: _finite("direction", value).astype(np.float32))
-    strength = for_each(strength, lambda value: _number("strength", value))
+    strength = for_each(strength, lambda value: finite_number("strength", value))
     return _edit("add", site, where, direction=direction, strength=strength)
 
 
@@ -220,7 +229,7 @@ def noise(
     The draw depends on the sweep's seed, the example, `sample`, the site and the loop
     coordinates, so conditions that differ in anything else share their random numbers.
     """
-    scale = for_each(scale, lambda value: _number("scale", value))
+    scale = for_each(scale, lambda value: finite_number("scale", value))
     return _edit("noise", site, where, scale=scale, sample=for_each(sample, _sample))
 
 
@@ -259,7 +268,8 @@ def _finite(name: str, value: Any) -> Float[np.ndarray, "..."]:
     return array
 
 
-def _number(name: str, value: Any) -> Any:
+def finite_number(name: str, value: Any) -> Any:
+    """Returns an argument as a float, or refuses it under this name."""
     # A sweep may have a million of these, and NumPy is slow on one at a time.
     if isinstance(value, _REAL) and math.isfinite(value):
         return float(value)

@@ -75,6 +75,21 @@ class ReplaceWithin:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class ReplacePart:
+    """Returns x + fn(source) - fn(x), in float32. `fn` is called as in `Apply`."""
+
+    fn: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+    params: PyTree
+
+    def __call__(self, x: Activation, context: Context) -> Activation:
+        # One call for both, so that equal values round alike and then cancel exactly.
+        both = jnp.stack([x, Replace()(x, context).astype(x.dtype)]).astype(jnp.float32)
+        own, donated = jax.vmap(Apply(self.fn, self.params), (0, None))(both, context)
+        return both[0] + (donated - own)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class KnockOut:
     """Returns attention weights without some keys, scaled to their former sum, in float32."""
 

@@ -116,7 +116,11 @@ class Binder:
 
         def replace(source: Source, step: Any = SAME_STEP, donors: Any = None) -> Bound:
             reads = None if donors is None else _reads(term, layout, donors)
-            op = ops.Replace() if given.get("basis") is None else ops.ReplaceWithin(given["basis"])
+            op: Any = ops.Replace()
+            if given.get("basis") is not None:
+                op = ops.ReplaceWithin(given["basis"])
+            elif "part" in given:
+                op = ops.ReplacePart(given["part"], params)
             return Bound(name, op, masks, source, step, donors, reads)
 
         op: Any

@@ -211,12 +211,12 @@ def _groups(
 
 def _keyed(slot: Slot, bound: Bound, layout: Layout, gradients: bool) -> Slot:
     """Returns a slot in which a user's function goes by what it computes, not by its identity."""
-    if slot.kind is not ops.Apply:
+    if slot.kind not in (ops.Apply, ops.ReplacePart):
         return slot
     op: Any = bound.one_op
     blank, x = ops.Context(None, None), layout.operand(slot.site)  # type: ignore[arg-type]
     fn = keyed(op.fn, lambda: traced(lambda op, x: op(x, blank), op, x, gradients=gradients))
-    return dataclasses.replace(slot, structure=jax.tree.structure(ops.Apply(fn, op.params)))
+    return dataclasses.replace(slot, structure=jax.tree.structure(slot.kind(fn, op.params)))
 
 
 def _joined(numbers: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Int[np.ndarray, "row"]:

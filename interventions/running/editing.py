@@ -1,5 +1,6 @@
 """Applies one slot to one activation. `forward` calls it at each site."""
 
+import math
 import zlib
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from interventions.planning.positions import RAGGED
 from interventions.running.program import Shared, Slot, SlotInputs
 from interventions.sites import Site, step_axis
 from interventions.tap import Coordinates
+
+# An op with arrays as large as an autoencoder's can cost more than the layer that it edits. It is
+# run only where some lane selects something, and others are run everywhere and masked.
+_NUMBERS_IN_A_COSTLY_OP = 1 << 22
 
 
 class Editor(NamedTuple):
@@ -37,7 +42,15 @@ class Editor(NamedTuple):
 
     def put(self, x: Array, at: Coordinates, source: Array | None) -> Array:
         """Returns x with the selected values edited, given the op's source."""
-        return jnp.where(self._selected(at), self.edited(x, at, source).astype(x.dtype), x)
+        selected = self._selected(at)
+
+        def edit() -> Array:
+            return jnp.where(selected, self.edited(x, at, source).astype(x.dtype), x)
+
+        if sum(math.prod(shape) for shape, _ in self.slot.leaves) < _NUMBERS_IN_A_COSTLY_OP:
+            return edit()
+        # The edit is the false branch, which is the one that cost estimates count.
+        return jax.lax.cond(~_in_any_lane(selected.any()), lambda: x, edit)
 
     def source_step(self, at: Coordinates) -> Int[Array, ""]:
         """Returns the step of the donor's run to read."""
@@ -100,6 +113,17 @@ class Editor(NamedTuple):
             places = tuple(at[loop] if loop in joint else 0 for loop in self.site.loops)
             selected &= masks[AMONG].reshape(sizes)[places]
         return selected
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Returns one answer for all the lanes of a `vmap`, so that a `cond` on it stays a branch."""
+    return flag
+
+
+@_in_any_lane.def_vmap
+def _over_lanes(size: int, batched: Any, flags: Bool[Array, "lane"]) -> tuple[Array, bool]:
+    return _in_any_lane(flags.any()), False
 
 
 def settled(x: Array) -> Array:

@@ -25,7 +25,10 @@ def seal(version: int, description: Mapping[str, Any], arrays: Mapping[str, np.n
 
 
 def unseal(path: Path, version: int, what: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Returns the description and the arrays. `what` says what the file should hold."""
+    """Returns the description and the arrays of a file of this format version, or an earlier one.
+
+    `what` says what the file should hold.
+    """
     try:
         with safetensors.safe_open(path, "np") as file:
             header = file.metadata() or {}
@@ -35,7 +38,7 @@ def unseal(path: Path, version: int, what: str) -> tuple[dict[str, Any], dict[st
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError, AttributeError):
         raise DamagedError(f"{path} is damaged, or is not a file of scanlens {what}.") from None
     intact = checksum == _digest(header["scanlens"], arrays)
-    if found != version:
+    if found not in range(1, version + 1):
         # A changed digit of the version is damage too.
         raise (InputError if intact else DamagedError)(
             f"{path} has format version {found}, and this scanlens reads {version}. "

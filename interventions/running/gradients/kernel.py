@@ -37,26 +37,37 @@ def gate_gradients(
     program: Program, number: int, objective: Objective, shared: Shared, rows: Gated
 ) -> tuple[Float[Array, "lane"], Float[Array, "lane *site"]]:
     """Returns the objective in each lane, and its gradient with respect to one slot's gates."""
-    slots, source = program.slots, program.slots[number].source
-    others = set(range(len(slots))) - {number}
+    others = set(range(len(program.slots))) - {number}
 
     def one(shared: Shared, row: Gated) -> tuple[Array, Array]:
-        banks: list[Array | None] = [None] * len(slots)
-        forward = Forward(slots, shared, row.lane, program.every_position, from_banks(banks))
-        if source and source.run == "donor":
-            lane, captures = row.lane._replace(example=row.donor), {number: source.capture}
-            donor = dataclasses.replace(
-                forward, lane=lane, captures=captures, skipped={number, *others}
-            )
-            banks[number] = donor.whole(program.steps)[1][number]
+        forward = with_donor(program, number, shared, row)
 
         def value(gates: Array) -> Array:
             gated = dataclasses.replace(forward, skipped=others, gates={number: gates})
-            score = jnp.asarray(objective(gated.whole(program.steps)[0], row.lane.example))
-            if score.shape or not jnp.issubdtype(score.dtype, jnp.floating):
-                raise InputError(f"An objective returns one float, not {jax.typeof(score)}.")
-            return score.astype(jnp.float32)
+            return scored(objective, gated, program.steps)
 
         return jax.value_and_grad(value)(row.gates)
 
     return program.on_devices(jax.vmap(one, (None, 0)), (WHOLE, BY_LANE), BY_LANE, shared, rows)
+
+
+def with_donor(program: Program, number: int, shared: Shared, row: Gated) -> Forward:
+    """Returns a row's forward pass, having run any donor that one of its slots reads."""
+    slots, source = program.slots, program.slots[number].source
+    banks: list[Array | None] = [None] * len(slots)
+    forward = Forward(slots, shared, row.lane, program.every_position, from_banks(banks))
+    if source and source.run == "donor":
+        lane, captures = row.lane._replace(example=row.donor), {number: source.capture}
+        donor = dataclasses.replace(
+            forward, lane=lane, captures=captures, skipped=range(len(slots))
+        )
+        banks[number] = donor.whole(program.steps)[1][number]
+    return forward
+
+
+def scored(objective: Objective, forward: Forward, steps: int) -> Float[Array, ""]:
+    """Runs a forward pass, and returns the objective of its output."""
+    score = jnp.asarray(objective(forward.whole(steps)[0], forward.lane.example))
+    if score.shape or not jnp.issubdtype(score.dtype, jnp.floating):
+        raise InputError(f"An objective returns one float, not {jax.typeof(score)}.")
+    return score.astype(jnp.float32)

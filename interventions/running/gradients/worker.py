@@ -96,15 +96,8 @@ class _SlotPasses:
         self._integrate = integrate
         self._has_steps = bool(job.layout.sites[slot_plan.slot.site].loops)
         self.passes = sum(len(self._moves(variant)) for variant in self._variants)
-        activations = [size_in_bytes(x) for x in job.layout.activations.values()]
-        inner = max(
-            math.prod(job.layout.sizes[name][loop] for loop in site.loops[1:])
-            for name, site in job.layout.sites.items()
-        )
-        per_lane = inner * (sum(activations) + 3 * job.program.steps * max(activations))
-        rows = ceil_div(job.examples.count * self.passes, job.copies)
-        self.lanes = job.device_budget.lanes(
-            widest=max(activations), per_lane=per_lane, given=job.lanes, rows=rows
+        self.lanes = lanes_for_gradients(
+            job, ceil_div(job.examples.count * self.passes, job.copies)
         )
 
     def launch(
@@ -166,6 +159,23 @@ class _SlotPasses:
             steps = sorted({step for n in used for step in steps_in(masks.values[n]).tolist()})
         shares = [(k + 0.5) / self._integrate for k in range(self._integrate)]
         return [(0, 0.0), *itertools.product(steps, shares)]
+
+
+def lanes_for_gradients(job: Job, rows: int, features: int = 0) -> int:
+    """Returns how many backward passes a device runs at once, of `rows` in all.
+
+    `features` is the number of values that an edit computes at each position, if those are many.
+    """
+    activations = [size_in_bytes(x) for x in job.layout.activations.values()]
+    inner = max(
+        math.prod(job.layout.sizes[name][loop] for loop in site.loops[1:])
+        for name, site in job.layout.sites.items()
+    )
+    per_lane = inner * (sum(activations) + 3 * job.program.steps * max(activations))
+    hidden = np.float32().nbytes * features * (job.program.positions or 1)
+    return job.device_budget.lanes(
+        widest=max(*activations, hidden), per_lane=per_lane + 4 * hidden, given=job.lanes, rows=rows
+    )
 
 
 def _variants(slot_plan: SlotPlan) -> list[Int[np.ndarray, "condition"]]:
