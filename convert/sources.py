@@ -10,6 +10,7 @@ from convert.native import DESCRIPTION
 from convert.new_folders import is_unfinished
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
 from interventions import InputError, suggest
+from interventions.extend import hub_ids
 from llm_jax.vocabulary import VOCABULARY_FILES
 
 BUNDLED = Path(hrm_jax.__file__).parent / "bundled" / "model"
@@ -18,11 +19,6 @@ BASELINES = {
     f"bundled:small-{arch}": BUNDLED.with_name(f"small-{arch}")
     for arch in ("hrm", "recurrent", "universal", "transformer", "gru")
 }
-_HUB_ID = re.compile(
-    r"(?P<repo>\w[\w.-]*/[\w.-]+)"
-    r"(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?"
-    r"(:(?P<file>[\w./-]+))?"
-)
 # Older forms of what tokenizer.json holds. Beside that file, transformers may not cache them.
 _COPIES_OF_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt")
 # The commit that each hub id stood for when it was last located.
@@ -45,7 +41,7 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
         return _in_folder(path)
     if path.exists():
         return path
-    if hub := _hub_id(source):
+    if hub := hub_ids.parse(source):
         found, _COMMITS[hub.string] = _download(hub["repo"], hub["revision"], hub["file"], weights)
         return found
     raise InputError(
@@ -56,7 +52,7 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
 
 def commit(source: str | os.PathLike[str]) -> str | None:
     """Returns the commit that this process last loaded a hub id from; None for anything else."""
-    return _COMMITS.get(hub.string) if (hub := _hub_id(source)) else None
+    return _COMMITS.get(hub.string) if (hub := hub_ids.parse(source)) else None
 
 
 def holds_decoder(path: Path) -> bool:
@@ -93,17 +89,9 @@ def _in_folder(folder: Path) -> Path:
     )
 
 
-def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
-    """Returns the parts of ID[@REVISION][:FILE], unless the source is meant as a path."""
-    if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)):
-        # A mistyped path under a folder that exists is not sent to the hub.
-        return None if Path(hub["repo"]).parent.exists() else hub
-    return None
-
-
 def _download(repo: str, revision: str | None, file: str | None, weights: bool) -> tuple[Path, str]:
     """Returns a checkpoint in the hub's cache, and the commit that all its files come from."""
-    from convert import hub
+    from interventions.extend import hub
 
     wanted = [Path(file)] if file else [Path(name) for name in WEIGHT_NAMES]
     configs = [wanted[0].with_name(name) for name in (*CONFIG_NAMES, decoder_config.CONFIG)]

@@ -4,6 +4,9 @@ No other package imports any other module of `interventions`, and `make lint` ho
 These names may change between releases.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from interventions.calls.by_model import Deferred, about_model, over_models
 from interventions.calls.generation import continue_sequences
 from interventions.calls.sweep import RUN_OPTIONS
@@ -14,7 +17,7 @@ from interventions.devices.meshes import Split
 from interventions.devices.sizing import cpu_count_is_set, size_in_bytes
 from interventions.language.by_example import FromField, PerExample, subset
 from interventions.language.each import Each, for_each
-from interventions.language.edits import Term
+from interventions.language.edits import Term, finite_number
 from interventions.language.fields import Fields, from_cells
 from interventions.language.records import Record
 from interventions.planning.costs import Estimate
@@ -34,6 +37,7 @@ from interventions.rounding import ceil_div, round_up
 from interventions.running.driver import Progress, drive
 from interventions.running.forward import Forward, from_banks
 from interventions.running.generation.worker import Writing
+from interventions.running.gradients.parameters import parameter_gradients
 from interventions.running.program import (
     BY_LANE,
     UNEDITED,
@@ -47,7 +51,7 @@ from interventions.running.program import (
 from interventions.running.rows.worker import lanes_of, shared_of
 from interventions.settings import Settings
 from interventions.sites import Causal, Sites, overview, require_model, step_axis
-from interventions.store import Out, sealed
+from interventions.store import Out, hub_ids, sealed
 from interventions.store.by_model import MODELS
 from interventions.store.chunks import FORMAT_VERSION
 from interventions.store.folders import CHUNKS, write_whole
@@ -56,6 +60,9 @@ from interventions.store.identity import Identity, declare_built_in, without_def
 from interventions.store.locks import LEASES, LOCK, has_file_locks, locked, require_still_locked
 from interventions.store.streams import RECORDS
 from interventions.store.trees import digest, flatten
+
+if TYPE_CHECKING:
+    from interventions.store import hub as hub
 
 __all__ = [
     "BASELINE",
@@ -111,6 +118,7 @@ __all__ = [
     "digest",
     "drive",
     "fetch",
+    "finite_number",
     "flatten",
     "for_each",
     "from_banks",
@@ -118,6 +126,7 @@ __all__ = [
     "has_file_locks",
     "host_memory",
     "hosts",
+    "hub_ids",
     "known_as",
     "lanes_of",
     "locked",
@@ -125,6 +134,7 @@ __all__ = [
     "names_first_token",
     "over_models",
     "overview",
+    "parameter_gradients",
     "prepare",
     "require_model",
     "require_still_locked",
@@ -144,3 +154,10 @@ __all__ = [
     "without_defaults",
     "write_whole",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The hub's client is slow to import, so `hub` waits for its first use.
+    if name != "hub":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("interventions.store.hub")

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from interventions import InputError
+from interventions.errors import InputError
 
 _QUIET_SECONDS = 1.0
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
@@ -70,6 +70,14 @@ def is_cached(repo: str, commit: str, patterns: Sequence[str]) -> bool:
     except errors.LocalEntryNotFoundError:
         return False
     return True
+
+
+def listing(repo: str, commit: str) -> list[str]:
+    """Returns the names of a commit's files, for a message; none if the hub cannot be reached."""
+    try:
+        return huggingface_hub.list_repo_files(repo, revision=commit)
+    except Exception:
+        return []
 
 
 def _snapshot(repo: str, revision: str | None, patterns: Sequence[str], **options: Any) -> Path:
