@@ -1,20 +1,29 @@
-"""A sparse autoencoder: its features, the edits that remove them, and its file."""
+"""A sparse autoencoder, ours or a published one: its features, its edits, and its file."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+import xarray as xr
+from jaxtyping import Array, ArrayLike, Float, Int
 
 import interventions as iv
 from analysis.activations.origin import Origin
-from analysis.fitted import storage
-from interventions.extend import Causal, Each, for_each
+from analysis.fitted import feature_attribution, feature_ops, feature_sets, storage
+from analysis.fitted.feature_sets import Features
+from analysis.fitted.preparation import Preparation
+from analysis.published import folders, loading
+from analysis.published.hooks import Place
+from interventions.extend import Causal, Each, PerExample, Record, finite_number, for_each
 
-_ARRAYS = ("encoder", "encoder_bias", "decoder", "centre")
+_ARRAYS = ("encoder", "encoder_bias", "decoder", "centre", "threshold", "decoder_bias")
+_SITES_WITH_HEADS = ("q", "k", "v", "z")
+_TOKENS_AT_ONCE = 512
+Number = float | Each | PerExample
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +31,17 @@ _ARRAYS = ("encoder", "encoder_bias", "decoder", "centre")
 class Autoencoder:
     """h = relu((x - centre) encoder + encoder_bias), and x is about h decoder + centre.
 
-    The decoder's rows have length 1. With `k`, only the k largest of h are kept.
+    Every method takes a site's raw activations. The edits take a model, a site and selectors; the
+    site, layer and head default to the autoencoder's own. They leave a prompt's first token as it
+    is, unless `position` selects it.
+
+    Attributes:
+        decoder: Its rows have length 1 in one that was fitted here.
+        k: Keep only the k largest of h.
+        threshold: Keep only those of h that exceed it (JumpReLU, and gated autoencoders).
+        decoder_bias: Added in decoding, in place of `centre`.
+        preparation: What is done to x first, and undone last.
+        grouped: Keep the largest in each of k runs of features, and not the k largest of all.
     """
 
     encoder: Float[Array, "width feature"]
@@ -31,31 +50,129 @@ class Autoencoder:
     centre: Float[Array, "width"]
     k: int | None = dataclasses.field(metadata={"static": True})
     origin: Origin = dataclasses.field(metadata={"static": True})
+    threshold: Float[Array, "feature"] | None = None
+    decoder_bias: Float[Array, "width"] | None = None
+    preparation: Preparation | None = None
+    grouped: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def features(self) -> int:
         """The size of the dictionary."""
         return len(self.decoder)
 
-    def encode(self, x: Float[ArrayLike, "*batch width"]) -> Float[Array, "*batch feature"]:
-        """Returns each feature's activation."""
-        h = jax.nn.relu(
-            (jnp.asarray(x, jnp.float32) - self.centre) @ self.encoder + self.encoder_bias
-        )
+    @property
+    def width(self) -> int:
+        """The size of the activations that it reads."""
+        return len(self.centre)
+
+    @property
+    def site(self) -> str:
+        """The site that it reads."""
+        return self.origin.site
+
+    @property
+    def where(self) -> dict[str, Any]:
+        """The selectors of its place at that site, such as its layer."""
+        return self.origin.selectors
+
+    @property
+    def bos(self) -> bool | None:
+        """Whether it was trained on text that starts with a BOS; None if no file says."""
+        return self.origin.published.bos if self.origin.published else None
+
+    def encode(
+        self, x: Float[ArrayLike, "*batch width"], features: int | Iterable[int] | None = None
+    ) -> Float[Array, "*batch feature"]:
+        """Returns each feature's activation, or those of some `features` alone."""
+        listed = None if features is None else feature_sets.numbers(features, self.features)
+        return self.encode_some(x, listed)
+
+    def encode_some(
+        self, x: Float[ArrayLike, "*batch width"], features: Int[ArrayLike, "listed"] | None
+    ) -> Float[Array, "*batch listed"]:
+        """Is `encode` for features that may be traced, and so are not checked."""
+        x = self.as_rows(jnp.asarray(x, jnp.float32))
+        x = self.preparation(x).values if self.preparation else x
+
+        def own(per_feature: Array) -> Array:
+            # Without a k, a feature does not depend on the others, so those are never computed.
+            return per_feature if features is None or self.k else per_feature[..., features]
+
+        h = jax.nn.relu((x - self.centre) @ own(self.encoder) + own(self.encoder_bias))
+        if self.threshold is not None:
+            h = jnp.where(h <= own(self.threshold), 0, h)
         if self.k is None:
             return h
-        _, largest = jax.lax.top_k(jax.lax.stop_gradient(h), self.k)
-        return h * jnp.put_along_axis(jnp.zeros_like(h), largest, 1, -1, inplace=False)
+        if self.grouped:
+            groups = h.reshape(*h.shape[:-1], self.k, -1)
+            h = _largest(groups, 1).reshape(h.shape)
+        else:
+            h = _largest(h, self.k)
+        return h if features is None else h[..., features]
 
-    def decode(self, h: Float[Array, "*batch feature"]) -> Float[Array, "*batch width"]:
-        """Returns the activation that some features stand for."""
-        return h @ self.decoder + self.centre
+    def decode(
+        self, h: Float[Array, "*batch feature"], x: Float[ArrayLike, "*batch width"] | None = None
+    ) -> Float[Array, "*batch width"]:
+        """Returns the activation that some features stand for.
+
+        One that takes out each token's mean or length needs `x`, which h came from, to restore it.
+        """
+        y = h @ self.decoder + (self.centre if self.decoder_bias is None else self.decoder_bias)
+        if x is None:
+            if self.preparation:
+                raise iv.InputError(
+                    "This autoencoder normalises each token, and decoding undoes that. Write "
+                    "decode(h, x) with the activations that h came from, or reconstruct(x)."
+                )
+            return y
+        x = jnp.asarray(x, jnp.float32)
+        rows = self.as_rows(x)
+        if self.preparation:
+            _, gain, shift = self.preparation(rows)
+            y = y * gain + shift
+        return y if rows.ndim == x.ndim else y.reshape(*y.shape[:-1], *x.shape[-2:])
+
+    def reconstruct(self, x: Float[ArrayLike, "*batch width"]) -> Float[Array, "*batch width"]:
+        """Returns x as the autoencoder rebuilds it from its features."""
+        return self.decode(self.encode(x), x)
+
+    def direction(self, features: int | Iterable[int]) -> Float[np.ndarray, "*feature width"]:
+        """Returns what one unit of a feature adds to the reconstruction, before any scaling."""
+        rows = np.asarray(self.decoder[feature_sets.numbers(features, self.features)])
+        return rows if np.iterable(features) else rows[0]
+
+    def as_rows(self, x: Float[Array, "*axes"]) -> Float[Array, "*batch width"]:
+        """Returns activations as it reads them: with their heads joined, if it takes them so."""
+        if x.shape[-1:] == (self.width,):
+            return x
+        has_heads = self.site.rpartition(".")[2] in _SITES_WITH_HEADS
+        if has_heads and x.ndim > 1 and x.shape[-2] * x.shape[-1] == self.width:
+            return x.reshape(*x.shape[:-2], self.width)
+        raise iv.InputError(
+            f"This autoencoder reads {self.width} values of {self.site}, and these activations "
+            f"have shape {x.shape}."
+        )
+
+    def as_change(self, y: Float[Array, "*batch width"], x: Float[Array, "*axes"]) -> Array:
+        """Returns a sum of decoder rows in the scale and the shape of the activation x."""
+        if self.preparation:
+            y = y * self.preparation(self.as_rows(x.astype(jnp.float32))).gain
+        return y.reshape(x.shape)
+
+    def place(
+        self, model: iv.Model, site: str | None = None, **where: Any
+    ) -> tuple[str, dict[str, Any]]:
+        """Returns the site and the selectors that its edits would use, or refuses them."""
+        site, where = self._place(model, site, where)
+        if isinstance(model, Causal) and "position" in model.sites[site].axes:
+            where = {"position": "after_first", **where}
+        return site, where
 
     def remove(
         self,
         model: iv.Model,
-        site: str,
-        features: int | Iterable[int] | Each,
+        site: str | None = None,
+        features: Features = None,
         *,
         keep_error: bool = True,
         **where: Any,
@@ -64,49 +181,268 @@ class Autoencoder:
 
         It gives x minus those features' part, so removing none changes nothing. Without
         `keep_error` it starts from the reconstruction in place of x, and so also removes all
-        that the autoencoder misses. A prompt's first token, which a fit leaves out, stays as it is
-        unless `position` selects it.
+        that the autoencoder misses.
         """
-        self.origin.require(Origin.of(model, site, where), "This autoencoder")
-        if isinstance(model, Causal) and "position" in model.sites[site].axes:
-            where = {"position": "after_first", **where}
-        if isinstance(features, Each) and features.labels is None:
-            chosen = features.values or range(self.features)
-            singly = all(isinstance(entry, int | np.integer) for entry in chosen)
-            # Single features label their conditions by their numbers.
-            swept = {int(feature): feature for feature in chosen} if singly else chosen
-            features = iv.each(swept, name=features.name)
-        params = {"autoencoder": self, "features": for_each(features, self._mask)}
-        edit = iv.apply(site, _without, params | {"keep_error": keep_error}, **where)
+        site, where = self.place(model, site, **where)
+        if self._fits_format_1:
+            masks = feature_sets.as_masks(features, self.features)
+            params = {"autoencoder": self, "features": masks, "keep_error": keep_error}
+            edit = iv.apply(site, feature_ops.without, params, **where)
+        else:
+            op = feature_ops.removed if keep_error else feature_ops.reconstructed
+            edit = iv.apply(site, op, self._params(features), **where)
         return iv.compose(edit, name="remove" if keep_error else "reconstruct")
 
-    def _mask(self, features: Any) -> Bool[np.ndarray, "feature"]:
-        chosen = np.array(list(features) if np.iterable(features) else [features])
-        whole = chosen.dtype.kind in "iu" and chosen.ndim == 1
-        if chosen.size and not (whole and chosen.min() >= 0 and chosen.max() < self.features):
-            raise iv.InputError(f"Features are numbered 0 to {self.features - 1}; got {features}.")
-        return np.isin(np.arange(self.features), chosen)
+    def splice(self, model: iv.Model, site: str | None = None, **where: Any) -> iv.Edit:
+        """Returns the edit that puts the reconstruction in place of the activation."""
+        return self.remove(model, site, [], keep_error=False, **where)
+
+    def scale(
+        self,
+        model: iv.Model,
+        site: str | None = None,
+        features: Features = None,
+        *,
+        by: Number,
+        **where: Any,
+    ) -> iv.Edit:
+        """Returns the edit that multiplies some features by a number. The error stays."""
+        site, where = self.place(model, site, **where)
+        params = self._params(features, by=by)
+        return iv.compose(iv.apply(site, feature_ops.scaled, params, **where), name="scale")
+
+    def set(
+        self,
+        model: iv.Model,
+        site: str | None = None,
+        features: Features = None,
+        *,
+        to: Number,
+        **where: Any,
+    ) -> iv.Edit:
+        """Returns the edit that gives some features a value, active or not. The error stays."""
+        site, where = self.place(model, site, **where)
+        params = self._params(features, to=to)
+        return iv.compose(iv.apply(site, feature_ops.clamped, params, **where), name="set")
+
+    def steer(
+        self,
+        model: iv.Model,
+        site: str | None = None,
+        features: Features = None,
+        *,
+        strength: Number = 1.0,
+        **where: Any,
+    ) -> iv.Edit:
+        """Returns the edit that adds `strength` times the sum of some features' directions."""
+        site, where = self.place(model, site, **where)
+        decoder, shape = np.asarray(self.decoder), (self.width,)
+        if self._joins_heads(model):
+            shape = (-1, model.config.head_width)  # type: ignore[attr-defined]
+
+        def summed(own: Any) -> np.ndarray:
+            rows = decoder[np.unique(feature_sets.numbers(own, self.features))]
+            return rows.sum(0).reshape(shape)
+
+        directions = for_each(feature_sets.labelled(features, self.features), summed)
+        if isinstance(directions, Each):
+            directions = dataclasses.replace(directions, name=directions.name or "features")
+        return iv.compose(iv.add(site, directions, strength=strength, **where), name="steer")
+
+    def patch(
+        self, model: iv.Model, site: str | None = None, features: Features = None, **options: Any
+    ) -> iv.Edit:
+        """Returns the edit that swaps some features' part for the part that they have in a donor.
+
+        `options` are selectors, and the `donor`, `under` or `source_position` of `iv.patch`.
+        """
+        if "source_layer" in options:
+            self._place(model, site, {"layer": options["source_layer"]})
+        sources = ("donor", "under", "source_step", "source_layer", "source_position")
+        reading = {name: options.pop(name) for name in sources if name in options}
+        site, where = self.place(model, site, **options)
+        params = self._params(features)
+        return iv.patch(site, part=feature_ops.part, params=params, **reading, **where)
+
+    def attribute(
+        self, model: iv.Model, data: Any, site: str | None = None, **options: Any
+    ) -> xr.Dataset:
+        """Estimates from gradients what removing each feature would do, or patching it.
+
+        Args:
+            model: As for `iv.attribute`.
+            data: As for `iv.attribute`.
+            site: By default its own.
+            **options: Selectors; `donor` and `source_position`, to patch in place of removing; and
+                the `objective`, `integrate`, `steps`, `precision`, `lanes`, `devices` and
+                `progress` of `iv.attribute`. Integrating moves all the features together.
+
+        Returns:
+            `attribution`, by example and feature, summed over the selected positions;
+            `error_attribution`, the same for what the autoencoder misses; and `baseline_objective`.
+        """
+        run = ("objective", "integrate", "steps", "precision", "lanes", "devices", "progress")
+        names = (*run, "donor", "source_position")
+        given = {name: options.pop(name) for name in names if name in options}
+        site, where = self.place(model, site, **options)
+        return feature_attribution.attribute(self, model, data, site, **given, **where)
+
+    def record(
+        self,
+        model: iv.Model,
+        site: str | None = None,
+        features: int | Iterable[int] | None = None,
+        *,
+        name: str = "active",
+        **where: Any,
+    ) -> Record:
+        """Returns the record of some features' activations, or of all, found on the device.
+
+        Features are its last axis, in the order given. For labels, see `activations`.
+        """
+        site, selected = self._place(model, site, where)
+        parts = {"width", "neuron", "channel"} | ({"head"} if self._joins_heads(model) else set())
+        if taken := where.keys() & {"mean", "fn", *parts}:
+            raise iv.InputError(
+                f"{taken.pop()}= would act before the encoder, which reads whole activations. "
+                "Reduce the result."
+            )
+        listed = None if features is None else feature_sets.numbers(features, self.features)
+        reader = self
+        if listed is not None and self.k is None:
+            # The function's arrays become a part of the program, so it gets only what it needs.
+            reader, listed = self._only(listed), None
+        return iv.record(site, name=name, fn=lambda x: reader.encode_some(x, listed), **selected)
+
+    def activations(
+        self, recorded: xr.DataArray, features: int | Iterable[int] | None = None
+    ) -> xr.DataArray:
+        """Encodes a plain record of its site. It keeps the labels, and NaN for padding."""
+        listed = np.arange(self.features) if features is None else features
+        listed = feature_sets.numbers(listed, self.features)
+        rows = self.as_rows(recorded.values)
+        if rows.ndim < recorded.ndim and not str(recorded.dims[-2]).endswith("head"):
+            raise iv.InputError("This autoencoder reads all the heads together. Record them all.")
+        own = np.ravel(self.where.get("layer", []))
+        if own.size and not np.isin(layers := recorded.coords.get("at_layer", own), own).all():
+            raise iv.InputError(
+                f"This autoencoder was made for {self.origin.place}, not for the layers "
+                f"{np.ravel(layers).tolist()}. Select its own."
+            )
+        dims, tokens = recorded.dims[: rows.ndim - 1], rows.reshape(-1, self.width)
+        found = np.full((len(tokens), len(listed)), np.nan, np.float32)
+        real = np.flatnonzero(~np.isnan(tokens).any(1))
+        with jax.default_matmul_precision("highest"):
+            for first in range(0, len(real), _TOKENS_AT_ONCE):
+                block = real[first : first + _TOKENS_AT_ONCE]
+                found[block] = self.encode(tokens[block], None if features is None else listed)
+        coords = {name: x for name, x in recorded.coords.items() if {*x.dims} <= {*dims}}
+        values = found.reshape(*rows.shape[:-1], len(listed))
+        return xr.DataArray(values, coords | {"feature": listed}, (*dims, "feature"), "active")
+
+    def transferred_to(self, model: iv.Model) -> "Autoencoder":
+        """Returns a published one for use on a model of another name, such as a fine-tuned one."""
+        if not (published := self.origin.published):
+            raise iv.InputError("Only a published autoencoder can be transferred. Fit one anew.")
+        unnamed = dataclasses.replace(published, model=None)
+        origin = Origin(site=self.site, where=self.origin.where, published=unnamed)
+        return dataclasses.replace(self, origin=origin.checked_for(model, self.where))
 
     def __repr__(self) -> str:
-        sparsity = f"top {self.k}" if self.k else "L1"
-        return f"Autoencoder of {self.origin.site}: {self.features:,} features, {sparsity}"
+        kind = "ReLU" if self.origin.published else "L1"
+        kind = f"top {self.k}" if self.k else kind if self.threshold is None else "thresholded"
+        if not (published := self.origin.published):
+            return f"Autoencoder of {self.site}: {self.features:,} features, {kind}"
+        notes = [f"{self.features:,} features", kind, *(self.preparation or Preparation()).steps]
+        model = f" in {published.model}" if published.model else ""
+        return f"{published.library} autoencoder of {self.origin.place}{model}: {', '.join(notes)}"
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a new safetensors file."""
-        arrays = {name: np.asarray(getattr(self, name)) for name in _ARRAYS}
-        storage.write(path, "autoencoder", storage.Stored(self.origin, {"k": self.k}, arrays))
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        about: dict[str, Any] = {"k": self.k} | ({"grouped": True} if self.grouped else {})
+        if preparation := self.preparation:
+            about["preparation"] = {"centred": preparation.centred, "scaling": preparation.scaling}
+            arrays["offset"] = preparation.offset
+        arrays = {name: np.asarray(x) for name, x in arrays.items() if x is not None}
+        version = 1 if self._fits_format_1 else 2
+        storage.write(path, "autoencoder", storage.Stored(self.origin, about, arrays), version)
 
     @classmethod
-    def load(cls, path: storage.PathLike) -> "Autoencoder":
-        """Reads what `save` wrote."""
-        origin, about, arrays = storage.read(path, "autoencoder")
-        return cls(**{n: jnp.asarray(arrays[n]) for n in _ARRAYS}, k=about["k"], origin=origin)
+    def load(
+        cls,
+        path: storage.PathLike,
+        model: iv.Model | None = None,
+        *,
+        site: str | None = None,
+        layer: int | None = None,
+        centred: bool | None = None,
+        factor: float | None = None,
+    ) -> "Autoencoder":
+        """Reads what `save` wrote, or an autoencoder of SAELens, Gemma Scope or sparsify.
+
+        Args:
+            path: A file of ours, a folder, or `ID[@REVISION]:FOLDER` on the Hugging Face hub.
+            model: Check it against this model at once, and refuse every other from then on.
+            site: What it reads, if its files do not say.
+            layer: The same.
+            centred: Whether it was trained on activations with each token's mean taken out, in
+                place of what its files imply.
+            factor: The constant that its input was scaled by, if its files only say there is one.
+        """
+        if folders.is_published(path):
+            return cls(**loading.read(path, model, Place(site, layer), centred, factor))
+        origin, about, stored = storage.read(path, "autoencoder")
+        if any(option is not None for option in (site, layer, centred, factor)):
+            raise iv.InputError(f"{path} says all that is needed. Give only its path and a model.")
+        arrays: dict[str, Any] = {name: jnp.asarray(x) for name, x in stored.items()}
+        if "preparation" in about:
+            about["preparation"] = Preparation(arrays.pop("offset", None), **about["preparation"])
+        loaded = cls(**arrays, **about, origin=origin)
+        if model is None:
+            return loaded
+        return dataclasses.replace(loaded, origin=origin.checked_for(model, loaded.where))
+
+    @property
+    def _fits_format_1(self) -> bool:
+        """Whether it is of the kind that `fit_autoencoder` makes, which 0.1.0 could store."""
+        later = (self.origin.published, self.threshold, self.decoder_bias, self.preparation)
+        return all(field is None for field in later) and not self.grouped
+
+    def _joins_heads(self, model: Any) -> bool:
+        has_heads = self.site.rpartition(".")[2] in _SITES_WITH_HEADS
+        return has_heads and self.width != model.config.head_width
+
+    def _place(
+        self, model: iv.Model, site: str | None, where: dict[str, Any]
+    ) -> tuple[str, dict[str, Any]]:
+        if not isinstance(site, str | None):
+            raise iv.InputError(
+                f"A site's name comes after the model, not {site!r}. To use the autoencoder's own "
+                "site, write features=."
+            )
+        where = where | {axis: x for axis, x in self.where.items() if axis not in where}
+        self.origin.checked_for(model, where, site)
+        return site or self.site, where
+
+    def _params(self, features: Features, **numbers: Number) -> dict[str, Any]:
+        params = {"autoencoder": self, "features": feature_sets.as_lists(features, self.features)}
+        for name, given in numbers.items():
+            params[name] = for_each(given, functools.partial(finite_number, name))
+        return params
+
+    def _only(self, features: Int[np.ndarray, "listed"]) -> "Autoencoder":
+        """Returns the dictionary of these features alone."""
+        return dataclasses.replace(
+            self,
+            encoder=self.encoder[:, features],
+            encoder_bias=self.encoder_bias[features],
+            decoder=self.decoder[features],
+            threshold=None if self.threshold is None else self.threshold[features],
+        )
 
 
-def _without(x: Float[Array, "*batch width"], params: Mapping[str, Any]) -> Array:
-    """Returns x, or its reconstruction, without the features that a mask in `params` marks."""
-    autoencoder = params["autoencoder"]
-    h, keep_error = autoencoder.encode(x), params["keep_error"]
-    # One product serves both: x - (dropped h) W, or centre + (kept h) W.
-    change = (h * (~keep_error * 1.0 - params["features"])) @ autoencoder.decoder
-    return jnp.where(keep_error, x.astype(jnp.float32), autoencoder.centre) + change
+def _largest(h: Float[Array, "*batch feature"], k: int) -> Float[Array, "*batch feature"]:
+    """Returns h with zeros in place of all but the k largest."""
+    _, largest = jax.lax.top_k(jax.lax.stop_gradient(h), k)
+    return h * jnp.put_along_axis(jnp.zeros_like(h), largest, 1, -1, inplace=False)

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from analysis.activations.origin import Origin
+from analysis.activations.origin import Origin, Published
 from interventions import InputError
 from interventions.extend import sealed
 
-FORMAT_VERSION = 1
+# Version 2 adds what published autoencoders need. All else is still written as version 1.
+FORMAT_VERSION = 2
 PathLike = str | os.PathLike[str]
 
 
@@ -23,11 +24,13 @@ class Stored(NamedTuple):
     arrays: Mapping[str, np.ndarray]
 
 
-def write(path: PathLike, kind: str, stored: Stored) -> None:
-    """Writes a new file."""
+def write(path: PathLike, kind: str, stored: Stored, version: int = 1) -> None:
+    """Writes a new file, in the earliest format `version` that can hold it."""
     origin = {name: getattr(stored.origin, name) for name in ("model", "site", "where")}
+    if stored.origin.published:
+        origin["published"], version = stored.origin.published._asdict(), 2
     description = {"kind": kind, "origin": origin, "about": stored.about}
-    content = sealed.seal(FORMAT_VERSION, description, stored.arrays)
+    content = sealed.seal(version, description, stored.arrays)
     try:
         with Path(path).expanduser().open("xb") as file:
             file.write(content)
@@ -44,4 +47,7 @@ def read(path: PathLike, kind: str) -> Stored:
         raise InputError(f"{path} holds {found}, not {kind}.")
     origin = description["origin"]
     where = tuple(map(tuple, origin["where"]))
-    return Stored(Origin(origin["model"], origin["site"], where), description["about"], arrays)
+    if published := origin.get("published"):
+        published = Published(**published | {"assumed": tuple(map(tuple, published["assumed"]))})
+    origin = Origin(origin["model"], origin["site"], where, published=published)
+    return Stored(origin, description["about"], arrays)

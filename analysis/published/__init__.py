@@ -1,0 +1,1 @@
+"""Reads the autoencoders that other libraries write."""
