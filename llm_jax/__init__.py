@@ -9,6 +9,7 @@ from llm_jax.named_positions import named
 from llm_jax.pairs import Pair, read_pairs, read_prompts
 from llm_jax.patching import attribution_patch, normalised, patch, path_patch
 from llm_jax.prompts import Prompts, encode, holding
+from llm_jax.tracing import causal_trace
 
 __all__ = [
     "Config",
@@ -17,6 +18,7 @@ __all__ = [
     "Pair",
     "Prompts",
     "attribution_patch",
+    "causal_trace",
     "encode",
     "generate",
     "holding",
