@@ -11,6 +11,7 @@ import xarray as xr
 import interventions as iv
 from interventions.extend import Each, Fields, Positions, Term
 from llm_jax.encoder import Encoded, Encoder
+from llm_jax.messages import is_chat
 from llm_jax.model import Decoder
 from llm_jax.pairs import Pair
 from llm_jax.prompts import Prompts
@@ -93,6 +94,13 @@ def prompt_names(direction: str) -> tuple[str, str]:
     return ("corrupt", "clean") if direction == "denoise" else ("clean", "corrupt")
 
 
+def shown_prompt(prompt: Any) -> str:
+    """Returns a prompt as a report lists it."""
+    if is_chat(prompt):
+        return "  ".join(f"{message['role']}: {message['content']!r}" for message in prompt)
+    return repr(prompt)
+
+
 def kept_rows(kept: int, skipped: Sequence[dict[str, Any]]) -> np.ndarray:
     """Returns the place of each example among the pairs that were given."""
     return np.setdiff1d(np.arange(kept + len(skipped)), [pair["row"] for pair in skipped])
@@ -152,7 +160,12 @@ def pair_up(
                 "them; or, without skip_unaligned, count positions from the end (--last)."
             )
         skipped = [
-            {"row": row, "clean": repr(pair.clean), "corrupt": repr(pair.corrupt), "why": why}
+            {
+                "row": row,
+                "clean": shown_prompt(pair.clean),
+                "corrupt": shown_prompt(pair.corrupt),
+                "why": why,
+            }
             for row, (pair, why) in enumerate(zip(pairs, faults, strict=True))
             if why
         ]

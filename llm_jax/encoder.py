@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from interventions import InputError
-from llm_jax import joins
+from llm_jax import joins, messages
 from llm_jax.batch import Ids, Text
-from llm_jax.chat import Chat
+from llm_jax.chat import Chat, Rendered
 from llm_jax.model import Decoder
 
-Prompt = str | Sequence[int]
+Continuation = str | Sequence[int]
+Prompt = Continuation | messages.Messages
 # One continuation, or a set of them.
-Answer = Prompt | Set[str | int | Ids] | Sequence[Prompt]
+Answer = Continuation | Set[str | int | Ids] | Sequence[Continuation]
 Spans = Sequence[tuple[int, int]]
 
 
@@ -26,13 +27,13 @@ class Encoded(NamedTuple):
         text: Its tokens.
         string: What was tokenised, after any chat template.
         spans: The characters of `string` that each token covers.
-        words: The characters of `string` that the user wrote, without the template's.
+        words: The stretches of `string` that the user wrote: in a chat, one for each message.
     """
 
     text: Text
     string: str
     spans: Spans
-    words: tuple[int, int]
+    words: Spans
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +58,13 @@ class Encoder:
             )
 
     def __call__(self, prompt: Prompt, answer: Any, foil: Any) -> Encoded:
-        string, spans = "", list[tuple[int, int]]()
-        if isinstance(prompt, str) and prompt:
-            string = self._chat.turn(prompt) if self.chat else prompt
+        if messages.is_chat(prompt):
+            return dataclasses.replace(self, chat=True)._encoded(prompt, answer, foil)
+        return self._encoded(prompt, answer, foil)
+
+    def _encoded(self, prompt: Any, answer: Any, foil: Any) -> Encoded:
+        written, spans = self._written(prompt), list[tuple[int, int]]()
+        if string := written.string:
             found = self._tokenised([string], return_offsets_mapping=True)
             own, spans = found["input_ids"][0], found.get("offset_mapping", [spans])[0]
         else:
@@ -72,11 +77,21 @@ class Encoder:
             ids, spans = (bos, *own), [(0, 0), *spans] if spans else []
         if len(ids) > (context := self.model.config.context):
             raise InputError(f"the prompt has {len(ids):,} tokens; this model takes {context:,}.")
-        answers, foils = self._continuations(string, own, {"answer": answer, "foil": foil})
+        answers, foils = self._continuations(written, own, {"answer": answer, "foil": foil})
         if foils and answers == foils:
             raise InputError("the answer and the foil are the same, so nothing tells them apart.")
-        words = self._chat.words_in(string) if self.chat else (0, len(string))
-        return Encoded(Text.of(ids, answers, foils), string, spans, words)
+        return Encoded(Text.of(ids, answers, foils), string, spans, written.words)
+
+    def _written(self, prompt: Any) -> Rendered:
+        """Returns the text to tokenise, which is empty if the prompt is not text or a chat."""
+        if isinstance(prompt, Mapping):
+            raise InputError("the prompt is one message. A chat is a list of them: put it in [].")
+        if messages.is_chat(prompt):
+            return self._chat.render(messages.checked(prompt))
+        string = prompt if isinstance(prompt, str) else ""
+        if self.chat and string:
+            return self._chat.turn(string)
+        return Rendered(string, ((0, len(string)),), None)
 
     @property
     def _tokenizer(self) -> Any:
@@ -102,24 +117,25 @@ class Encoder:
         )
 
     def _continuations(
-        self, string: str, ids: Ids, given: Mapping[str, Any]
+        self, written: Rendered, ids: Ids, given: Mapping[str, Any]
     ) -> list[tuple[Ids, ...]]:
         """Returns the tokens of each member of the answer, and of the foil."""
         members = {name: _members(value, name) for name, value in given.items()}
         texts = {x: name for name, listed in members.items() for x in listed if _is_text(x)}
-        added = self._after(string, ids, texts) if texts else {}
+        added = self._after(written, ids, texts) if texts else {}
         return [
             _disjoint(added[x] if _is_text(x) else self._ids(x, name) for x in listed)
             for name, listed in members.items()
         ]
 
-    def _after(self, string: str, ids: Ids, texts: Mapping[str, str]) -> dict[str, Ids]:
+    def _after(self, written: Rendered, ids: Ids, texts: Mapping[str, str]) -> dict[str, Ids]:
         """Returns the tokens that each text adds to a prompt. `texts` says what each one is."""
+        string, _, space = written
         if not string:
             name = next(iter(texts.values()))
             raise InputError(f"the prompt is token ids, so its {name} must be ids too.")
-        is_reply = self.chat or self.model.vocabulary.awaits_reply(string)
-        space = self._chat.space_before_reply if is_reply else None
+        if not self.chat and self.model.vocabulary.awaits_reply(string):
+            space = self._chat.space_before_reply
         for text, name in texts.items():
             if space is not None:
                 joins.check_reply(space, text, name)

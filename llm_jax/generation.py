@@ -28,6 +28,7 @@ from interventions.extend import (
     resolve_all,
 )
 from llm_jax.batch import Batch, Text
+from llm_jax.messages import Messages
 from llm_jax.model import Decoder
 from llm_jax.prompts import Prompt, Prompts, encode
 from llm_jax.sampling import Sampler
@@ -39,7 +40,7 @@ _MOST_TOKENS = 100_000
 @over_models
 def generate(
     model: Decoder,
-    prompts: Prompts | str | Sequence[Prompt],
+    prompts: Prompts | str | Messages | Sequence[Prompt],
     edits: Edit | Sequence[Edit] | None = None,
     *,
     record: str | Record | Sequence[str | Record] = (),

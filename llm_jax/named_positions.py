@@ -76,9 +76,13 @@ class Named:
         its = f"Its {self.name}, {text!r},"
         if not text or not prompts.spans[example]:
             return Absent(f"{its} cannot be looked for. It and the prompt must both be text.")
-        matches = _matches(text, string, *prompts.words[example])
+        matches = [at for own in prompts.words[example] for at in _matches(text, string, *own)]
         if not matches:
-            where = "only inside a longer word" if text in string else "nowhere in the prompt"
+            where = (
+                "only in the chat template's text" if text in string else "nowhere in the prompt"
+            )
+            if any(text in string[start:end] for start, end in prompts.words[example]):
+                where = "only inside a longer word"
             return Absent(f"{its} stands {where}. Write it as the prompt does.")
         if occurrence is None and len(matches) > 1:
             return Absent(

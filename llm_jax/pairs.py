@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from interventions import InputError, suggest
+from llm_jax import messages
 from llm_jax.encoder import Answer, Prompt
 from llm_jax.own_columns import Names, OwnColumnError, OwnColumns
 from llm_jax.refusals import for_every_row
@@ -29,6 +30,7 @@ _NAMES_IDS = re.compile(r"(^|[\W_])(ids?|idx|index)$", re.IGNORECASE)
 # Lower ids are single bytes, which nobody gives by number.
 _COULD_BE_AN_ID = re.compile(r"[1-9]\d{2,5}(\.0+)?")
 _AWAITS_A_NUMBER = re.compile(r"[\d =$#(+*/-]\Z")
+_SPELLS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _PASS_IDS = "If that is a token id, say so with ids (--ids)."
 
 
@@ -57,8 +59,8 @@ class _Pair(NamedTuple):
 class Pair(_HasFields, _Pair):
     """Two prompts, what should follow the clean one, and perhaps a wrong answer.
 
-    A prompt is text or a list of token ids. So is an answer or a foil, which may also be a set
-    or a list of those: it is then scored by the summed probability of its members.
+    A prompt is text, a list of token ids, or a chat as `encode` takes it. An answer or a foil is
+    text or ids, or a set or a list of those, scored by the summed probability of its members.
 
     A field belongs to both prompts. To give each its own, prefix the name:
     `with_fields(clean_subject="France", corrupt_subject="Italy")`.
@@ -217,7 +219,10 @@ def _read(
                 row[name] = None
                 continue
             what = f"{where} has {value!r:.60} as its {name}."
-            if name not in _SCORED:
+            has_objects = isinstance(value, list) and any(isinstance(x, tuple) for x in value)
+            if name not in _SCORED and has_objects:
+                row[name] = _chat(value, f"in the {table.column_of(name)} of {where}")
+            elif name not in _SCORED:
                 row[name] = _prompt(value, what)
             elif ids:
                 row[name] = _as_ids(value, what)
@@ -248,9 +253,25 @@ def _prompt(value: Any, what: str) -> Prompt:
         raise InputError(
             f"{what} CSV cannot say whether that is text or token ids. Use JSON Lines."
         )
+    if isinstance(value, Cell) and _SPELLS_A_CHAT.match(value):
+        raise InputError(f"{what} CSV cannot say whether that is text or a chat. Use JSON Lines.")
     if not isinstance(value, str) and not _is_ids(value):
-        raise InputError(f"{what} Write it as text, in quotes, or as a list of token ids.")
+        raise InputError(
+            f"{what} Write it as text, in quotes, as a list of token ids, or as a list of messages."
+        )
     return str(value) if isinstance(value, str) else value
+
+
+def _chat(listed: list[Any], where: str) -> messages.Messages:
+    """Checks a list of messages. The reader gives a JSON object as a tuple of its items."""
+    chat = [dict(x) if isinstance(x, tuple) else x for x in listed]
+    for number, (items, message) in enumerate(zip(listed, chat, strict=True)):
+        if isinstance(items, tuple) and len(items) > len(message):
+            raise InputError(f"{where}, message {number} has a key twice.")
+    try:
+        return [message._asdict() for message in messages.checked(chat)]
+    except InputError as error:
+        raise InputError(f"{where}, {error}") from None
 
 
 def _answer(value: Any, what: str, column: str, prompt: Prompt) -> Answer:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from interventions.extend import Fields
 from llm_jax import scoring
 from llm_jax.batch import Batch, Ids, Text, batch
 from llm_jax.encoder import Answer, Encoded, Encoder, Prompt, Spans
+from llm_jax.messages import Messages, is_chat
 from llm_jax.model import Decoder
 from llm_jax.named_positions import Named, covering
 from llm_jax.pairs import PromptRow
@@ -34,7 +35,7 @@ class Prompts:
     texts: tuple[Text, ...]
     strings: tuple[str, ...]
     spans: tuple[Spans, ...]
-    words: tuple[tuple[int, int], ...]
+    words: tuple[Spans, ...]
     vocabulary: Vocabulary
     fields: Fields = dataclasses.field(default_factory=Fields)
 
@@ -130,7 +131,7 @@ class Prompts:
 
 def encode(
     model: Decoder,
-    prompts: str | Sequence[Prompt] | Sequence[PromptRow],
+    prompts: str | Messages | Sequence[Prompt] | Sequence[PromptRow],
     *,
     answer: str | Set[Any] | Sequence[Answer] | None = None,
     foil: str | Set[Any] | Sequence[Answer] | None = None,
@@ -142,17 +143,21 @@ def encode(
 
     Args:
         model: Whose tokenizer to use.
-        prompts: One string, or a list of strings or of lists of token ids. Or the rows that
-            `read_prompts` returns, with their answers, foils and fields.
+        prompts: One string or one chat; or a list of strings, of chats or of lists of token ids.
+            Or the rows that `read_prompts` returns, with their answers, foils and fields. A chat
+            is a list of messages such as `{"role": "user", "content": "Hello"}`, and always goes
+            into the model's template. If the last is the assistant's, that reply is left open.
         answer: What should follow. A list has one answer for each prompt, and a string or a
             set is the answer to all. Text is tokenised together with its prompt, so it needs its
             leading space. A set, such as `{" he", " she"}`, is scored by its summed probability.
         foil: A wrong answer to compare with, given the same way.
-        chat: Make each prompt a user's turn, and open the assistant's.
+        chat: Make each prompt that is a string a user's turn, and open the assistant's.
         mid_word: Allow an answer that goes on with the prompt's last word or number.
         bos: Start each prompt with the tokenizer's BOS, if it does not start so already.
     """
-    listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if not isinstance(prompts, Mapping) and is_chat(listed):
+        listed = [listed]
     if not listed:
         raise InputError("There are no prompts.")
     fields = Fields()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from interventions import InputError
+from llm_jax.messages import Message
 from llm_jax.refusals import for_every_row
 
 MOST_BYTES = 200_000_000
@@ -140,9 +141,7 @@ class Table:
         """Returns the list of rows in an object such as {"prompts": [...]}, or else the value."""
         if not isinstance(value, tuple):
             return value
-        lists = {
-            key: x for key, x in value if isinstance(x, list) and x and isinstance(x[0], tuple)
-        }
+        lists = {key: x for key, x in value if self._holds_rows(key, x)}
         others = {_name(key) for key, _ in value if key not in lists}
         if not lists or any(self._name_in(others, field) in others for field in self.fields):
             return value
@@ -152,6 +151,16 @@ class Table:
                 "Save the one that you want as a file of its own."
             )
         return next(iter(lists.values()))
+
+    def _holds_rows(self, key: str, value: Any) -> bool:
+        """Tells a list of rows from any other value. A chat is a list of objects too."""
+        if not (isinstance(value, list) and value and isinstance(value[0], tuple)):
+            return False
+        names, own = {_name(name) for name, _ in value[0]}, {_name(key)}
+        if any(self._name_in(names, field) in names for field in self.fields):
+            return True
+        is_a_field = any(self._name_in(own, field) in own for field in self.fields)
+        return not is_a_field and not names & set(Message._fields)
 
     def _from_object(self, items: Any, where: str) -> list[Any]:
         if not isinstance(items, tuple):

@@ -12,7 +12,7 @@ import analysis
 from experiments.output import wording
 from experiments.output.report import CORRECTED, Report, Section, without_intervals
 from llm_jax import Pair
-from llm_jax.alignment import prompt_names
+from llm_jax.alignment import prompt_names, shown_prompt
 
 _STRONGEST, _MOST_PAIRS, _MOST_SLICES = 10, 50, 32
 _MOST_MEMBERS = 5
@@ -116,7 +116,7 @@ def skipped(result: xr.Dataset) -> list[Section]:
 
 def _shown(pair: Pair) -> dict[str, str]:
     """Returns a pair's fields as text, with a large set cut short."""
-    shown = {"clean": repr(pair.clean), "corrupt": repr(pair.corrupt)}
+    shown = {"clean": shown_prompt(pair.clean), "corrupt": shown_prompt(pair.corrupt)}
     for name, given in (("answer", pair.answer), ("foil", pair.foil)):
         if isinstance(given, list) and len(given) > _MOST_MEMBERS:
             shown[name] = f"{repr(given[:_MOST_MEMBERS])[:-1]}, ... {len(given)} in all]"

@@ -94,7 +94,7 @@ def _prompts(
 
     def other_file(path: Path, limit: int | None) -> list[pairs.PromptRow]:
         found = pairs.read_donors(path, limit, **reading, **columns)
-        if spec.several and any(not isinstance(row.prompt, str) for row in found):
+        if spec.several and not all(_is_text(row.prompt) for row in found):
             raise iv.InputError(f"{path} has token ids. For several models, write them as text.")
         return found
 
@@ -122,4 +122,5 @@ def _prompts(
 def _is_text(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_text, value))
-    return value is None or isinstance(value, str)
+    # A mapping is a message of a chat.
+    return value is None or isinstance(value, str | Mapping)
