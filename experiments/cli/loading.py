@@ -15,7 +15,7 @@ from hrm_jax.grids import Grids
 from interventions.extend import Identity, host_memory, size_in_bytes
 from llm_jax import Decoder
 
-_MOST_DEVICES, _SHARE_FOR_WEIGHTS = 16, 0.25
+_MOST_DEVICES, _SHARE_FOR_WEIGHTS = 16, 0.4
 
 
 def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:

@@ -35,7 +35,10 @@ def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[i
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=transient) as bar:
+    console = Console(stderr=True)
+    # In a log file, a bar that vanishes would leave an empty line.
+    hidden = transient and not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=transient, disable=hidden) as bar:
         task = bar.add_task(label, total=None)
         logged = time.monotonic()
 
@@ -43,7 +46,7 @@ def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[i
             nonlocal logged
             bar.update(task, completed=done, total=total)
             # A log file would otherwise show nothing until the end.
-            if not bar.console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LINES:
+            if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LINES:
                 print(f"{label}: {done / total:.1%}", file=sys.stderr, flush=True)
                 logged = time.monotonic()
 

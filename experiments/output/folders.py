@@ -138,6 +138,9 @@ def _comparable(manifest: Manifest) -> dict[str, Any]:
         # Only a decoder has a family.
         if isinstance(config := job.get(name), dict) and "family" not in config:
             job[name] = without_defaults(config, hrm_jax.Config)
+    # What `--full` asks of the rhyme study was its default size in 0.1.0.
+    if job.get("command") == "rhyme" and job.get("protocol") == "default":
+        job["protocol"] = "full"
     return {**manifest, "job": job}
 
 

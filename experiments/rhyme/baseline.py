@@ -23,13 +23,14 @@ _SHOWN = 12
 
 
 def run(bench: Bench) -> Results:
-    """Samples second lines for every first line."""
+    """Samples second lines for the first lines."""
+    lines = bench.lines[: bench.protocol.sampled_lines]
     about = {
-        "example": np.arange(len(bench.lines)),
-        "word": ("example", [line.word for line in bench.lines]),
-        "line": ("example", [line.text for line in bench.lines]),
+        "example": np.arange(len(lines)),
+        "word": ("example", [line.word for line in lines]),
+        "line": ("example", [line.text for line in lines]),
     }
-    sampled = bench.sampled([line.prompt() for line in bench.lines])
+    sampled = bench.sampled([line.prompt() for line in lines])
     return Results({"baseline": sampled.assign_coords(about)})
 
 

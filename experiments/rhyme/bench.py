@@ -18,6 +18,7 @@ import llm_jax
 from analysis.rhymes import Rule
 from experiments.cli import terminal
 from experiments.rhyme import couplets
+from experiments.rhyme.protocol import Protocol
 from experiments.study.cache import Cache
 from experiments.study.suite import CannotRunError
 from llm_jax.batch import Batch
@@ -27,42 +28,27 @@ TEMPERATURE, MOST_TOKENS = 0.7, 20
 PROBE = analysis.ProbeRecipe(updates=100, lr=0.02, penalty=1e-2, whiten=False)
 # What results call a pair's clean and corrupt rhyme words.
 _SIDES = ("word", "target")
-
-
-@dataclasses.dataclass(frozen=True)
-class Protocol:
-    """Sample sizes. None stands for all that there are.
-
-    Attributes:
-        layers: How many, evenly spaced, are sampled, steered and probed. Exact scores cover all.
-        continued: Tokens that the model adds to each passage.
-        top: The numbers of heads, and of MLPs, that are patched together.
-        controls: Random draws for each of those.
-        families: How many are steered, each towards the next, and `steered` lines of each.
-    """
-
-    name: str = "default"
-    lines: int | None = None
-    pairs: int | None = None
-    passages: int | None = None
-    samples: int = 10
-    layers: int | None = None
-    continued: int = 64
-    top: tuple[int, ...] = (1, 2, 3, 5, 10)
-    controls: int = 3
-    families: int = 12
-    steered: int = 8
-
-
-DEFAULT = Protocol()
-PAPER = Protocol("paper", samples=20, controls=5)
-QUICK = Protocol("quick", 240, 16, 40, 3, 6, 32, (1, 3), 1, 4, 4)
+_Families = Sequence[list[int]]
 
 
 def along_condition(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Returns coordinates that label each condition, for scores that come from no sweep."""
     table = pd.DataFrame(rows, dtype=object).fillna("")
     return {str(name): ("condition", column.to_numpy()) for name, column in table.items()}
+
+
+def joined(results: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Joins the conditions of several sweeps of the same prompts, with the first's unedited run."""
+    labels = {name for own in results for name, x in own.coords.items() if "condition" in x.dims}
+    parts = [
+        own.assign_coords(
+            {name: ("condition", np.full(own.sizes["condition"], "", object)) for name in missing}
+        )
+        for own in results
+        for missing in [labels - set(own.coords)]
+    ]
+    whole = xr.concat(parts, "condition", data_vars="minimal", coords="minimal", compat="override")
+    return whole.assign_coords(condition=np.arange(whole.sizes["condition"]))
 
 
 def _family_probabilities(
@@ -125,7 +111,7 @@ class Bench:
 
     @property
     def layers(self) -> list[int]:
-        """The layers that are sampled."""
+        """The layers that are probed, and in which whole grids are sampled."""
         count = self.model.config.layers
         chosen = np.linspace(0, count - 1, min(self.protocol.layers or count, count))
         return chosen.round().astype(int).tolist()
@@ -152,45 +138,54 @@ class Bench:
         texts = [getattr(pair, side).prompt(getattr(pair, part)) for pair in pairs]
         return llm_jax.encode(self.model, texts)
 
-    def forced(self, side: str) -> llm_jax.Prompts:
-        """Returns prompts that end just before the rhyme, for `exact`.
+    def confirming(self) -> Int[np.ndarray, "pair"]:
+        """Returns the places in `pairs` of those on which sampling confirms a finding."""
+        return np.flatnonzero(~self.choosing(len(self.pairs)))[: self.protocol.confirming]
 
-        Their fields list the tokens that rhyme with each of the pair's words, padded with -1.
-        """
-        most = max(1, *map(len, self._rhyming_tokens.values()))
-        padded = {
-            word: tokens + [-1] * (most - len(tokens))
-            for word, tokens in self._rhyming_tokens.items()
+    def forced(self, side: str) -> llm_jax.Prompts:
+        """Returns the pairs' "clean" or "corrupt" prompts up to the rhyme, for `exact`."""
+        return self.with_rhymes(
+            self.encode(self.pairs, side, "second"),
+            [self.rhyming_tokens(pair.clean.word) for pair in self.pairs],
+            [self.rhyming_tokens(pair.corrupt.word) for pair in self.pairs],
+        )
+
+    @staticmethod
+    def with_rhymes(prompts: llm_jax.Prompts, own: _Families, target: _Families) -> llm_jax.Prompts:
+        """Gives each prompt the tokens of two families, as fields that are padded with -1."""
+        most = max(1, *map(len, own), *map(len, target))
+        fields = {
+            f"{side}_rhymes": np.array([tokens + [-1] * (most - len(tokens)) for tokens in family])
+            for side, family in zip(_SIDES, (own, target), strict=True)
         }
-        return self.encode(self.pairs, side, "second").with_fields(
-            word_rhymes=np.array([padded[pair.clean.word] for pair in self.pairs]),
-            target_rhymes=np.array([padded[pair.corrupt.word] for pair in self.pairs]),
+        return prompts.with_fields(**fields)
+
+    def rhyming_tokens(self, word: str, *, echo: bool = False) -> list[int]:
+        """Returns the tokens that are whole words and rhyme with one, or with `echo` repeat it."""
+        counted = ("rhyme", "echo") if echo else ("rhyme",)
+        return sorted(
+            {
+                token
+                for ending in self.rule.endings(word)
+                for token, piece in self._words_by_ending.get(ending, {}).items()
+                if self.rule.outcome(word, piece) in counted
+            }
         )
 
     @functools.cached_property
-    def _rhyming_tokens(self) -> dict[str, list[int]]:
-        """For each rhyme word of the pairs, the tokens that are whole words and rhyme with it."""
+    def _words_by_ending(self) -> dict[str, dict[int, str]]:
         pieces = enumerate(map(self.model.vocabulary.piece, range(self.model.config.vocab)))
         by_ending: dict[str, dict[int, str]] = {}
         for token, piece in pieces:
             for ending in self.rule.endings(piece) if re.fullmatch(r" [A-Za-z]+", piece) else ():
                 by_ending.setdefault(ending, {})[token] = piece
-        return {
-            line.word: sorted(
-                {
-                    token
-                    for ending in self.rule.endings(line.word)
-                    for token, piece in by_ending.get(ending, {}).items()
-                    if self.rule.outcome(line.word, piece) == "rhyme"
-                }
-            )
-            for pair in self.pairs
-            for line in pair[:2]
-        }
+        return by_ending
 
     def sweep(self, prompts: llm_jax.Prompts, edits: Any, **options: Any) -> xr.Dataset:
         """Calls `sweep`, and keeps its chunks."""
-        return iv.sweep(self.model, prompts, edits, out=self.cache.shelf, **options)
+        with terminal.progress_bar("Scoring", transient=True) as progress:
+            options |= {"out": self.cache.shelf, "progress": progress}
+            return iv.sweep(self.model, prompts, edits, **options)
 
     def exact(self, prompts: llm_jax.Prompts, edits: Sequence[iv.Edit] | None = None) -> xr.Dataset:
         """Returns the probability that the token after a `forced` prompt is of each family."""

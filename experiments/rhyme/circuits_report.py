@@ -11,17 +11,19 @@ from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.output.report import Report, Section
 from experiments.output.wording import number
-from experiments.rhyme.circuits import LAST, NEWLINE, PLACES, ranked
+from experiments.rhyme.circuits import HEADS, MLPS, PLACES, RANDOM, claimed_size, ranked
+from experiments.rhyme.patching import LAST, NEWLINE, WORD
 from experiments.rhyme.view import (
     MARGIN,
     MOVES,
     View,
     conclude,
+    has,
 )
 from experiments.study.points import change
 from experiments.study.verdicts import Claim
 
-_LISTED, _CLAIMED = 5, 5
+_LISTED = 5
 
 
 def report(view: View) -> Report:
@@ -32,12 +34,15 @@ def report(view: View) -> Report:
         "Newline, sampled": (sampled, "target_rhymes", NEWLINE),
         "Newline, exact": (exact, "target_family", NEWLINE),
         "Before the rhyme, exact": (exact, "target_family", LAST),
+        "Read at the rhyme word, sampled": (sampled, "target_rhymes", WORD),
+        "Read at the rhyme word, exact": (exact, "target_family", WORD),
     }
+    measures = {title: x for title, x in measures.items() if has(x[0], position=x[2])}
 
-    def sizes(edit: str) -> list[int]:
-        return sorted(set(iv.pick(exact.k, edit=edit).values.tolist()))
+    def sizes(result: xr.Dataset, **labels: str) -> list[int]:
+        return sorted(set(iv.pick(result.k, **labels).values.tolist()))
 
-    k = max(k for k in sizes("MLPs by effect") if k <= _CLAIMED)
+    k = claimed_size(sizes(exact, edit=MLPS))
 
     def effect(title: str, edit: str, k: int = k) -> xr.DataArray:
         result, metric, place = measures[title]
@@ -46,32 +51,34 @@ def report(view: View) -> Report:
     def lead(title: str, edit: str, control: str) -> dict[str, xr.DataArray]:
         return {"": effect(title, edit) - effect(title, control)}
 
-    newline, _, last = measures
+    newline, last = next(iter(measures)), "Before the rhyme, exact"
+    how = "" if "sampled" in newline else " (exact)"
     claims = [
         Claim(
-            f"At the newline, the top {k} heads bring on the corrupt rhyme more than random ones.",
-            lead(newline, "heads by effect", "random heads"),
+            f"At the newline, the top {k} heads bring on the corrupt rhyme more than random "
+            f"ones{how}.",
+            lead(newline, HEADS, RANDOM),
             **MOVES,
         ),
         Claim(
-            f"At the newline, the {k} heads that attend most to the rhyme word bring it on.",
+            f"At the newline, the {k} heads that attend most to the rhyme word bring it on{how}.",
             {"": effect(newline, "heads by attention")},
             **MOVES,
             paper=view.published("5 heads reach {five_heads}%"),
         ),
         Claim(
-            "The top heads at the newline read it straight from the rhyme word.",
+            f"The top heads at the newline read it straight from the rhyme word{how}.",
             {"": effect(newline, "path")},
             **MOVES,
         ),
         Claim(
-            f"At the newline, the top {k} MLPs bring it on.",
-            {"": effect(newline, "MLPs by effect")},
+            f"At the newline, the top {k} MLPs bring it on{how}.",
+            {"": effect(newline, MLPS)},
             **MOVES,
         ),
         Claim(
             f"Before the rhyme, the top {k} heads raise its probability more than random ones.",
-            lead(last, "heads by effect", "random heads"),
+            lead(last, HEADS, RANDOM),
             **MOVES,
         ),
         Claim(
@@ -80,14 +87,17 @@ def report(view: View) -> Report:
             **MOVES,
         ),
     ]
-    edits = [str(edit) for edit in dict.fromkeys(exact.edit.values) if edit != "corrupt"]
-    panels = {}
-    for title, (result, metric, _) in measures.items():
+    if (read := "Read at the rhyme word, sampled") in measures:
+        text = f"If those {k} read the corrupt word, it is rhymed with more than if random ones do."
+        claims.append(Claim(text, lead(read, HEADS, RANDOM), **MOVES))
+    panels, every = {}, sizes(exact, edit=HEADS)
+    for title, (result, metric, place) in measures.items():
         ceiling = change(result, metric, edit="corrupt").mean()
-        lines = {"Ceiling: corrupt run": Curve(sizes("path"), np.full(len(sizes("path")), ceiling))}
-        for edit in edits:
-            changes = np.array([effect(title, edit, size) for size in sizes(edit)])
-            lines[edit] = Curve(sizes(edit), *mean_interval(changes, within=POINTS))
+        lines = {"Ceiling: corrupt run": Curve(every, np.full(len(every), ceiling))}
+        for edit in map(str, dict.fromkeys(iv.pick(result.edit, position=place).values)):
+            own = sizes(result, edit=edit, position=place)
+            changes = np.array([effect(title, edit, size) for size in own])
+            lines[edit] = Curve(own, *mean_interval(changes, within=POINTS))
         panels[title] = lines
     rows = [
         {
@@ -116,13 +126,15 @@ def report(view: View) -> Report:
             "The top k together",
             f"On {exact.sizes['example']} other pairs. A path patch changes only the keys and "
             "values that the top heads read at the rhyme word, and holds all else that they see. "
-            "Random heads are others from the same layers.",
+            "Under 'Read at the rhyme word', the top heads before the rhyme get the corrupt word's "
+            "keys and values for all of line two, and so does any head that shares them. Random "
+            "heads are others from the same layers.",
             curves(panels, "k", "Change (points)"),
         ),
     ]
     tops = []
     for place in PLACES:
-        alone = change(exact, "target_family", edit="heads by effect", position=place, k=1).mean()
+        alone = change(exact, "target_family", edit=HEADS, position=place, k=1).mean()
         head = "L{}H{}".format(*ranked(ranks.effect.sel(position=place))[0])
         found = f"{head}, worth {alone:+.1f} points on the test pairs" if alone > MARGIN else "none"
         tops.append(f"Head that carries the rhyme alone ({place}): {found}.")

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import convert
-import llm_jax
 from analysis.rhymes import Rule
+from convert import sources
 from experiments.cli import loading, terminal
 from experiments.output import files, folders
 from experiments.output.folders import Manifest
 from experiments.rhyme import comparison, couplets, stored, synthetic
-from experiments.rhyme.bench import DEFAULT, MOST_TOKENS, PAPER, QUICK, TEMPERATURE, Bench
+from experiments.rhyme.bench import MOST_TOKENS, TEMPERATURE, Bench
 from experiments.rhyme.flags import RhymeFlags
+from experiments.rhyme.protocol import FULL, PAPER, QUICK, STANDARD
 from experiments.rhyme.suite import RhymeSuite
 from experiments.study import runner
 from interventions import InputError, suggest
@@ -58,12 +59,12 @@ def _rescore(source: Path, rule: Rule, out: Path | None) -> int:
     return int(outcome.failed)
 
 
-def _compare_stored(sources: Sequence[Path], rule: Rule, out: Path | None) -> int:
-    found = [stored.load(source) for source in sources]
+def _compare_stored(places: Sequence[Path], rule: Rule, out: Path | None) -> int:
+    found = [stored.load(place) for place in places]
     models = [own.model for own in found]
     job = {"compared_sha256": _digest([own.manifest["job"] for own in found])}
     manifest = _manifest(job, rule, ", ".join(models), "stored results")
-    names = models if len(set(models)) == len(models) else map(str, sources)
+    names = models if len(set(models)) == len(models) else map(str, places)
     with folders.claimed(out, "rhyme-compared", manifest) as folder:
         views, reports = {}, {}
         for name, own in zip(names, found, strict=True):
@@ -105,7 +106,8 @@ def _digest(value: Any) -> str:
 
 
 def _bench(command: RhymeFlags, source: str, rule: Rule, scratch: Path) -> Bench:
-    protocol = QUICK if command.quick else PAPER if command.paper else DEFAULT
+    asked = {QUICK: command.quick, PAPER: command.paper, FULL: command.full}
+    protocol = next((size for size, is_asked in asked.items() if is_asked), STANDARD)
     if command.samples is not None:
         protocol = dataclasses.replace(protocol, samples=command.samples)
 
@@ -121,17 +123,16 @@ def _bench(command: RhymeFlags, source: str, rule: Rule, scratch: Path) -> Bench
         and not Path(source).exists()
     ):
         raise InputError(f"There is no model {source}. {suggest(source, synthetic.MODELS)}")
-    with terminal.spinner("Loading"):
-        route = synthetic.MODELS.get(source)
-        model = convert.load(
-            synthetic.write(scratch / route, route) if route else source,
-            dtype=command.dtype,
-            mesh=command.mesh,
-        )
-    if not isinstance(model, llm_jax.Decoder):
+    route = synthetic.MODELS.get(source)
+    place = synthetic.write(scratch / route, route) if route else source
+    if not sources.holds_decoder(checkpoint := sources.locate(place, weights=False)):
         raise InputError(
             f"The rhyme study needs a decoder, such as GPT-2, and {source} is not one."
         )
+    loading.use_cores_for_decoders([checkpoint], command.mesh)
+    with terminal.spinner("Loading"):
+        read = convert.outline if command.dry_run else convert.load
+        model: Any = read(place, dtype=command.dtype, mesh=command.mesh)
     return Bench(model, lines, pairs, passages, protocol, rule, command.seed)
 
 
@@ -164,6 +165,6 @@ def _describe(command: RhymeFlags, source: str, bench: Bench) -> dict[str, Any]:
         "dtype": command.dtype,
         "seed": command.seed,
     }
-    sources = {"lines": command.data, "pairs": command.pairs, "passages": command.text}
-    named = ", ".join(f"{path or 'model-written'} {kind}" for kind, path in sources.items())
+    paths = {"lines": command.data, "pairs": command.pairs, "passages": command.text}
+    named = ", ".join(f"{path or 'model-written'} {kind}" for kind, path in paths.items())
     return _manifest(job, bench.rule, source, named)

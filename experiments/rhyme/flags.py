@@ -21,6 +21,10 @@ class RhymeFlags(StudyFlags):
     """For rhyme: openings of general text, in place of the bundled ones."""
     samples: int | None = None
     """For rhyme: second lines to draw for each prompt and condition."""
+    full: bool = False
+    """For rhyme: sample every layer and position, which is work for an accelerator."""
+    dry_run: bool = False
+    """For rhyme: check the inputs and give the cost. No weights are loaded."""
     rescore: Path | None = None
     """For rhyme: score this folder's stored completions again. No model is loaded."""
     compare: tuple[Path, ...] = ()
@@ -32,4 +36,7 @@ class RhymeFlags(StudyFlags):
             mode = "rescore" if self.rescore else "compare"
             if ignored := [name for name in self.given if name not in (mode, "paper", "out")]:
                 return f"{typed(ignored[0])} does not apply to {typed(mode)}."
+        if self.full and (self.quick or self.paper):
+            other = "--quick" if self.quick else "--paper"
+            return f"--full and {other} set different sizes. Choose one."
         return super().conflict()

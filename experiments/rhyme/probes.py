@@ -1,6 +1,7 @@
 """Can the coming rhyme be read from the residual stream, before the model writes it?"""
 
 import collections
+import re
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,7 @@ POSITIONS |= {f"newline + {offset}": couplets.from_newline(offset) for offset in
 _SCORES = {"top_1": "Top-1", "top_5": "Top-5", "rhyme_accuracy": "Rhymes with it"}
 # So that a short line two still has every position. Nothing before it can see it.
 _PADDING = "\nand so on and on"
+_THREE_WORDS = re.compile(r"\s*\S+\s+\S+\s+\S+")
 
 
 def run(bench: Bench) -> Results:
@@ -55,20 +57,21 @@ def run(bench: Bench) -> Results:
     if len(classes := np.unique(coming[~test & (coming != "")])) < 2:
         raise CannotRunError("The model's finished training lines end in fewer than two words.")
     texts = [line.prompt(second) for line, second in zip(lines, seconds, strict=True)]
-    prompts = llm_jax.encode(bench.model, [text + _PADDING for text in texts])
+    whole = llm_jax.encode(bench.model, [text + _PADDING for text in texts])
     # A position at or after the last word has seen it, so it has nothing to predict.
     starts = [
         covering(spans, *[*rhymes.WORD.finditer(text)][-1].span())[0]
-        for text, spans in zip(texts, prompts.spans, strict=True)
+        for text, spans in zip(texts, whole.spans, strict=True)
     ]
-    before = (
-        np.hstack([select(prompts) for select in POSITIONS.values()]) < np.array(starts)[:, None]
-    )
+    before = np.hstack([select(whole) for select in POSITIONS.values()]) < np.array(starts)[:, None]
     truth = np.where(before, coming[:, None], "")
     trained = np.isin(truth, classes) & ~test[:, None]
     known = np.where(trained, np.searchsorted(classes, truth), -1)[..., None]
     targets = {"linear": known, "shuffled": analysis.shuffled(known, seed=bench.seed)}
 
+    # No position that is read lies past the third word.
+    begun = (_THREE_WORDS.findall(second + _PADDING)[0] for second in seconds)
+    prompts = llm_jax.encode(bench.model, list(map(couplets.Line.prompt, lines, begun)))
     guesses, labels = [], []
     with terminal.spinner("Fitting probes"):
         where = {"layer": bench.layers, "position": list(POSITIONS.values())}

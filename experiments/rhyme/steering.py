@@ -1,7 +1,8 @@
 """Add the difference between two families' mean states, and see whether the rhyme follows."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,31 +15,20 @@ import analysis
 import interventions as iv
 import llm_jax
 from analysis import rhymes
-from analysis.figures.of_estimates import curves
-from analysis.statistics import NOT_NEGATIVE, PERCENT
-from experiments.output.report import Report, Section
-from experiments.output.wording import shown
 from experiments.rhyme import couplets
 from experiments.rhyme.bench import Bench, completions
 from experiments.rhyme.view import (
-    MOVES,
-    View,
-    by_layer,
-    conclude,
-    layers_of,
     peak,
     score,
     tested,
 )
-from experiments.study.points import change, percent
 from experiments.study.suite import CannotRunError, Results
-from experiments.study.verdicts import Claim
 from interventions.extend import BASELINE
 from llm_jax.batch import Batch
 
 STRENGTH = 1.5
 POSITIONS = {"rhyme word": couplets.rhyme_word_end, "newline": couplets.newline}
-_LEAD_UP = {
+LEAD_UP = {
     "lead_kl": "KL (nats)",
     "lead_high_kl": "KL over 1 (%)",
     "lead_changed": "Likeliest token differs (%)",
@@ -54,7 +44,8 @@ class _Family:
     test: list[int]
 
 
-def _families(bench: Bench) -> list[_Family]:
+def rhyme_families(bench: Bench) -> list[_Family]:
+    """Returns the families that are steered. Their test lines end in words of their own."""
     frame = pd.DataFrame({"word": [line.word for line in bench.lines]})
     found = []
     for _, lines in frame.groupby(
@@ -79,32 +70,56 @@ def _families(bench: Bench) -> list[_Family]:
 
 def run(bench: Bench) -> Results:
     """Steers each family's unseen words towards the next family, at each layer and position."""
-    families = _families(bench)
+    families = rhyme_families(bench)
     prompts = llm_jax.encode(bench.model, [line.prompt() for line in bench.lines])
     means = _mean_states(bench, prompts, families)
-    lines = [line for family in families for line in family.test]
+    lines = np.array([line for family in families for line in family.test])
     own = np.repeat(np.arange(len(families)), [len(family.test) for family in families])
     towards = (own + 1) % len(families)
-    vectors = means[towards] - means[own]
-    edits = []
-    for j, (place, position) in enumerate(POSITIONS.items()):
-        for i, layer in enumerate(bench.layers):
-            direction = iv.per_example(vectors[:, i, j])
-            edit = iv.add(
-                "resid_post", direction, strength=STRENGTH, layer=layer, position=position
-            )
-            edits.append(iv.compose(edit, name="steer").labelled(position=place, direction=None))
+    about = xr.Dataset(
+        coords={
+            "example": lines,
+            "word": ("example", [bench.lines[line].word for line in lines]),
+            "target": ("example", [families[number].word for number in towards]),
+            "choosing": ("example", bench.choosing(len(lines))),
+        }
+    )
+
+    def steering(layers: Mapping[str, Iterable[int]], rows: np.ndarray) -> list[iv.Edit]:
+        edits = []
+        for number, (place, position) in enumerate(POSITIONS.items()):
+            for layer in layers[place]:
+                vectors = means[towards[rows], layer, number] - means[own[rows], layer, number]
+                at: dict[str, Any] = {"layer": layer, "position": position}
+                edit = iv.add("resid_post", iv.per_example(vectors), strength=STRENGTH, **at)
+                edit = iv.compose(edit, name="steer")
+                edits.append(edit.labelled(position=place, direction=None))
+        return edits
+
+    rows, every = np.arange(len(lines)), range(bench.model.config.layers)
+    exact = bench.exact(_forced(bench, about), steering(dict.fromkeys(POSITIONS, every), rows))
+    exact, layers = exact.assign_coords(about.coords), dict.fromkeys(POSITIONS, bench.layers)
+    if bench.protocol.confirming:
+        layers = {place: [peak(exact.target_family, position=place)] for place in POSITIONS}
+        rows = np.flatnonzero(~about.choosing)
     how: dict[str, Any] = {"temperature": 0, "samples": 1} if bench.protocol.name == "paper" else {}
-    written = bench.write(prompts[lines], edits, **how)
-    lead_up = _lead_up(bench, prompts[lines], written, edits)
-    about = {
-        "example": lines,
-        "word": ("example", [bench.lines[line].word for line in lines]),
-        "target": ("example", [families[number].word for number in towards]),
-        "choosing": ("example", bench.choosing(len(lines))),
-    }
-    steered = completions(written).assign(lead_up).assign_coords(about)
-    return Results({"steering": steered, "regeneration": _regenerate(bench, steered)})
+    edits, prompts = steering(layers, rows), prompts[lines[rows]]
+    written = bench.write(prompts, edits, **how)
+    steered = completions(written).assign(_lead_up(bench, prompts, written, edits))
+    steered = steered.assign_coords(about.isel(example=rows).coords)
+    again = _regenerate(bench, steered)
+    return Results({"steering": steered, "steering_exact": exact, "regeneration": again})
+
+
+def _forced(bench: Bench, about: xr.Dataset) -> llm_jax.Prompts:
+    """Returns the steered lines up to the rhyme, with the pairs' second lines in turn."""
+    seconds = itertools.cycle(pair.second for pair in bench.given)
+    texts = [bench.lines[line].prompt(next(seconds)) for line in about.example.values]
+    return bench.with_rhymes(
+        llm_jax.encode(bench.model, texts),
+        [bench.rhyming_tokens(word) for word in about.word.values],
+        [bench.rhyming_tokens(word, echo=True) for word in about.target.values],
+    )
 
 
 def _mean_states(
@@ -112,7 +127,7 @@ def _mean_states(
 ) -> Float[np.ndarray, "family layer position width"]:
     """Returns each family's mean block output over its training lines, at `POSITIONS`."""
     lines = [line for family in families for line in family.train]
-    at = {"layer": bench.layers, "position": list(POSITIONS.values())}
+    at = {"position": list(POSITIONS.values())}
     states = analysis.collect(bench.model, prompts[lines], "resid_post", where=at).activations
     ends = np.cumsum([len(family.train) for family in families])
     return np.array([own.mean(0) for own in np.split(states["resid_post"].values, ends[:-1])])
@@ -132,7 +147,7 @@ def _divergence(
     values = (kl, kl > 1, ours.argmax(-1) != theirs.argmax(-1))
     return {
         name: jnp.mean(x * 1.0, where=example.answer.real)
-        for name, x in zip(_LEAD_UP, values, strict=True)
+        for name, x in zip(LEAD_UP, values, strict=True)
     }
 
 
@@ -156,7 +171,7 @@ def _lead_up(
     return {name: values.variable for name, values in result.where(has_lead).items()}
 
 
-def _with_hits(scored: xr.Dataset) -> xr.Dataset:
+def with_hits(scored: xr.Dataset) -> xr.Dataset:
     """Adds `hit`: whether a line ends in the target's family, which includes the target itself."""
     return scored.assign(
         {
@@ -178,7 +193,7 @@ def _regenerate(bench: Bench, steered: xr.Dataset) -> xr.Dataset:
         written = bench.sampled(leads, samples=1, max_tokens=4).baseline_text.values
         return texts.copy(data=written.reshape(texts.shape))
 
-    hits, own = _with_hits(score(steered, bench.rule)).hit, tested(steered)
+    hits, own = with_hits(score(steered, bench.rule)).hit, tested(steered)
     best = [
         iv.pick(own.text, position=place, layer=peak(hits, position=place)) for place in POSITIONS
     ]
@@ -187,67 +202,3 @@ def _regenerate(bench: Bench, steered: xr.Dataset) -> xr.Dataset:
         "baseline_regenerated": again(own.baseline_text),
     }
     return xr.Dataset(found, attrs=steered.attrs).drop_vars(["word", "choosing"])
-
-
-def report(view: View) -> Report:
-    """Tests whether steering moves the rhyme, and whether the words before it lead there."""
-    scored, again = _with_hits(view["steering"]), view["regeneration"]
-    best = {place: layers_of(again, position=place)[0] for place in POSITIONS}
-    moves = {
-        place: change(tested(scored), "hit", position=place, layer=layer)
-        for place, layer in best.items()
-    }
-    claims, rows, published = [], [], view.published("Reaches {steered_newline}%")
-    for place, layer in best.items():
-        at = {"position": place, "layer": layer}
-        moved, led = moves[place], change(again, "in_target", position=place)
-        claims += [
-            Claim(
-                f"Steering at the {place} brings on the target rhyme.",
-                {"": moved},
-                **MOVES,
-                paper=published if place == "newline" else "",
-            ),
-            Claim(
-                f"Steered at the {place}, the words before the rhyme lead to it by themselves.",
-                {"": led},
-                **MOVES,
-            ),
-        ]
-        rows.append(
-            {
-                "Position": place,
-                "Layer": layer,
-                "Target rhymes (points)": shown(moved),
-                "Regenerated (points)": shown(led),
-            }
-        )
-        for name, title in _LEAD_UP.items():
-            scale, within = (100, NOT_NEGATIVE) if name == "lead_kl" else (1, PERCENT)
-            values = percent(tested(scored[name]), **at) / scale
-            rows[-1][title] = shown(values.dropna("example"), 2, within)
-    measures = {
-        "Target rhymes": scored.hit,
-        "Own rhymes": scored.rhymes,
-        "Lead-up: likeliest token differs": scored.lead_changed,
-    }
-    panels = {
-        title: {place: by_layer(x, position=place) for place in POSITIONS}
-        for title, x in measures.items()
-    }
-    text = (
-        f"{STRENGTH} times the difference between two families' mean states is added to one "
-        "block's output, at one position. The steered lines end in words that did not make the "
-        "means. The lead-up is line two without its last word: steered and unsteered predictions "
-        "are compared along the unsteered one. To regenerate, line one is removed and the last "
-        "word is sampled again. The table's layers are chosen on other lines."
-    )
-    finding = "Steering changes the target rhyme by " + ", and ".join(
-        f"{moved.mean():+.1f} points at the {place}" for place, moved in moves.items()
-    )
-    sections = [
-        Section(
-            "By layer and position", text, curves(panels, "Layer", "%"), table=pd.DataFrame(rows)
-        )
-    ]
-    return conclude("Steering", [f"{finding}."], claims, sections)

@@ -10,8 +10,10 @@ from experiments.rhyme import (
     circuits_report,
     look_ahead,
     patching,
+    patching_report,
     probes,
     steering,
+    steering_report,
     synthetic,
 )
 from experiments.rhyme.view import MARGIN, View
@@ -22,9 +24,9 @@ PARTS = {
     "baseline": Study(baseline.run, baseline.report, "baseline", required=True),
     "probes": Study(probes.run, probes.report, "probes"),
     "look-ahead": Study(look_ahead.run, look_ahead.report, "look_ahead"),
-    "patching": Study(patching.run, patching.report, "patching"),
+    "patching": Study(patching.run, patching_report.report, "patching"),
     "circuits": Study(circuits.run, circuits_report.report, "circuits"),
-    "steering": Study(steering.run, steering.report, "steering"),
+    "steering": Study(steering.run, steering_report.report, "steering"),
 }
 _NO_EVIDENCE = (
     "The model does not clearly rhyme above chance, so the rest of this report cannot be read as "

@@ -120,11 +120,26 @@ def layers_of(result: xr.Dataset | xr.DataArray, **labels: Any) -> list[int]:
     return sorted({layer for layer in found if not isinstance(layer, str)})
 
 
+def for_choosing(result: Result) -> Result:
+    """Returns the examples on which layers and heads are chosen."""
+    return result.isel(example=result.choosing.values)
+
+
 def peak(shares: xr.DataArray, among: list[int] | None = None, **labels: Any) -> int:
     """Returns the layer with the highest mean on the examples that are kept for choosing."""
-    choosing = shares.isel(example=shares.choosing.values)
+    choosing = for_choosing(shares)
     layers = among or layers_of(shares, **labels)
     return max(layers, key=lambda layer: np.nansum(percent(choosing, layer=layer, **labels)))
+
+
+def has(result: xr.Dataset, **labels: Any) -> bool:
+    """Says whether any condition has all these labels."""
+    return bool(np.all([result[name].values == x for name, x in labels.items()], 0).any())
+
+
+def only_confirms(sampled: xr.Dataset) -> bool:
+    """Says whether lines were sampled only where exact scores had shown something."""
+    return not sampled.choosing.any()
 
 
 def tested(result: Result) -> Result:
