@@ -11,6 +11,7 @@ import numpy as np
 
 import interventions as iv
 from hrm_jax.training.losses import Batch
+from llm_jax import tiles
 
 DATA = Path(__file__).parent / "data"
 RANDOM_MODELS = ["hrm-rope", "hrm-learned", "trm-attention", "trm-mlp"]
@@ -132,3 +133,17 @@ def stop_after(chunks):
             raise Stop
 
     return progress
+
+
+def takes_tiles(devices, axes, shape=(2, 2048, 2048)):
+    """Says whether a weight would be multiplied in tiles, in a program for a mesh of devices."""
+    found, whole = [], jax.sharding.PartitionSpec()
+    mapped = jax.shard_map(
+        lambda weight: found.append(tiles.suits(weight)),
+        mesh=jax.sharding.Mesh(devices, axes),
+        in_specs=whole,
+        out_specs=None,
+        axis_names={"lane"},
+    )
+    jax.eval_shape(mapped, jax.ShapeDtypeStruct(shape, "float32"))
+    return found[0]

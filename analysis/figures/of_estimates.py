@@ -12,16 +12,30 @@ from analysis.figures.heatmaps import signed
 from analysis.figures.panels import STYLES, Curve, draw_curve, panels_for
 from analysis.statistics import Estimate
 
+_DASHES = ("--", ":", "-.")
 
-def curves(panels: Mapping[str, Mapping[str, Curve]], xlabel: str, ylabel: str = "") -> Plot:
-    """Plots curves by name, in panels by title. A name has one style in all panels."""
+
+def curves(
+    panels: Mapping[str, Mapping[str, Curve | float]], xlabel: str, ylabel: str = ""
+) -> Plot:
+    """Plots curves by name, in panels by title. A name has one style in all panels.
+
+    A number in place of a curve is a level to compare with, and is drawn in grey.
+    """
     figure, axes = panels_for(len(panels), columns=2 if len(panels) in (2, 4) else 3)
-    names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
+    is_curve = {n: isinstance(x, Curve) for lines in panels.values() for n, x in lines.items()}
+    names, levels = ([n for n in is_curve if is_curve[n] == kind] for kind in (True, False))
     handles = {}
     for panel, (title, lines) in zip(axes, panels.items(), strict=True):
-        for name, curve in lines.items():
-            handles[name] = draw_curve(panel, curve, names.index(name))
-        if not any(np.isfinite(np.asarray(line.mean, float)).any() for line in lines.values()):
+        for name, line in lines.items():
+            if isinstance(line, Curve):
+                joined = np.size(line.x) > 1
+                handles[name] = draw_curve(panel, line, names.index(name), joined=joined)
+            else:
+                dashes = _DASHES[levels.index(name) % len(_DASHES)]
+                handles[name] = panel.axhline(line, color="#555555", linewidth=1, ls=dashes)
+        means = (line.mean for line in lines.values() if isinstance(line, Curve))
+        if not any(np.isfinite(np.asarray(mean, float)).any() for mean in means):
             panel.text(0.5, 0.5, "Nothing to plot", ha="center", transform=panel.transAxes)
         panel.set_title(title, fontsize=11, parse_math=False)
         panel.set(xlabel=xlabel, ylabel=ylabel)

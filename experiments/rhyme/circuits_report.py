@@ -90,10 +90,10 @@ def report(view: View) -> Report:
     if (read := "Read at the rhyme word, sampled") in measures:
         text = f"If those {k} read the corrupt word, it is rhymed with more than if random ones do."
         claims.append(Claim(text, lead(read, HEADS, RANDOM), **MOVES))
-    panels, every = {}, sizes(exact, edit=HEADS)
+    panels = {}
     for title, (result, metric, place) in measures.items():
         ceiling = change(result, metric, edit="corrupt").mean()
-        lines = {"Ceiling: corrupt run": Curve(every, np.full(len(every), ceiling))}
+        lines: dict[str, Curve | float] = {"Ceiling: corrupt run": float(ceiling)}
         for edit in map(str, dict.fromkeys(iv.pick(result.edit, position=place).values)):
             own = sizes(result, edit=edit, position=place)
             changes = np.array([effect(title, edit, size) for size in own])

@@ -14,7 +14,7 @@ from convert import sources
 from experiments.cli import loading, terminal
 from experiments.output import files, folders
 from experiments.output.folders import Manifest
-from experiments.rhyme import comparison, couplets, stored, synthetic
+from experiments.rhyme import comparison, cost, couplets, stored, synthetic
 from experiments.rhyme.bench import MOST_TOKENS, TEMPERATURE, Bench
 from experiments.rhyme.flags import RhymeFlags
 from experiments.rhyme.protocol import FULL, PAPER, QUICK, STANDARD
@@ -31,6 +31,10 @@ def run(command: RhymeFlags) -> int:
     if command.compare:
         return _compare_stored(command.compare, rule, command.out)
     with tempfile.TemporaryDirectory() as scratch:
+        if command.dry_run:
+            for name in synthetic.MODELS if command.model == "bundled" else [command.model]:
+                cost.show(_bench(command, name, rule, Path(scratch)), _parts(command), name)
+            return 0
         if command.model == "bundled":
             return _both_synthetic(command, rule, Path(scratch))
         bench = _bench(command, command.model, rule, Path(scratch))
@@ -143,8 +147,12 @@ def _manifest(job: Mapping[str, Any], rule: Rule, model: str, data: str) -> dict
     )
 
 
-def _describe(command: RhymeFlags, source: str, bench: Bench) -> dict[str, Any]:
+def _parts(command: RhymeFlags) -> list[str]:
     known = RhymeSuite.studies
+    return [name for name in known if name in ("baseline", *(command.part or known))]
+
+
+def _describe(command: RhymeFlags, source: str, bench: Bench) -> dict[str, Any]:
     job = {
         **loading.fingerprint(bench.model),
         "data_sha256": _digest([bench.lines, bench.given, bench.passages]),
@@ -153,7 +161,7 @@ def _describe(command: RhymeFlags, source: str, bench: Bench) -> dict[str, Any]:
             "pairs": len(bench.given),
             "passages": len(bench.passages),
         },
-        "parts": [name for name in known if name in ("baseline", *(command.part or known))],
+        "parts": _parts(command),
         "protocol": bench.protocol.name,
         "sampling": {
             "samples": bench.protocol.samples,

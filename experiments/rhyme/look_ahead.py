@@ -28,7 +28,7 @@ from experiments.study.verdicts import Claim
 
 AHEAD = (1, 2, 3, 8)
 # A probe chooses among the commonest tokens of training. Any other token is a miss.
-_MOST_CLASSES = 2000
+MOST_CLASSES = 2000
 _GUESSES = ("linear", "skip-bigram", "unigram")
 
 
@@ -44,10 +44,7 @@ def run(bench: Bench) -> Results:
     tokens, length = np.array([row[-count - 1 :] for row in ids]), count + 1 - max(AHEAD)
     test = analysis.held_out(len(ids), share=0.4, seed=bench.seed)
     common = np.array(
-        [
-            token
-            for token, _ in collections.Counter(tokens[~test].ravel()).most_common(_MOST_CLASSES)
-        ]
+        [token for token, _ in collections.Counter(tokens[~test].ravel()).most_common(MOST_CLASSES)]
     )
     class_of = np.full(bench.model.config.vocab, -1)
     class_of[common] = np.arange(len(common))

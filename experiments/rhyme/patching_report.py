@@ -114,15 +114,13 @@ def _positions(result: xr.Dataset) -> list[str]:
 
 def _lines(
     result: xr.Dataset, metric: str, wanted: dict[str, Any] | None = None
-) -> dict[str, Curve]:
+) -> dict[str, Curve | float]:
     """Returns the clean and corrupt runs' levels, and by default each position's patch."""
     wanted = wanted or {name: {"edit": "patch", "position": name} for name in _positions(result)}
-    layers = layers_of(result, edit="patch")
-    bounds = {
-        "Floor: clean run": percent(result[BASELINE + metric]),
-        "Ceiling: corrupt run": percent(result[metric], edit="corrupt"),
+    levels: dict[str, Curve | float] = {
+        "Ceiling: corrupt run": float(percent(result[metric], edit="corrupt").mean()),
+        "Floor: clean run": float(percent(result[BASELINE + metric]).mean()),
     }
-    levels = {name: Curve(layers, np.full(len(layers), x.mean())) for name, x in bounds.items()}
     return levels | {name: by_layer(result[metric], **x) for name, x in wanted.items()}
 
 

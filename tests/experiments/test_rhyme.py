@@ -14,7 +14,19 @@ import interventions as iv
 import llm_jax
 from analysis.rhymes import Rule
 from experiments.cli import main
-from experiments.rhyme import baseline, bench, circuits, couplets, paper, stored, suite, synthetic
+from experiments.output import folders
+from experiments.rhyme import (
+    baseline,
+    bench,
+    circuits,
+    cost,
+    couplets,
+    paper,
+    protocol,
+    stored,
+    suite,
+    synthetic,
+)
 from experiments.rhyme.view import View
 from tests import decoders
 from tests.support import DATA
@@ -37,13 +49,9 @@ def relay(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def direct(tmp_path_factory):
-    out = tmp_path_factory.mktemp("direct")
-    assert (
-        study(
-            "--model", "synthetic:direct", "--quick", "--part", "patching", "circuits", "--out", out
-        )
-        == 0
-    )
+    """At the standard size, which samples only to confirm."""
+    out, parts = tmp_path_factory.mktemp("direct"), ("patching", "circuits", "steering")
+    assert study("--model", "synthetic:direct", "--limit", 48, "--part", *parts, "--out", out) == 0
     return out
 
 
@@ -60,6 +68,63 @@ def test_the_study_tells_the_routes_apart_and_finds_their_layers_and_heads(relay
     assert "(before the rhyme): L2H1" in page(direct)
     assert "This model is synthetic" in page(direct)
     assert "cannot be read as evidence" not in page(direct)
+
+
+@pytest.mark.slow
+def test_lines_are_sampled_only_where_exact_scores_found_something(direct):
+    found = stored.load(direct).datasets
+    for name in ("patching", "circuits", "steering"):
+        assert not found[name].choosing.any()
+    patched = found["patching"]
+    cells = set(zip(*(patched[x].values for x in ("position", "edit", "layer")), strict=True))
+    fading = {("rhyme word", "patch", 2), ("rhyme word", "patch", 3)}
+    assert fading <= cells
+    assert {edit for place, edit, _ in cells if place == "newline"} == {"patch"}
+    assert "newline" not in found["circuits"].position
+    assert set(iv.pick(found["patching_exact"].layer, edit="patch").values) == {*range(5), "all"}
+
+    verdicts = pd.read_csv(direct / "verdicts.csv").query("decides").set_index("claim").verdict
+    assert (
+        verdicts["Patching the rhyme word brings it on more at layer 2 than at layer 3."] == "holds"
+    )
+    assert verdicts.filter(like="read the corrupt word").item() == "holds"
+    assert verdicts["Steering at the rhyme word brings on the target rhyme."] == "holds"
+    assert "holds" not in set(verdicts.filter(like="newline"))
+    steered = iv.pick(found["steering_exact"].target_family, position="rhyme word").mean("example")
+    assert steered.layer[steered > 0.5].values.tolist() == [0, 1]
+
+
+def test_a_dry_run_gives_the_cost_without_weights_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    folder = synthetic.write(tmp_path / "model", "direct")
+    (folder / "model.safetensors").unlink()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cost, "_TIMED_SHAPE", (8, 8, 8))
+    monkeypatch.setattr(cost, "_TIMED_SECONDS", 1e-3)
+
+    def tokens(*flags):
+        assert study("--model", folder, "--dry-run", "--limit", 30, *flags) == 0
+        rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+        return {
+            row[0]: int(row[1].replace(",", ""))
+            for row in rows
+            if len(row) == 4 and row[3].isdigit()
+        }
+
+    standard, full = tokens(), tokens("--full")
+    assert standard.keys() == {*suite.PARTS, "all"}
+    assert full["patching"] > 5 * standard["patching"]
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_full_goes_on_with_a_folder_that_was_begun_at_the_former_default_size(tmp_path):
+    def manifest(size):
+        return folders.describe({"command": "rhyme", "protocol": size}, {})
+
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest("default") | {"unfinished": True}))
+    with pytest.raises(iv.InputError, match="differs in protocol"):
+        folders.claimed(tmp_path, "rhyme", manifest("standard")).__enter__()
+    with folders.claimed(tmp_path, "rhyme", manifest(protocol.FULL.name)) as folder:
+        assert folder == tmp_path
 
 
 @pytest.mark.slow
@@ -199,7 +264,7 @@ def test_chance_is_rhyming_with_the_other_lines():
 def test_the_exact_score_is_transformers_probability_of_the_family(tmp_path):
     pytest.importorskip("torch")
     folder, pairs = synthetic.write(tmp_path / "m", "relay"), couplets.read_pairs(limit=2)
-    own = bench.Bench(convert.load(folder), [], pairs, [], bench.QUICK, Rule())
+    own = bench.Bench(convert.load(folder), [], pairs, [], protocol.QUICK, Rule())
     found, hooked = own.exact(prompts := own.forced("clean")), decoders.Hooked(folder)
     lines = couplets.read_lines(limit=240)
     for n, pair in enumerate(pairs):
@@ -230,6 +295,7 @@ def test_published_figures_need_the_very_model():
         (["--model", "bundled:small-gru"], "needs a decoder"),
         (["--steps", 3], "--steps does not apply to study rhyme"),
         (["--rescore", ".", "--quick"], "--quick does not apply to --rescore"),
+        (["--full", "--paper"], "--full and --paper set different sizes"),
         (["--compare", "."], "does not hold one model's results"),
     ],
 )

@@ -26,6 +26,7 @@ from interventions.running.gradients import worker as gradients
 from interventions.running.packs import worker as packs
 from interventions.running.rows import worker as rows
 from tests import decoders
+from tests.support import takes_tiles
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,10 @@ def h100():
         if os.environ.get("SCANLENS_REQUIRE_H100"):
             raise
         pytest.skip(str(error))
+
+
+def test_a_card_multiplies_large_weights_whole(h100):
+    assert not takes_tiles(h100, ["lane"])
 
 
 def prompts(model):
