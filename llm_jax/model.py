@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from interventions import InputError, Site, Tap
 from interventions.extend import Sites, overview
-from llm_jax import rope, tiles
+from llm_jax import rope, strips
 from llm_jax.batch import Batch
 from llm_jax.config import Config
 from llm_jax.sites import site_table
@@ -101,9 +101,9 @@ class Decoder(nnx.Module):
     def focus(self, layer: Int[Array, ""]) -> "Decoder":
         """Returns a decoder whose stacks hold only this layer, ready to use."""
         ready = {name: weight[None] for name, weight in self._of_layer(layer).items()}
-        # One that is multiplied in tiles is widened there.
+        # One that is multiplied in strips is widened there.
         for name in ready:
-            if (stack := self.weights[name][...]).ndim == 3 and tiles.suits(stack):
+            if (stack := self.weights[name][...]).ndim == 3 and strips.suits(stack):
                 ready[name] = jax.lax.dynamic_slice_in_dim(*_in_place(stack, layer), 1)
         return Decoder(self.config, ready)
 
@@ -225,8 +225,8 @@ class _Block:
     def _linear(self, name: str, x: Array) -> Array:
         # A bias is added before rounding, since it may cancel most of the product.
         has_bias = name in self.config.biases
-        if tiles.suits(stack := self.stacks[name][...]):
-            y = tiles.product(x, stack, self.layer)
+        if strips.suits(stack := self.stacks[name][...]):
+            y = strips.product(x, stack, self.layer)
         else:
             wide = jnp.float32 if has_bias else None
             y = jnp.einsum("pi,oi->po", x, self.weights[name], preferred_element_type=wide)

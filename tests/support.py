@@ -11,7 +11,7 @@ import numpy as np
 
 import interventions as iv
 from hrm_jax.training.losses import Batch
-from llm_jax import tiles
+from llm_jax import strips
 
 DATA = Path(__file__).parent / "data"
 RANDOM_MODELS = ["hrm-rope", "hrm-learned", "trm-attention", "trm-mlp"]
@@ -135,11 +135,11 @@ def stop_after(chunks):
     return progress
 
 
-def takes_tiles(devices, axes, shape=(2, 2048, 2048)):
-    """Says whether a weight would be multiplied in tiles, in a program for a mesh of devices."""
+def takes_strips(devices, axes, shape=(2, 2048, 2048)):
+    """Says whether a weight would be multiplied in strips, in a program for a mesh of devices."""
     found, whole = [], jax.sharding.PartitionSpec()
     mapped = jax.shard_map(
-        lambda weight: found.append(tiles.suits(weight)),
+        lambda weight: found.append(strips.suits(weight)),
         mesh=jax.sharding.Mesh(devices, axes),
         in_specs=whole,
         out_specs=None,

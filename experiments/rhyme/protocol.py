@@ -39,13 +39,13 @@ STANDARD = Protocol(
     name="standard",
     lines=480,
     samples=4,
-    confirming=40,
+    confirming=32,
     sampled_lines=120,
     layers=8,
     continued=32,
     ranked=8,
     controls=2,
-    steered=6,
+    steered=4,
 )
 FULL = Protocol(name="full")
 PAPER = Protocol(name="paper", samples=20, controls=5)

@@ -26,7 +26,7 @@ from interventions.running.gradients import worker as gradients
 from interventions.running.packs import worker as packs
 from interventions.running.rows import worker as rows
 from tests import decoders
-from tests.support import takes_tiles
+from tests.support import takes_strips
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -53,7 +53,7 @@ def h100():
 
 
 def test_a_card_multiplies_large_weights_whole(h100):
-    assert not takes_tiles(h100, ["lane"])
+    assert not takes_strips(h100, ["lane"])
 
 
 def prompts(model):
