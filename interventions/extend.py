@@ -56,7 +56,7 @@ from interventions.store.by_model import MODELS
 from interventions.store.chunks import FORMAT_VERSION
 from interventions.store.folders import CHUNKS, write_whole
 from interventions.store.functions import known_as
-from interventions.store.identity import Identity, declare_built_in, without_defaults
+from interventions.store.identity import Identity, declare_built_in, is_built_in, without_defaults
 from interventions.store.locks import LEASES, LOCK, has_file_locks, locked, require_still_locked
 from interventions.store.streams import RECORDS
 from interventions.store.trees import digest, flatten
@@ -127,6 +127,7 @@ __all__ = [
     "host_memory",
     "hosts",
     "hub_ids",
+    "is_built_in",
     "known_as",
     "lanes_of",
     "locked",

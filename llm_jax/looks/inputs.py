@@ -32,14 +32,19 @@ class Chosen(NamedTuple):
     labels: Int[np.ndarray, "place"] | None
 
 
-def prompts_of(model: Decoder, texts: Texts, options: dict[str, Any], **targets: Any) -> Prompts:
-    """Returns texts as prompts, taking the options of `encode` out of a call's keywords."""
+def require_decoder(model: Any) -> None:
+    """Refuses any other kind of model."""
     require_model(model)
     if not isinstance(model, Decoder):
         raise InputError(
             f"This takes a decoder, such as GPT-2 or Llama, not {type(model).__name__}. "
             "For other models, use iv.sweep or iv.lens."
         )
+
+
+def prompts_of(model: Decoder, texts: Texts, options: dict[str, Any], **targets: Any) -> Prompts:
+    """Returns texts as prompts, taking the options of `encode` out of a call's keywords."""
+    require_decoder(model)
     given = {name: options.pop(name) for name in _OF_ENCODE if name in options} | targets
     given = {name: x for name, x in given.items() if x is not None and x is not False}
     if not isinstance(texts, Prompts):
@@ -85,7 +90,8 @@ def chosen_in(prompts: Prompts, selector: Any) -> Chosen:
             f"position={selector!r} selects no token of prompt {rows.index([])}. Only the prompt "
             "is read here, so put any text that follows it into the prompt."
         )
-    if isinstance(selector, list | tuple | range) and all(type(x) is int for x in selector):
+    is_a_list = isinstance(selector, list | tuple | range)
+    if is_a_list and all(isinstance(x, int | np.integer) for x in selector):
         return Chosen(np.array(rows), np.array(selector))
     is_a_stretch = selector is None or isinstance(selector, slice) or selector in STRETCHES
     if not is_a_stretch and max(map(len, rows)) == 1:

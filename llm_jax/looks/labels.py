@@ -31,6 +31,15 @@ def with_names_free(result: xr.Dataset, prompts: Prompts, names: Iterable[str]) 
     return result.rename(moved).assign_attrs(grid=json.dumps(grid))
 
 
+def at_places(
+    values: xr.Variable, axis: str, places: Int[np.ndarray, "example place"]
+) -> xr.Variable:
+    """Picks each example's own places along an axis. The place -1 gives NaN."""
+    own = xr.Variable(("example", axis), places)
+    picked = values.isel({"example": xr.Variable("example", np.arange(len(places))), axis: own})
+    return picked.where(own >= 0).transpose(*values.dims)
+
+
 def ids_at(prompts: Prompts, indices: Int[np.ndarray, "example place"]) -> Int[np.ndarray, "..."]:
     """Returns each prompt's tokens at its own positions. One that it lacks gives -1."""
     rows = zip(prompts.ids, indices.tolist(), strict=True)

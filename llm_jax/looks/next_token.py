@@ -91,7 +91,9 @@ def loss(model: Decoder, texts: Texts, edits: Edits = None, **options: Any) -> x
     predicting = chosen._replace(indices=np.where(targets < 0, -1, chosen.indices))
     found = read(model, prompts, edits, "prompt", predicting, _Loss(), options)
     coords = {"target": (("example", "position"), spelled(model.vocabulary, targets))}
-    return _labelled(found, prompts, chosen, coords)
+    result = _labelled(found, prompts, chosen, coords)
+    result["loss"].attrs["valid_range"] = 0, np.inf
+    return result
 
 
 def _labelled(found: Read, prompts: Prompts, chosen: Chosen, coords: dict[str, Any]) -> xr.Dataset:

@@ -14,6 +14,7 @@ import interventions as iv
 from interventions.extend import ceil_div, round_up
 from llm_jax.batch import Batch
 from llm_jax.looks.inputs import Chosen, Edits, within_prompts
+from llm_jax.looks.labels import at_places
 from llm_jax.model import Decoder, Output
 from llm_jax.prompts import Prompts
 
@@ -64,12 +65,7 @@ def read(
     values = {}
     for name, found in result.data_vars.items():
         leading = found.dims[: found.dims.index("at_place")]
-        picked = found.variable.isel(
-            example=xr.Variable("example", np.arange(len(places))),
-            at_place=xr.Variable(("example", "place"), places),
-        )
-        picked = picked.where(xr.Variable(("example", "place"), places >= 0))
-        values[str(name)] = leading, picked.transpose(*leading, "place", ...).values
+        values[str(name)] = leading, at_places(found.variable, "at_place", places).values
     return Read(result.drop_vars([*values, "at_place"]), values)
 
 
