@@ -3,7 +3,11 @@
 from interventions.extend import declare_built_in
 from llm_jax.config import Config
 from llm_jax.generation import generate
+from llm_jax.looks.attention import attention
+from llm_jax.looks.direct import direct_attribution
+from llm_jax.looks.head_scores import head_scores, repeated_tokens
 from llm_jax.looks.next_token import logits, loss, predict
+from llm_jax.looks.tokens import tokens
 from llm_jax.model import Decoder, Output
 from llm_jax.named_positions import named
 from llm_jax.pairs import Pair, read_pairs, read_prompts
@@ -17,10 +21,13 @@ __all__ = [
     "Output",
     "Pair",
     "Prompts",
+    "attention",
     "attribution_patch",
     "causal_trace",
+    "direct_attribution",
     "encode",
     "generate",
+    "head_scores",
     "holding",
     "logits",
     "loss",
@@ -31,6 +38,8 @@ __all__ = [
     "predict",
     "read_pairs",
     "read_prompts",
+    "repeated_tokens",
+    "tokens",
 ]
 
 declare_built_in(__name__)
