@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from interventions import InputError, Site, Tap
 from interventions.extend import Sites, overview
-from llm_jax import rope, strips
+from llm_jax import direct_logits, rope, strips
 from llm_jax.batch import Batch
 from llm_jax.config import Config
 from llm_jax.sites import site_table
@@ -126,6 +126,25 @@ class Decoder(nnx.Module):
         """Returns the log-probabilities that the readout gives a residual from any layer."""
         rows = x.reshape(-1, x.shape[-1]).astype(self.config.dtype)
         return self.read(rows, Tap()).log_probs.reshape(*x.shape[:-1], -1)
+
+    def check_lens(self, site: str) -> None:
+        """Refuses the lens on what a part adds, which would pass for that part's attribution."""
+        if site in self.sites and not self.sites[site].state and site != "readout":
+            raise InputError(
+                f"{site!r} is one part's output, not the residual stream. The lens would scale it "
+                "by its own size, so a tiny output would look as decisive as a large one. For what "
+                "a part adds to the logits, use llm_jax.direct_attribution."
+            )
+
+    def promotes(
+        self, directions: Float[ArrayLike, "direction width"], site: str, **where: Any
+    ) -> Float[Array, "direction token"]:
+        """Returns what adding each direction at a site does to the logits, on the direct path."""
+        head = self.weights["embedding" if self.config.tied else "head"][...]
+        with jax.default_matmul_precision("highest"):
+            read = direct_logits.as_read_by_head(self.config, self.weights, directions, site, where)
+            logits = _unembed(read, head)
+        return logits - logits.mean(-1, keepdims=True)
 
     def check(self, examples: Batch) -> None:
         """Refuses tokens that this model cannot read; JAX would clamp them silently."""

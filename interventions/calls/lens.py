@@ -37,6 +37,7 @@ def lens(
         data: As for `sweep`.
         edits: As for `sweep`.
         site: A site whose last axis is `width`. By default, where the first state leaves a step.
+            A model's `check_lens(site)` may refuse it, as a decoder's does for a part's output.
         top: How many of the likeliest tokens to keep.
         tokens: Ids whose log-probabilities to keep, wherever they rank.
         **where: Selectors, as for `record`, which apply before any logits are built; and the
@@ -54,6 +55,8 @@ def lens(
     site = site or next(each.state.exit for each in hidden.values() if each.state)
     if "width" in where or (site in model.sites and site not in hidden):
         raise InputError(f"The lens reads whole vectors, at one of: {', '.join(hidden)}.")
+    if check_lens := getattr(model, "check_lens", None):
+        check_lens(site)
     check_number("top", top, 1, 10_000)
     options = {
         name: where.pop(name) for name in (*RUN_OPTIONS, "baseline", "pack") if name in where
