@@ -3,13 +3,14 @@
 import base64
 import io
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.text import Text
 
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader("analysis.figures"), autoescape=True)
 _MOST_CELLS = 200_000
@@ -19,12 +20,18 @@ class Plot(Figure):
     """A matplotlib Figure that needs no pyplot to be seen. `savefig` writes it to a file.
 
     `details` has, for a heatmap's image, its `rows` and `columns` of labels, and any arrays
-    `low` and `high`.
+    `low`, `high` and `words`; or `readable: False` if its pixels are no cells to point at.
     """
 
     def __init__(self, figsize: tuple[float, float], **options: Any) -> None:
         super().__init__(figsize=figsize, **{"layout": "constrained", **options})
         self.details: dict[AxesImage, dict[str, Any]] = {}
+
+    def as_written(self) -> Self:
+        """Makes all the text so far plain: a "$" in a user's label does not start mathematics."""
+        for text in self.findobj(Text):
+            text.set_parse_math(False)
+        return self
 
     def html(self, about: str = "Plot") -> str:
         """Returns a fragment of a page. It needs no other file and no network."""
@@ -32,9 +39,12 @@ class Plot(Figure):
         with mpl.rc_context({"svg.hashsalt": "scanlens", "svg.fonttype": "none"}):
             svg = base64.b64encode(self._drawn("svg", metadata={"Date": None})).decode()
         images = [image for panel in self.axes for image in panel.images]
+        images = [x for x in images if self.details.get(x, {}).get("readable", True)]
         maps = [self._cells(x) for x in images if np.size(x.get_array()) <= _MOST_CELLS]  # type: ignore[arg-type]
         width = round(self.get_figwidth() * 104)
-        return _PAGES.get_template("plot.html").render(svg=svg, maps=maps, about=about, width=width)
+        striped = any(mark.get_hatch() for panel in self.axes for mark in panel.collections)
+        page = _PAGES.get_template("plot.html")
+        return page.render(svg=svg, maps=maps, about=about, width=width, striped=striped)
 
     def _repr_html_(self) -> str:
         return self.html()
@@ -57,7 +67,7 @@ class Plot(Figure):
             "values": values,
         }
         found |= self.details.get(image, {})
-        downwards = slice(None, None, -1 if image.origin == "lower" else 1)
+        downwards = slice(None, None, 1 if panel.yaxis_inverted() else -1)
         box = panel.get_position()
         numbers: dict[str, Any] = {
             name: [
@@ -72,4 +82,5 @@ class Plot(Figure):
             "rows": list(map(str, found["rows"]))[downwards],
             "columns": list(map(str, found["columns"])),
             **numbers,
+            **({"words": found["words"][downwards].tolist()} if "words" in found else {}),
         }

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from analysis.effects import measures
 from analysis.figures.display import Plot
+from analysis.figures.text import printable
 from analysis.statistics import without_intervals
 from interventions import InputError, suggest
 from interventions.extend import ceil_div, describe, swept
@@ -35,7 +36,7 @@ def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Plot:
     axes = [str(axis) for axis in change.values.dims if axis != "example"]
     if len(axes) not in (1, 2) or set(axes) != set(grid):
         raise InputError(f"A heatmap takes one or two dimensions. Select from {tuple(axes)}.")
-    return heatmaps(change, grid, change_in(metric))
+    return heatmaps(change, grid, change_in(metric)).as_written()
 
 
 def change_in(metric: str) -> str:
@@ -135,9 +136,9 @@ def label_axes(panel: Axes, axes: Sequence[str], names: Sequence[list[str]], mos
 def labels(values: xr.DataArray, axis: str) -> list[str]:
     """Returns an axis's labels, with the first example's token; "…" means that others differ."""
     if axis == "condition":
-        return _conditions(values)
-    found = list(map(str, values[axis].values))
-    if not {"token", "donor_token"} <= set(values.coords):
+        return list(map(printable, _conditions(values)))
+    found = [printable(str(label)) for label in values[axis].values]
+    if "token" not in values.coords:
         return found
     # Tokens may also differ along a dimension that joins results, which comes before positions.
     if [name for name in values.token.dims if name != "example"][-1:] != [axis]:
@@ -145,7 +146,7 @@ def labels(values: xr.DataArray, axis: str) -> list[str]:
     # Joining results of different lengths pads their tokens with NaN.
     columns = (
         x.fillna("").transpose(..., axis).values.reshape(-1, len(found)).T
-        for x in xr.broadcast(values.token, values.donor_token)
+        for x in xr.broadcast(values.token, values.coords.get("donor_token", values.token))
     )
     for number, (tokens, donors) in enumerate(zip(*columns, strict=True)):
         if pairs := [
