@@ -6,7 +6,7 @@ import xarray as xr
 from matplotlib.ticker import AutoLocator
 
 from analysis.effects import measures
-from analysis.figures import first_looks, heatmaps, of_estimates, of_tokens
+from analysis.figures import first_looks, heatmaps, of_estimates, of_tokens, traces
 from analysis.figures.by_axes import by_axes, is_edited
 from analysis.figures.display import Plot
 from analysis.figures.panels import STYLES, panels_for
@@ -34,7 +34,8 @@ def plot(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None = No
     It takes what `sweep`, `attribute`, `lens`, the patching functions, `generate`, `Probes.score`,
     `features` and `judge` return, or any selection from it. By its dimensions that becomes a
     histogram, dots, curves or heatmaps. A decoder's `tokens`, `predict`, `logits`, `loss`,
-    `attention`, `head_scores` and `direct_attribution` have figures of their own.
+    `attention`, `head_scores`, `direct_attribution` and `causal_trace` have their
+    own figures.
 
     Args:
         result: What to plot.
@@ -50,6 +51,8 @@ def _fitting(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None)
         result = result.to_dataset(name=result.name or "value")
     if not isinstance(result, xr.Dataset):
         raise InputError(f"plot takes a result, not {type(result).__name__}.")
+    if traces.fits(result, name):
+        return traces.plot(result, name)
     if figure := first_looks.plot(result, name):
         return figure
     name = _chosen(result, name)
