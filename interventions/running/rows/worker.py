@@ -118,7 +118,9 @@ class Runner:
                 # The next chunk often wants this one's donors too.
                 self._earlier, self._traces = self._traces | known, {}
                 self._release(baseline, *self._earlier.values())
-                _, scores = self._edited(examples, conditions, baseline, outputs)
+                # With no edit anywhere, the baseline's scores serve, and are not read out again.
+                if self._program.slots:
+                    _, scores = self._edited(examples, conditions, baseline, outputs)
                 yield Rows(examples[used], conditions[used], scores), steps - start
 
     def rows(self, outputs: Rows) -> Iterator[Rows]:
@@ -142,7 +144,8 @@ class Runner:
         spans = [steps] * sum(ceil_div(len(rows), self._all_lanes) for rows in self._averaged)
         for block in () if only_means else self._blocks:
             spans += [steps] * (1 + (job.references is not None))
-            spans += [len(range(*self._span(chunk.conditions))) for chunk in block.chunks(job.plan)]
+            chunks = block.chunks(job.plan) if self._program.slots else ()
+            spans += [len(range(*self._span(chunk.conditions))) for chunk in chunks]
         if self._host_steps:
             return list(map(Call, self._lowered, (len(spans), sum(spans), len(spans))))
         certain = len(self._blocks) if stops_early(self._program) else sum(spans)
