@@ -22,9 +22,9 @@ from interventions.sites import Causal, require_model
 from interventions.store import by_model as stored
 from interventions.store.folders import Shelf, folder_of
 
-# The arguments that may be given as a function of the model.
-_BY_MODEL = ("data", "prompts", "texts", "edits", "baseline", "reference", "record")
-_BY_MODEL += ("tokens", "stop", "answer", "foil")
+# The arguments that may hold token ids, and all that may be given as a function of the model.
+_HOLDING_TOKENS = ("prompts", "texts", "tokens", "stop", "answer", "foil")
+_BY_MODEL = ("data", "edits", "baseline", "reference", "record", *_HOLDING_TOKENS)
 # Each model counts for this much progress, since a later one's work is not known beforehand.
 _PROGRESS_OF_ONE = 1000
 
@@ -222,7 +222,7 @@ class _Runs:
         """Refuses token ids, given once for all models, that two of them read as other text."""
         if not isinstance(model, Causal) or not hasattr(model, "spell"):
             return
-        for name in ("prompts", "texts", "tokens", "stop", "answer", "foil"):
+        for name in _HOLDING_TOKENS:
             for token in _token_ids(self._arguments.get(name)):
                 text = model.spell(token)
                 if (earlier := self._spelling.setdefault(token, text)) != text:

@@ -21,8 +21,9 @@ from llm_jax.looks.labels import RUNS, with_names_free
 from llm_jax.model import Decoder
 from llm_jax.prompts import Prompts
 
-_NAMES = ("layer", "head", "neuron", "part", "kind", "logit_diff", "centred_logit")
-_NAMES += ("by_part", "by_head", "by_mlp", "by_neuron", "mlp_bias", "mlp_edit")
+_COORDINATES = ("layer", "head", "neuron", "part", "kind")
+_TOTALS = ("logit_diff", "centred_logit")
+_TERMS = ("by_part", "by_head", "by_mlp", "by_neuron", "mlp_bias", "mlp_edit")
 
 
 @over_models
@@ -69,8 +70,8 @@ def direct_attribution(
         metrics=_Metrics(model.config),
         **options,
     )
-    found = with_names_free(found, prompts, _NAMES)
-    found = found.rename({f"at_{axis}": axis for axis in _NAMES if f"at_{axis}" in found.dims})
+    found = with_names_free(found, prompts, [*_COORDINATES, *_TOTALS, *_TERMS])
+    found = found.rename({f"at_{a}": a for a in _COORDINATES if f"at_{a}" in found.dims})
     result = found.drop_vars([*found.data_vars, *(n for n in found.coords if _is_internal(n))])
     is_edited = edits is not None or options.get("baseline") is not None
     total = "logit_diff" if prompts.metrics.foil else "centred_logit"

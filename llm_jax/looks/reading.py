@@ -80,7 +80,7 @@ class _ScoredAt(Prompts):
         most = max(map(len, rows))
         # Rounded up, so that similar texts share a compiled program. Padding repeats place 0.
         count = round_up(most, 8) if most > 2 else most
-        scored = np.array([row + row[:1] * (count - len(row)) for row in rows], np.int32)
+        scored: Any = np.array([row + row[:1] * (count - len(row)) for row in rows], np.int32)
         return super().arrays(size, *others)._replace(scored=scored)
 
 

@@ -84,7 +84,7 @@ def test_patterns_have_their_tokens_and_scores_their_heads(llama):
     mosaic = analysis.plot(result).axes[0].images[0].get_array()
     np.testing.assert_array_equal(mosaic[10:14, 15:19], result.pattern[0, 2, 3, :4, :4])
     assert r"\x00  (26)" in written(analysis.plot(result.sel(example=1, layer=0, position=3)))
-    scores = llm_jax.head_scores(llama)
+    scores = llm_jax.head_scores(llama, TEXTS)
     drawn = analysis.plot(scores).axes[1].images[0].get_array()
     np.testing.assert_allclose(drawn, scores.previous_token.mean("example"))
 

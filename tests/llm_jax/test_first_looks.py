@@ -266,6 +266,13 @@ def test_gpt2_gives_the_published_figures_and_those_of_transformers():
     ours = result.by_part.mean("example").sel(part=list(published))
     np.testing.assert_allclose(ours, list(published.values()), 0, 0.01)
     assert_adds_up(result, 2e-4)
+    # TransformerLens folds the biases out of the values, so its zero is this z.
+    v, bias, norm = (model.weights[name][...][9] for name in ("v", "v_bias", "attn_norm_bias"))
+    z = (bias + v @ norm).reshape(12, 64)
+    edit = iv.apply("z", lambda x, own: own, z, layer=9, head=9, position=-1)
+    ablated = llm_jax.direct_attribution(model, prompts, edit).mean("example")
+    ours = [ablated.logit_diff, *ablated.by_part.sel(part=["a10.h10", "a10.h7"])]
+    np.testing.assert_allclose(ours, [2.92, 1.229, -0.711], 0, 0.01)
     text = prompts.texts[0]
     _, expected = attributed(hooked, text.prompt, *text.answer, *text.foil, neurons=False)
     for name in ("by_head", "by_mlp"):
