@@ -344,7 +344,7 @@ class Autoencoder:
         """Returns a published one for use on a model of another name, such as a fine-tuned one."""
         if not (published := self.origin.published):
             raise iv.InputError("Only a published autoencoder can be transferred. Fit one anew.")
-        unnamed = dataclasses.replace(published, model=None)
+        unnamed = published._replace(model=None)
         origin = Origin(site=self.site, where=self.origin.where, published=unnamed)
         return dataclasses.replace(self, origin=origin.checked_for(model, self.where))
 
