@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ _ARRAYS = ("encoder", "encoder_bias", "decoder", "centre", "threshold", "decoder
 _SITES_WITH_HEADS = ("q", "k", "v", "z")
 _TOKENS_AT_ONCE = 512
 Number = float | Each | PerExample
+Rows = TypeVar("Rows", Array, np.ndarray)
 
 
 @jax.tree_util.register_dataclass
@@ -141,7 +142,7 @@ class Autoencoder:
         rows = np.asarray(self.decoder[feature_sets.numbers(features, self.features)])
         return rows if np.iterable(features) else rows[0]
 
-    def as_rows(self, x: Float[Array, "*axes"]) -> Float[Array, "*batch width"]:
+    def as_rows(self, x: Rows) -> Rows:
         """Returns activations as it reads them: with their heads joined, if it takes them so."""
         if x.shape[-1:] == (self.width,):
             return x
@@ -236,9 +237,8 @@ class Autoencoder:
     ) -> iv.Edit:
         """Returns the edit that adds `strength` times the sum of some features' directions."""
         site, where = self.place(model, site, **where)
-        decoder, shape = np.asarray(self.decoder), (self.width,)
-        if self._joins_heads(model):
-            shape = (-1, model.config.head_width)  # type: ignore[attr-defined]
+        decoder, config = np.asarray(self.decoder), getattr(model, "config", None)
+        shape = (-1, config.head_width) if config and self._joins_heads(model) else (self.width,)
 
         def summed(own: Any) -> np.ndarray:
             rows = decoder[np.unique(feature_sets.numbers(own, self.features))]

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import safetensors
+from numpy.lib.npyio import NpzFile
 from pydantic import ConfigDict
 
 from interventions import InputError
@@ -46,7 +47,7 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     """Returns every tensor of a safetensors or npz file, in float32."""
     try:
         if path.suffix == ".npz":
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+            with path.open("rb") as zipped, NpzFile(zipped, allow_pickle=False) as archive:
                 return {name: _widened(name, archive[name]) for name in archive}
         with safetensors.safe_open(path, "numpy") as file:
             return {name: _widened(name, file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118

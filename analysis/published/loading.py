@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from analysis.activations.origin import UNNAMED, Origin, Published
 from analysis.fitted.preparation import Preparation
@@ -56,8 +56,8 @@ def _read(
     description = found.description
     traits = models.Traits(description.model, models.facts_of(model))
     site, layer = _place(description, given, traits)
-    where = {"layer": layer, "head": description.head}
-    where = {axis: int(x) for axis, x in sorted(where.items()) if x is not None}
+    indices = {"head": description.head, "layer": layer}
+    where = {axis: int(x) for axis, x in indices.items() if x is not None}
     if centred is None:
         # TransformerLens leaves a model with RMSNorm as it is, whatever it is asked.
         asked = description.centred is not False and site in (*_WRITTEN, None)
@@ -89,7 +89,6 @@ def _read(
     offset = _value_bias(model, where, description.folded_norm) if folded_values else None
     preparation = None
     if centred or description.scaling or offset is not None:
-        offset = None if offset is None else jnp.asarray(offset)
         preparation = Preparation(offset, bool(centred), description.scaling)
     return {name: jnp.asarray(arrays.pop(name)) for name in list(arrays)} | {
         "k": description.k,
@@ -124,7 +123,7 @@ def _factor(description: Description, given: float | None) -> float:
     return float(given or description.factor or 1)
 
 
-def _value_bias(model: Any, where: dict[str, int], with_norm: bool) -> Float[np.ndarray, "width"]:
+def _value_bias(model: Any, where: dict[str, int], with_norm: bool) -> Float[Array, "width"]:
     """Returns the constant that is in our z and not in z under folded value biases."""
     config, layer = model.config, where["layer"]
 
@@ -136,4 +135,4 @@ def _value_bias(model: Any, where: dict[str, int], with_norm: bool) -> Float[np.
         bias = bias + weight("v") @ weight("attn_norm_bias")
     # Attention weights add up to 1, so each head's z holds its KV head's whole bias.
     by_head = bias.reshape(config.kv_heads, -1).repeat(config.heads // config.kv_heads, 0)
-    return by_head[where.get("head", ...)].ravel().astype(np.float32)
+    return jnp.asarray(by_head[where.get("head", ...)].ravel(), jnp.float32)

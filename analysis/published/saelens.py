@@ -98,8 +98,8 @@ def describe(path: Path, repo: str | None) -> Description:
             f"It normalises its input by {normalised}, whose statistics are not in the file. Save "
             "it with SAELens's save_inference_model, at the end of training."
         )
-    loading = config.model_from_pretrained_kwargs
-    if loading.refactor_factored_attn_matrices and (config.hook_name or "").endswith("_z"):
+    loading, hook = config.model_from_pretrained_kwargs, config.hook_name or config.hook_point
+    if loading.refactor_factored_attn_matrices and (hook or "").endswith("_z"):
         raise InputError(
             "It was trained with refactor_factored_attn_matrices, which rotates each head's z. "
             "Use an autoencoder that was trained without it."
@@ -113,7 +113,7 @@ def describe(path: Path, repo: str | None) -> Description:
         WEIGHTS,
         kind,
         model=_model(config),
-        hook=config.hook_name or config.hook_point,
+        hook=hook,
         head=config.hook_head_index,
         sizes=(config.d_in, config.d_sae),
         k=k,

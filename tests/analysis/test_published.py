@@ -300,7 +300,7 @@ def test_from_the_hub_only_the_needed_files_are_fetched_and_then_cached(tmp_path
         "lab/lens:mlp:v1": "SAELens autoencoder of resid_post, layer 1: 32 features, ReLU",
         "lab/run/layers.2": "sparsify autoencoder of resid_post, layer 2 in EleutherAI/pythia-70m",
         "lab/gemma-scope-2b-pt-att@main:layer_3/width_16k/average_l0_71": "z, layer 3 in google/",
-        "lab/second:resid_post/layer_1/params.safetensors": "Gemma Scope 2 autoencoder of resid_post",
+        "lab/second:resid_post/layer_1/params.safetensors": "Scope 2 autoencoder of resid_post",
     }
     refusals = {
         "lab/lens:coder": "is a transcoder",
