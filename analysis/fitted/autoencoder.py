@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -392,6 +393,11 @@ class Autoencoder:
         """
         if folders.is_published(path):
             return cls(**loading.read(path, model, Place(site, layer), centred, factor))
+        if not Path(path).expanduser().exists():
+            raise iv.InputError(
+                f"There is no file {path}. Give a file, a folder, or a repository on the hub and a "
+                "folder in it, such as jbloom/GPT2-Small-SAEs-Reformatted:blocks.8.hook_resid_pre."
+            )
         origin, about, stored = storage.read(path, "autoencoder")
         if any(option is not None for option in (site, layer, centred, factor)):
             raise iv.InputError(f"{path} says all that is needed. Give only its path and a model.")

@@ -139,6 +139,11 @@ def test_what_cannot_be_reproduced_is_refused_with_its_cause(message, tmp_path):
             Autoencoder.load(write(tmp_path / str(number)))
 
 
+def test_the_name_of_a_release_is_not_a_place_to_load_from():
+    with pytest.raises(iv.InputError, match=r"no file gpt2-small-res-jb\. .*repository on the hub"):
+        Autoencoder.load("gpt2-small-res-jb")
+
+
 def test_another_model_site_or_width_is_refused_by_name(llama, gemma, trained, tmp_path):
     def load(*arguments, **settings):
         return Autoencoder.load(saelens(tmp_path, *arguments, **settings))
