@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from interventions import InputError, suggest
 
 Messages = Sequence[Mapping[str, str]]
@@ -19,7 +21,9 @@ class Message(NamedTuple):
 
 def is_chat(prompt: Any) -> bool:
     """Says whether a prompt is meant as a list of messages, whether or not they are sound."""
-    return isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
+    # pandas reads a chat from Parquet as an array of objects.
+    is_listed = isinstance(prompt, list | tuple) or (isinstance(prompt, np.ndarray) and prompt.ndim)
+    return bool(is_listed) and any(isinstance(x, Mapping) for x in prompt)
 
 
 def checked(chat: Sequence[Any]) -> list[Message]:

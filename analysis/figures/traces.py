@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from analysis.effects.measures import Measure
+from analysis.effects import measures
 from analysis.figures import heatmaps
 from analysis.figures.display import Plot
 from analysis.statistics import without_intervals
@@ -42,7 +42,7 @@ def plot(result: xr.Dataset, name: str | None = None) -> Plot:
     if is_one_fact and rows == "position":
         result = result.isel(position=result.present.values.ravel())
         labels, heading = _token_labels(result), "token (* is the subject)"
-    found = Measure(result[name], (-1, 1)).estimates(corrected=True)
+    found = measures.level(result, name).estimates(corrected=True)
     found = found.transpose("site", rows, "layer")
 
     sites = result.sizes["site"]

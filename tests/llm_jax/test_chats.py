@@ -120,6 +120,7 @@ def test_a_list_of_messages_is_one_chat_and_a_list_of_those_is_several(llama):
     assert llm_jax.encode(llama, two).strings == ("<s>U:John\nU:Mary\nA:",)
     several = llm_jax.encode(llama, [two[:1], "John", tuple(two[1:])])
     assert several.strings == ("<s>U:John\nA:", "John", "<s>U:Mary\nA:")
+    assert llm_jax.encode(llama, pd.Series([np.array(two[:1])])).ids == several.ids[:1]
     assert [ids.count(0) for ids in several.ids] == [1, 1, 1]
     assert llm_jax.encode(llama, [two[0] | {"name": None}]).ids == several.ids[:1]
 
