@@ -112,6 +112,9 @@ def causal_trace(
 
     result = _with_groups(_averaged(swept, windows, draws), facts, subjects)
     result["reference_probability"] = "example", np.exp(log_probs[rows].astype(float))
+    for name, values in result.data_vars.items():
+        # Intervals over facts use this.
+        values.attrs["valid_range"] = (-1.0 if str(name).startswith("effect") else 0.0, 1.0)
     result = result.assign_coords(row=("example", rows), known=("example", known[rows]))
     about = {"scale": float(scale), "draws": int(draws), "skipped": json.dumps(skipped)}
     return _labelled(result, facts).assign_attrs(about)

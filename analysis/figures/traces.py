@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from analysis.effects import measures
 from analysis.figures import heatmaps
 from analysis.figures.display import Plot
+from analysis.figures.text import token_label
 from analysis.statistics import without_intervals
 from interventions.extend import ceil_div
 
@@ -82,7 +83,7 @@ def _is_one_fact(result: xr.Dataset) -> bool:
 
 def _token_labels(fact: xr.Dataset) -> list[str]:
     tokens = zip(fact.token.values.ravel().tolist(), fact.in_subject.values.ravel(), strict=True)
-    return [repr(token[:_LONGEST_TEXT]) + "*" * int(in_subject) for token, in_subject in tokens]
+    return [token_label(token, _LONGEST_TEXT) + " *" * int(marked) for token, marked in tokens]
 
 
 def _label_layers(panel: Axes, at_site: xr.Dataset) -> None:

@@ -10,7 +10,6 @@ import analysis
 import convert
 import interventions as iv
 import llm_jax
-from analysis.figures import traces
 from tests import decoders
 
 TEXTS = ["When John and Mary went to the store", "Mary gave a", "a drink to John and"]
@@ -123,7 +122,9 @@ def test_tokens_are_grouped_and_padding_is_left_out(traced):
             np.testing.assert_allclose(own.effect_by_group[..., number], expected)
     rows = iv.table(traced).query("edit == 'restore'")
     assert len(rows) == 3 * 4 * (9 + 5 + 6)
-    assert set(analysis.summarise(traced).metric) == {"probability"}
+    summary = analysis.summarise(traced).query("edit == 'restore'")
+    np.testing.assert_allclose(summary.change, traced.effect.mean("example").values.ravel())
+    assert summary.low.min() >= 0
 
 
 @pytest.mark.slow
@@ -137,7 +138,7 @@ def test_facts_that_the_model_does_not_complete_are_left_out(gemma):
     assert result.row.values.tolist() == [0, 2]
     assert result.subject.values.tolist() == [SUBJECTS[0], SUBJECTS[2]]
     assert [fact["row"] for fact in json.loads(result.attrs["skipped"])] == [1]
-    assert "does not complete them: 1" in traces.plot(result).get_suptitle()
+    assert "does not complete them: 1" in analysis.plot(result).get_suptitle()
     with pytest.raises(iv.InputError, match=r"completes none.*skip_unknown=False"):
         trace(gemma, facts_for(gemma), skip_unknown=True)
 
@@ -155,26 +156,27 @@ def test_without_answers_the_likeliest_token_is_traced(gemma):
 
 
 @pytest.mark.slow
-def test_it_resumes_and_refuses_other_settings(gemma, traced, tmp_path):
+def test_it_resumes_and_refuses_other_settings(gemma, tmp_path):
+    def run(**options):
+        return trace(gemma, facts_for(gemma), **{"draws": 60} | options)
+
     def interrupt(done, work):
-        raise KeyboardInterrupt
+        if done:
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        trace(gemma, facts_for(gemma), out=tmp_path, progress=interrupt)
-    xr.testing.assert_equal(trace(gemma, facts_for(gemma), out=tmp_path), traced)
-    calls = []
-    again = trace(gemma, facts_for(gemma), out=tmp_path, progress=lambda *at: calls.append(at))
-    xr.testing.assert_equal(again, traced)
-    assert len(calls) == 1
+        run(out=tmp_path, progress=interrupt)
+    assert 0 < iv.open_results(tmp_path).done.mean() < 1
+    xr.testing.assert_equal(run(out=tmp_path), run())
     for other in ({"noise": 2}, {"window": 3}, {"draws": 1}, {"seed": 0}):
         with pytest.raises(iv.InputError, match="differ"):
-            trace(gemma, facts_for(gemma), out=tmp_path, **other)
+            run(out=tmp_path, **other)
 
 
 @pytest.mark.slow
 def test_the_plot_has_groups_for_many_facts_and_tokens_for_one(traced):
     def drawn(result):
-        panel = traces.plot(result).axes[0]
+        panel = analysis.plot(result).axes[0]
         labels = [label.get_text() for label in panel.get_yticklabels()]
         return labels, panel.images[0].get_array().filled(np.nan)[::-1].T
 
@@ -184,9 +186,10 @@ def test_the_plot_has_groups_for_many_facts_and_tokens_for_one(traced):
         np.testing.assert_allclose(cells, traced.effect_by_group.mean("example")[0])
     for result in (traced.isel(example=2), traced.isel(example=[2])):
         labels, cells = drawn(result)
-        assert labels == ["'<s>'", "'a'", "' drink'", "' to'", "' John'*", "' and'*"]
+        assert labels == ["<s>", "a", "·drink", "·to", "·John *", "·and *"]
         np.testing.assert_allclose(cells, traced.effect[2, 0, :, :6])
-    assert not traces.fits(traced.sel(layer=1), None)
+    one_row = traced.sel(token_group="last subject token")
+    assert analysis.plot(one_row, "effect_by_group").axes[0].get_xlabel() == "layer"
 
 
 @pytest.mark.parametrize(
