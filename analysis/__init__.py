@@ -7,6 +7,7 @@ from analysis import features, geometry, pooled
 from analysis.activations.collecting import collect
 from analysis.activations.origin import Origin
 from analysis.activations.reading import Activations, held_out
+from analysis.activations.streaming import Stream, stream
 from analysis.effects.claims import Claim, Groups, Ratio, compare, judge
 from analysis.effects.summary import summarise
 from analysis.fitted.autoencoder import Autoencoder
@@ -40,6 +41,7 @@ __all__ = [
     "ProbeRecipe",
     "Probes",
     "Ratio",
+    "Stream",
     "collect",
     "compare",
     "corrected_interval",
@@ -54,6 +56,7 @@ __all__ = [
     "plot",
     "pooled",
     "shuffled",
+    "stream",
     "summarise",
 ]
 

@@ -4,6 +4,9 @@ Positions of one example are not independent. So each function returns a value f
 the statistic plus that example's influence on it. Their mean is the statistic, and their spread
 gives its standard error, so they can be tested and paired like any other per-example value.
 The influences of a rare class understate its error, so the scores by class widen theirs.
+
+Where examples differ much in length, give one row for each token and number their examples in
+`groups`. There is then a value for each group.
 """
 
 import math
@@ -14,6 +17,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 PerExample = Float[np.ndarray, "example"]
 Mask = Bool[np.ndarray, "example position"]
+# For each row, its example, from 0 and with none left out. None makes each row an example.
+Groups = Int[np.ndarray, "row"] | None
 # In fewer examples than this, a class does not show how much examples differ from each other.
 _FEWEST_HOLDING = 8
 
@@ -29,18 +34,27 @@ def jackknife(left_out: Float[np.ndarray, "group"]) -> Float[np.ndarray, "group"
     return left_out.mean() + (len(left_out) - 1) * (left_out.mean() - left_out)
 
 
-def mean(values: Shaped[np.ndarray, "example position"], where: Mask) -> PerExample:
+def mean(
+    values: Shaped[np.ndarray, "example position"], where: Mask, groups: Groups = None
+) -> PerExample:
     """The mean over the chosen positions."""
-    return ratio(np.where(where, values, 0).sum(1, dtype=float), where.sum(1))
+    return ratio(_totals(np.where(where, values, 0), groups), _totals(where, groups))
 
 
-def _class_mean(shares: Shaped[np.ndarray, "example position"], members: Mask) -> PerExample:
+def _totals(values: Shaped[np.ndarray, "example position"], groups: Groups) -> PerExample:
+    by_row = values.sum(1, dtype=float)
+    return by_row if groups is None else np.bincount(groups, by_row)
+
+
+def _class_mean(
+    shares: Shaped[np.ndarray, "example position"], members: Mask, groups: Groups
+) -> PerExample:
     """Returns `mean` of shares from 0 to 1, with a wider spread if the class has few members.
 
     Those few may all score alike by chance. So the variance is what it would be with two more at
     0 and two at 1: positions, or whole examples if few examples hold the class.
     """
-    values, sizes = mean(shares, members), members.sum(1)
+    values, sizes = mean(shares, members, groups), _totals(members, groups)
     value, count, holding = values.mean(), len(values), np.count_nonzero(sizes)
     if count < 2:
         return values
@@ -53,16 +67,20 @@ def _class_mean(shares: Shaped[np.ndarray, "example position"], members: Mask) -
 
 
 def balanced_accuracy(
-    guesses: Int[np.ndarray, "example position"], labels: Int[np.ndarray, "example position"]
+    guesses: Int[np.ndarray, "example position"],
+    labels: Int[np.ndarray, "example position"],
+    groups: Groups = None,
 ) -> PerExample:
     """The mean recall of the classes that occur. Negative labels are left out."""
     classes = np.unique(labels[labels >= 0])
-    recalls = [_class_mean(guesses == label, labels == label) for label in classes]
+    recalls = [_class_mean(guesses == label, labels == label, groups) for label in classes]
     return np.mean(recalls, axis=0)
 
 
 def auc(
-    scores: Float[np.ndarray, "example position"], labels: Int[np.ndarray, "example position"]
+    scores: Float[np.ndarray, "example position"],
+    labels: Int[np.ndarray, "example position"],
+    groups: Groups = None,
 ) -> PerExample:
     """The chance that a position labelled 1 scores above one labelled 0, with ties as half."""
     ones, zeros = labels == 1, labels == 0
@@ -71,8 +89,8 @@ def auc(
     beaten[ones | zeros] = scipy.stats.rankdata(scores[ones | zeros])
     for members in (ones, zeros):
         beaten[members] -= scipy.stats.rankdata(scores[members])
-    from_ones = _class_mean(beaten / zeros.sum(), ones)
-    from_zeros = _class_mean(1 - beaten / ones.sum(), zeros)
+    from_ones = _class_mean(beaten / zeros.sum(), ones, groups)
+    from_zeros = _class_mean(1 - beaten / ones.sum(), zeros, groups)
     return from_ones + from_zeros - from_ones.mean()
 
 

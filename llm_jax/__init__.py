@@ -2,6 +2,7 @@
 
 from interventions.extend import declare_built_in
 from llm_jax.config import Config
+from llm_jax.corpus import Corpus, read_corpus
 from llm_jax.generation import generate
 from llm_jax.looks.attention import attention
 from llm_jax.looks.direct import direct_attribution
@@ -17,6 +18,7 @@ from llm_jax.tracing import causal_trace
 
 __all__ = [
     "Config",
+    "Corpus",
     "Decoder",
     "Output",
     "Pair",
@@ -36,6 +38,7 @@ __all__ = [
     "patch",
     "path_patch",
     "predict",
+    "read_corpus",
     "read_pairs",
     "read_prompts",
     "repeated_tokens",

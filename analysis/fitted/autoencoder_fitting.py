@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -13,6 +15,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from analysis import geometry
 from analysis.activations.reading import Activations
+from analysis.activations.streaming import Stream
 from analysis.fitted.autoencoder import Autoencoder
 from interventions import InputError
 from interventions.extend import Settings
@@ -51,7 +54,7 @@ class AutoencoderRecipe(Settings):
 
 
 def fit_autoencoder(
-    activations: Activations,
+    activations: Activations | Stream,
     recipe: AutoencoderRecipe,
     train: Bool[np.ndarray, "example"] | None = None,
     *,
@@ -59,13 +62,12 @@ def fit_autoencoder(
 ) -> Autoencoder:
     """Fits a dictionary to every step and counted position of all or the `train` examples.
 
-    The device holds the weights and two batches, however many activations there are.
+    The device holds the weights and two batches, however many activations there are. A stream's
+    examples are documents. It is passed over as often as the recipe's updates need, and the host
+    holds only a buffer in which to shuffle it.
     """
-    train = np.ones(len(activations), bool) if train is None else np.asarray(train)
-    if train.dtype != bool or train.shape != (len(activations),) or not train.any():
-        raise InputError(f"train is a boolean mask that chooses among {len(activations)} examples.")
     rng = np.random.default_rng(seed)
-    batches = activations.draws(np.flatnonzero(train), recipe.batch, recipe.updates, rng)
+    batches = _batches(activations, recipe, train, rng)
     first = next(batches)
     # Training sees unit variance, so one rate suits activations of any size.
     centre, scale = first.mean(0), float(first.var(0).mean() ** 0.5) or 1.0
@@ -88,6 +90,23 @@ def fit_autoencoder(
     return dataclasses.replace(
         fitted, encoder_bias=scale * fitted.encoder_bias, centre=centre + scale * fitted.centre
     )
+
+
+def _batches(
+    activations: Activations | Stream,
+    recipe: AutoencoderRecipe,
+    train: Bool[np.ndarray, "example"] | None,
+    rng: np.random.Generator,
+) -> Iterator[Batch]:
+    """Yields a batch that sets the scale, and then one for each update."""
+    if isinstance(activations, Stream):
+        batches = activations.draws(train, recipe.batch, recipe.updates, rng)
+        first = next(batches)
+        return itertools.chain([first, first], batches)
+    train = np.ones(len(activations), bool) if train is None else np.asarray(train)
+    if train.dtype != bool or train.shape != (len(activations),) or not train.any():
+        raise InputError(f"train is a boolean mask that chooses among {len(activations)} examples.")
+    return activations.draws(np.flatnonzero(train), recipe.batch, recipe.updates, rng)
 
 
 def _rates(recipe: AutoencoderRecipe) -> list[float]:
