@@ -12,8 +12,21 @@ from analysis.activations.reading import Activations, on_disk
 from analysis.activations.streaming import Stream
 from analysis.fitted.autoencoder import Autoencoder
 from analysis.fitted.encoding import encode, encoded_blocks
+from analysis.fitted.loss_recovered import loss_recovered
 from analysis.fitted.probes import Labels, by_step, chosen_labels
+from analysis.fitted.promoted import promoted
+from analysis.fitted.top_examples import top_examples
 from interventions import InputError
+
+__all__ = [
+    "activity",
+    "loss_recovered",
+    "matched_features",
+    "promoted",
+    "reconstruction",
+    "survey",
+    "top_examples",
+]
 
 Chosen = Bool[np.ndarray, "example"]
 

@@ -14,12 +14,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from interventions import Edit, InputError
-from interventions.extend import check_number, round_up
+from interventions.extend import ceil_div, check_number, round_up
 from llm_jax import corpus_labels
 from llm_jax.batch import Batch, Target
 from llm_jax.corpus_files import Source, Unit, documents_in
 from llm_jax.documents import Document, Documents
 from llm_jax.encoder import Encoder
+from llm_jax.looks.next_token import loss
 from llm_jax.model import Decoder
 
 Windows = Int[np.ndarray, "window"]
@@ -28,7 +29,7 @@ _USUAL_CONTEXT = 128
 # many keys would cost more than the gaps.
 _LONGEST_DOUBLED = 256
 _OPEN_ROWS = 32
-_TOKENS_IN_A_LOSS = 32_768
+_SHORTEST_ROW, _TOKENS_IN_A_LOSS = 32, 1 << 18
 
 
 class Corpus:
@@ -220,7 +221,19 @@ class Corpus:
         self, model: Decoder, windows: Windows, edits: Sequence[Edit]
     ) -> Float[np.ndarray, "window run"]:
         """Returns each window's summed loss: unedited, and then under each edit."""
-        raise NotImplementedError
+        sums = np.zeros((len(windows), 1 + len(edits)))
+        # Windows run beside others of about their length, so that little of a row is padding.
+        lengths = np.maximum(self.window_counts[windows] + 1, _SHORTEST_ROW)
+        sizes = 2 ** np.ceil(np.log2(lengths)).astype(int)
+        for size in np.unique(sizes):
+            alike = np.flatnonzero(sizes == size)
+            for part in np.array_split(alike, ceil_div(len(alike) * size, _TOKENS_IN_A_LOSS)):
+                found = loss(model, [self.ids(window) for window in windows[part]], list(edits))
+                runs = np.concatenate([found.baseline_loss.values[:, None], found.loss.values], 1)
+                # Only padding is left out, so a loss that is NaN stays so.
+                real = np.arange(runs.shape[-1]) < self.window_counts[windows[part], None, None]
+                sums[part] = runs.sum(-1, dtype=float, where=real)
+        return sums
 
 
 def _fill_rows(windows: Windows, lengths: Windows, size: int) -> Iterator[list[int]]:

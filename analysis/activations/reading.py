@@ -80,6 +80,11 @@ class Activations:
             counted = indices >= (0 if first_token or indices.max() == 0 else 1)
         return cls(values, origin or Origin(), values.steps, counted)
 
+    @property
+    def width(self) -> int:
+        """The length of one vector."""
+        return self.values.shape[-1]
+
     def __repr__(self) -> str:
         sizes = "{} examples, {} steps, {} positions, width {}".format(*self.values.shape)
         return f"Activations of {self.origin.site}: {sizes}"

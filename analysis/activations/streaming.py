@@ -31,11 +31,11 @@ class Block(NamedTuple):
 
 
 class LabelledTokens(NamedTuple):
-    """Tokens that have a label, each as an example of one position, with its document."""
+    """Tokens that have a label, each as an example of one position, and their numbers."""
 
     activations: Activations
     targets: dict[str, Int[np.ndarray, "token 1 1"]]
-    documents: Int[np.ndarray, "token"]
+    tokens: Int[np.ndarray, "token"]
 
 
 class _Place(NamedTuple):
@@ -130,7 +130,7 @@ class Stream:
         return LabelledTokens(
             Activations(values, self.origin, self.steps),
             {name: classes[used, None, None] for name, classes in labels.items()},
-            text.documents_of(corpus, tokens),
+            tokens,
         )
 
     def _blocks(self, windows: Windows) -> Iterator[Block]:

@@ -1,10 +1,11 @@
 """Runs an autoencoder over activations, a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from analysis.activations.streaming import Block, Stream
 from analysis.activations.text import Documents
@@ -23,6 +24,17 @@ def encode(
     with jax.default_matmul_precision("highest"):
         h = autoencoder.encode(x)
         return h, ((autoencoder.decode(h) - x) ** 2).sum(-1)
+
+
+def feature_numbers(autoencoder: Autoencoder, features: Any) -> Int[np.ndarray, "feature"]:
+    """Returns one feature or several as an array without repeats, and refuses any other value."""
+    chosen = np.ravel(list(features) if isinstance(features, Set) else features)
+    whole = chosen.size and chosen.dtype.kind in "iu"
+    if not (whole and chosen.min() >= 0 and chosen.max() < autoencoder.features):
+        raise InputError(
+            f"Features are numbered 0 to {autoencoder.features - 1}; got {features!r:.80}."
+        )
+    return np.array(list(dict.fromkeys(chosen.tolist())))
 
 
 def require_fit(autoencoder: Autoencoder, stream: Stream) -> None:

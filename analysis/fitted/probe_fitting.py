@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from analysis.activations.reading import Activations
+from analysis.activations.streaming import Stream
 from analysis.fitted.probes import (
     Labels,
     Layer,
@@ -57,7 +58,7 @@ class ProbeRecipe(Settings):
 
 
 def fit_probes(
-    activations: Activations,
+    activations: Activations | Stream,
     targets: Mapping[str, Labels],
     train: Split,
     recipe: ProbeRecipe = ProbeRecipe(),  # noqa: B008
@@ -67,15 +68,21 @@ def fit_probes(
     """Fits a classifier for each target at each step, by cross-entropy.
 
     Args:
-        activations: What the probes read. Only an update's worth is ever on the device.
+        activations: What the probes read. Only an update's worth is ever on the device. A stream
+            runs once, and its labelled tokens wait in a temporary file.
         targets: For each name, a class from 0 at each [example, step, position], or -1 for none.
+            For a stream, a class for each document or for each token, as `corpus.labels` gives.
         train: The examples to train on, such as `~held_out(len(activations))`. A mask of
-            [example, position] lets one example fall on both sides, which leaks.
+            [example, position] lets one example fall on both sides, which leaks. A stream's
+            examples are its documents.
         recipe: How to train.
         seed: For the starting weights and the order of examples.
     """
     if not targets:
         raise InputError("There are no targets to probe.")
+    if isinstance(activations, Stream):
+        activations, targets, tokens = activations.labelled(targets, train)
+        train = np.ones(len(tokens), bool)
     labels = chosen_labels(activations, targets, train)
     classes = [max(int(np.max(given)) + 1, 2) for given in targets.values()]
     if max(classes) > MOST_CLASSES:

@@ -14,8 +14,10 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 import interventions as iv
 from analysis import geometry, pooled
+from analysis.activations import text
 from analysis.activations.origin import Origin
 from analysis.activations.reading import Activations
+from analysis.activations.streaming import Stream
 from analysis.fitted import storage
 
 # A class from 0 for each position, or -1 to leave it out. An axis of length 1 is repeated.
@@ -90,9 +92,12 @@ def chosen_labels(
 
 
 def shuffled(labels: Labels, *, seed: int = 0) -> Labels:
-    """Deals each step's labels out at random among the positions that have one."""
+    """Deals each step's labels out at random among the positions that have one.
+
+    A corpus's labels are dealt out among its documents, or among its tokens if they are by token.
+    """
     rng, dealt = np.random.default_rng(seed), np.array(labels, np.int32)
-    for step in dealt.swapaxes(0, 1):
+    for step in [dealt] if dealt.ndim == 1 else dealt.swapaxes(0, 1):
         step[step >= 0] = rng.permutation(step[step >= 0])
     return dealt
 
@@ -117,14 +122,30 @@ class Probes:
             raise iv.InputError(f"There is no probe for step {step}, only for {self.steps}.")
         return int(np.count_nonzero(self.counts[target][self.steps.index(step)])) > 1
 
-    def direction(self, target: str, step: int) -> Float[np.ndarray, "width"]:
-        """Returns the unit weight vector of a linear probe with two classes."""
+    def direction(
+        self, target: str, step: int, label: int | None = None
+    ) -> Float[np.ndarray, "width"]:
+        """Returns the unit vector along which a linear probe favours one class over the others.
+
+        It is that class's weights minus the mean of the others that training saw. A class's weights
+        alone would not do, since adding one vector to those of all changes no prediction. With two
+        classes, `label` is 1 by default, and class 0 has the opposite direction.
+        """
         if not self.learned(target, step):
             raise iv.InputError(f"{target!r} has one class at step {step}, so it has no direction.")
-        first, *others = self.networks[target]
-        if others or first.weight.shape[-1] > 1:
-            raise iv.InputError(f"Only a linear probe of two classes has a direction: {target!r}.")
-        return geometry.unit(np.asarray(first.weight[self.steps.index(step), :, 0], float))
+        (first, *others), at = self.networks[target], self.steps.index(step)
+        if others:
+            raise iv.InputError(f"Only a linear probe has a direction, and {target!r} is an MLP.")
+        rows, seen = np.asarray(first.weight[at], float).T, self.counts[target][at] > 0
+        if len(rows) == 1:
+            rows, label = np.concatenate([0 * rows, rows]), 1 if label is None else label
+        if not isinstance(label, int | np.integer) or label not in np.flatnonzero(seen):
+            raise iv.InputError(
+                f"Each class of {target!r} has its own direction. Give label= one of those that "
+                f"training saw, {np.array2string(np.flatnonzero(seen), threshold=20)}; not {label!r}."
+            )
+        rivals = seen & (np.arange(len(seen)) != label)
+        return geometry.unit(rows[int(label)] - rows[rivals].mean(0))
 
     def subspace(self, target: str, step: int) -> Float[np.ndarray, "rank width"]:
         """Returns orthonormal rows that span all that a linear probe reads, for any classes."""
@@ -146,19 +167,27 @@ class Probes:
         return iv.project_out(site, basis, **where)
 
     def score(
-        self, activations: Activations, targets: Mapping[str, Labels], test: Split
+        self, activations: Activations | Stream, targets: Mapping[str, Labels], test: Split
     ) -> xr.Dataset:
         """Scores the probes on a split. The mean of each score over `example` is its value.
 
         `majority` is the accuracy of always guessing the commonest class in training.
         `balanced_accuracy` guesses as if the classes were equally common. `auc` is for two
-        classes. Where nothing can be scored, the scores are NaN and `reason` says why.
+        classes. Where nothing can be scored, the scores are NaN and `reason` says why. A
+        stream's examples are those of its documents that have a label.
         """
         self._check(activations, targets)
+        examples, groups = None, None
+        if isinstance(stream := activations, Stream):
+            activations, targets, tokens = stream.labelled(targets, test)
+            documents, test = text.documents_of(stream.corpus, tokens), np.ones(len(tokens), bool)
+            examples, groups = np.unique(documents, return_inverse=True)
+        assert isinstance(activations, Activations)
         labels = chosen_labels(activations, targets, test)
         tested = examples_in(test)
+        examples = np.flatnonzero(tested) if examples is None else examples
         blocks = list(self._outputs(activations, list(targets), tested))
-        scores = np.full((len(SCORES), tested.sum(), len(targets), len(self.steps)), np.nan)
+        scores = np.full((len(SCORES), len(examples), len(targets), len(self.steps)), np.nan)
         reasons = np.full(scores.shape[2:], "", object)
         for t, (target, parts) in enumerate(zip(targets, zip(*blocks, strict=True), strict=True)):
             for s, outputs in enumerate(np.concatenate(parts, axis=1)):
@@ -168,31 +197,42 @@ class Probes:
                 elif len(np.unique(truth[truth >= 0])) < 2:
                     reasons[t, s] = "one class in testing"
                 else:
-                    scores[:, :, t, s] = _scores(outputs, truth, self.counts[target][s])
+                    scores[:, :, t, s] = _scores(outputs, truth, self.counts[target][s], groups)
         axes = ("example", "target", "step")
         return xr.Dataset(
             {name: (axes, values) for name, values in zip(SCORES, scores, strict=True)}
             | {"reason": (axes[1:], reasons.astype(str))},
-            {"example": np.flatnonzero(tested), "target": list(targets), "step": list(self.steps)},
+            {"example": examples, "target": list(targets), "step": list(self.steps)},
         )
 
     def top(
-        self, activations: Activations, target: str, count: int, chosen: Bool[np.ndarray, "example"]
+        self,
+        activations: Activations | Stream,
+        target: str,
+        count: int,
+        chosen: Bool[np.ndarray, "example"],
     ) -> Int[np.ndarray, "chosen step position rank"]:
         """Returns up to `count` classes at each position of some examples, the likeliest first.
 
-        A position that does not count has -1.
+        A position that does not count has -1. For a stream the axes are [token, step, rank], over
+        all the corpus's tokens like its labels, with -1 in the other documents too.
         """
         self._check(activations, [target])
+        if isinstance(activations, Stream):
+            kept, _, tokens = activations.labelled({target: np.zeros(len(activations), int)}, chosen)
+            own = self.top(kept, target, count, np.ones(len(tokens), bool))[:, :, 0]
+            every = np.full((activations.corpus.offsets[-1], *own.shape[1:]), -1)
+            every[tokens] = own
+            return every
         blocks = self._outputs(activations, [target], chosen)
         ranked = [np.argsort(-outputs, kind="stable")[..., :count] for (outputs,) in blocks]
         counted = activations.counted[chosen][:, None, :, None]
         return np.where(counted, np.concatenate(ranked, axis=1).swapaxes(0, 1), -1)
 
-    def _check(self, activations: Activations, targets: Iterable[str]) -> None:
+    def _check(self, activations: Activations | Stream, targets: Iterable[str]) -> None:
         self.origin.require(activations.origin, "This probe")
         width = next(iter(self.networks.values()))[0].weight.shape[1]
-        if (activations.steps, activations.values.shape[-1]) != (self.steps, width):
+        if (activations.steps, activations.width) != (self.steps, width):
             raise iv.InputError(f"The probes read steps {self.steps} at width {width}.")
         for target in targets:
             self.learned(target, self.steps[0])
@@ -243,13 +283,15 @@ def _scores(
     outputs: Float[np.ndarray, "example position class"],
     truth: Int[np.ndarray, "example position"],
     counts: Int[np.ndarray, "class"],
+    groups: pooled.Groups,
 ) -> list[pooled.PerExample]:
     """Returns `SCORES` for one target and step. `counts` are its classes' in training."""
     evened = np.where(counts > 0, outputs - np.log(np.maximum(counts, 1)), -np.inf)
     binary = len(counts) == 2 and truth.max() == 1
+    accuracy = pooled.mean(outputs.argmax(-1) == truth, truth >= 0, groups)
     return [
-        pooled.mean(outputs.argmax(-1) == truth, truth >= 0),
-        pooled.mean(counts.argmax() == truth, truth >= 0),
-        pooled.balanced_accuracy(evened.argmax(-1), truth),
-        pooled.auc(outputs[..., 1], truth) if binary else np.full(len(truth), np.nan),
+        accuracy,
+        pooled.mean(counts.argmax() == truth, truth >= 0, groups),
+        pooled.balanced_accuracy(evened.argmax(-1), truth, groups),
+        pooled.auc(outputs[..., 1], truth, groups) if binary else np.nan * accuracy,
     ]
