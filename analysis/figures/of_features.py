@@ -62,7 +62,9 @@ def _excerpt(
 
 def _sides(promoted: xr.Dataset) -> dict[str, list[tuple[str, float]]]:
     texts = ([_visible(text) for text in side] for side in promoted.text.values)
-    pairs = (list(zip(*side, strict=True)) for side in zip(texts, promoted.logit.values, strict=True))
+    pairs = (
+        list(zip(*side, strict=True)) for side in zip(texts, promoted.logit.values, strict=True)
+    )
     return dict(zip(("Promotes", "Suppresses"), pairs, strict=True))
 
 

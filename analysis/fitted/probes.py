@@ -219,7 +219,9 @@ class Probes:
         """
         self._check(activations, [target])
         if isinstance(activations, Stream):
-            kept, _, tokens = activations.labelled({target: np.zeros(len(activations), int)}, chosen)
+            kept, _, tokens = activations.labelled(
+                {target: np.zeros(len(activations), int)}, chosen
+            )
             own = self.top(kept, target, count, np.ones(len(tokens), bool))[:, :, 0]
             every = np.full((activations.corpus.offsets[-1], *own.shape[1:]), -1)
             every[tokens] = own

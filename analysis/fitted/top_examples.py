@@ -120,7 +120,9 @@ def _by_window(
     for block, h, _ in encoded_blocks(autoencoder, stream, chosen):
         windows = text.windows_of(corpus, block.tokens)
         cuts = np.flatnonzero(np.diff(windows)) + 1
-        for window, part in zip(windows[[0, *cuts]], np.split(h[:, 0, features], cuts), strict=True):
+        for window, part in zip(
+            windows[[0, *cuts]], np.split(h[:, 0, features], cuts), strict=True
+        ):
             parts.append(part)
             if sum(map(len, parts)) == corpus.window_counts[window]:
                 yield int(window), np.concatenate(parts)
