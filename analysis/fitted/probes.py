@@ -140,9 +140,10 @@ class Probes:
         if len(rows) == 1:
             rows, label = np.concatenate([0 * rows, rows]), 1 if label is None else label
         if not isinstance(label, int | np.integer) or label not in np.flatnonzero(seen):
+            classes = np.array2string(np.flatnonzero(seen), threshold=20)
             raise iv.InputError(
                 f"Each class of {target!r} has its own direction. Give label= one of those that "
-                f"training saw, {np.array2string(np.flatnonzero(seen), threshold=20)}; not {label!r}."
+                f"training saw, {classes}; not {label!r}."
             )
         rivals = seen & (np.arange(len(seen)) != label)
         return geometry.unit(rows[int(label)] - rows[rivals].mean(0))

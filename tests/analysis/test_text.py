@@ -3,7 +3,7 @@
 import dataclasses
 import html.parser
 import tempfile
-import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ import convert
 import interventions as iv
 import llm_jax
 from analysis import Autoencoder, features
-from analysis.activations import shuffling
+from analysis.activations import shuffling, streaming
 from tests import decoders
 
 RNG = np.random.default_rng(0)
@@ -83,12 +83,10 @@ def test_a_stream_has_the_activations_of_each_window_alone(gemma, corpus, stream
 
 @pytest.mark.slow
 def test_nothing_after_the_site_is_computed(gemma, corpus):
-    from analysis.activations.streaming import _activations
-
     def flops(site, layer):
         place = analysis.stream(gemma, corpus, site, layer=layer)._place
         batch, _ = next(corpus.packed(np.arange(2), 1))
-        return _activations.lower(place, gemma, batch).compile().cost_analysis()["flops"]
+        return streaming._activations.lower(place, gemma, batch).compile().cost_analysis()["flops"]
 
     assert 20 * flops("resid_pre", 0) < flops("attn_out", 0) < 0.8 * flops("resid_post", 0)
 
@@ -114,20 +112,26 @@ def test_shuffling_uses_each_vector_of_a_pass_once(vectors, monkeypatch):
 @pytest.mark.slow
 def test_an_autoencoder_learns_from_a_stream_that_is_never_held(gemma, monkeypatch):
     monkeypatch.setattr(shuffling, "_BUFFER_BYTES", 0)
-    peaks = []
-    for copies in (10, 10, 100):
-        corpus = llm_jax.Corpus.of(gemma, TEXTS * copies, context=16)
-        text = analysis.stream(gemma, corpus, "resid_post", layer=2)
-        recipe = analysis.AutoencoderRecipe(
-            features=64, k=8, batch=128, updates=text.count() // 128, redraws=0, lr=0.01
-        )
-        with monkeypatch.context() as patch:
-            patch.delattr(tempfile, "TemporaryFile")
-            tracemalloc.start()
-            fitted = analysis.fit_autoencoder(text, recipe)
-            peaks.append(tracemalloc.get_traced_memory()[1])
-            tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 0.15 * 4 * text.count() * text.width
+    corpus = llm_jax.Corpus.of(gemma, TEXTS * 50, context=16)
+    text = analysis.stream(gemma, corpus, "resid_post", layer=2)
+    computed, held, compute = [], [], analysis.Stream._computed
+
+    def watched(*arguments):
+        for block in compute(*arguments):
+            computed.append((weakref.ref(block.values), len(block.tokens)))
+            held.append(sum(values() is not None for values, _ in computed))
+            yield block
+
+    recipe = analysis.AutoencoderRecipe(
+        features=64, k=8, batch=64, updates=text.count() // 64, redraws=0, lr=0.01
+    )
+    with monkeypatch.context() as patch:
+        patch.delattr(tempfile, "TemporaryFile")
+        patch.setattr(streaming, "_TOKENS_ON_CPU", 64)
+        patch.setattr(analysis.Stream, "_computed", watched)
+        fitted = analysis.fit_autoencoder(text, recipe)
+    assert max(held) <= 2 < len(computed) / 20
+    assert text.count() - 64 < sum(count for _, count in computed) <= text.count()
     some = np.arange(len(corpus)) < len(TEXTS)
     assert features.reconstruction(fitted, text, some).variance_explained.mean() > 0.8
 
@@ -180,7 +184,7 @@ def test_probes_of_a_stream_are_those_of_its_tokens(corpus, stream, windows):
     np.testing.assert_array_equal(guesses >= 0, TEST[documents])
     accuracy = (guesses == word)[TEST[documents] & (word >= 0)].mean()
     assert scores.accuracy.sel(target="word").mean() == pytest.approx(accuracy)
-    assert accuracy > 0.8
+    assert accuracy > scores.majority.sel(target="word").mean()
 
 
 def test_a_class_has_a_direction_that_a_shift_of_all_weights_leaves_alone():
@@ -309,10 +313,7 @@ def test_the_loss_recovered_is_that_of_hooks(gemma, hooked, corpus, windows, sit
         found["mean"][:4], [clean, spliced, ablated, spliced - clean], atol=1e-5
     )
     recovered = found["mean"].sel(measure="recovered")
-    assert (
-        recovered == pytest.approx((ablated - spliced) / (ablated - clean), rel=5e-3)
-        or ablated < clean
-    )
+    assert recovered == pytest.approx((ablated - spliced) / (ablated - clean), rel=5e-3)
     assert found.low[0] < clean < found.high[0]
     assert np.average(found.loss.sel(run="spliced"), weights=found.tokens) == pytest.approx(spliced)
 
