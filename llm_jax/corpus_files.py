@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from interventions import InputError
 from interventions.extend import from_cells
@@ -37,23 +37,22 @@ def documents_in(
     suffix = Path(file.stem if zipped else file).suffix.lower()
     if unit not in ("line", "paragraph", "file"):
         raise InputError(f"A document is a 'line', a 'paragraph' or the 'file', not {unit!r}.")
-    if suffix in (".csv", ".tsv") and zipped:
-        raise InputError(f"Unpack {path} first. Only plain text and JSON Lines are read from .gz.")
     opener: Any = gzip.open if zipped else open
     try:
         with opener(file, "rt", encoding="utf-8-sig") as stream:
-            lines = _lines(stream)
-            start = list(itertools.islice(lines, 100))
-            first = next((line.strip() for _, line in start if line.strip()), "")
-            lines = itertools.chain(start, lines)
-            if suffix in _JSON_LINES or _is_object(first, column):
+            texts = iter(lambda: stream.readline(MOST_CHARACTERS + 2), "")
+            start = _through_first_text(texts)
+            first, lines = "".join(start).strip(), _numbered(itertools.chain(start, texts))
+            if _is_object(first, column) or (suffix in _JSON_LINES and first[:1] != "["):
                 yield from _from_json_lines(lines, column, keep)
                 return
-            if suffix not in _TABLES:
+            if suffix not in _TABLES + _JSON_LINES:
                 if keep or column != "text":
                     raise InputError("plain text has no columns. Use a .jsonl or .csv file.")
                 yield from _from_plain_text(lines, unit)
                 return
+            if zipped:
+                raise InputError("unpack it. Only plain text and JSON Lines are read from .gz.")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
     except UnicodeDecodeError:
@@ -63,9 +62,19 @@ def documents_in(
     yield from _from_table(file, column, keep)
 
 
-def _lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
-    """Yields each line with its number, and never holds more than a document may have."""
-    for number, line in enumerate(iter(lambda: stream.readline(MOST_CHARACTERS + 2), ""), 1):
+def _through_first_text(lines: Iterator[str]) -> list[str]:
+    """Takes the lines up to and including the first that is not blank."""
+    taken = []
+    for line in lines:
+        taken.append(line)
+        if line.strip():
+            break
+    return taken
+
+
+def _numbered(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Checks each line, and yields it with its number and without its ending."""
+    for number, line in enumerate(lines, 1):
         if "\0" in line:
             raise InputError(f"line {number} has a zero byte, so it is not UTF-8 text.")
         require_short(len(line.rstrip("\n")), f"line {number}")

@@ -1,5 +1,6 @@
 """Labels for a corpus: a class for each document, or for each token. -1 is no class."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def numbered(values: Sequence[Any], field: str) -> Labels:
 def _tidy(values: Sequence[Any], field: str) -> list[Any]:
     """Returns values without spaces around them, and None for those that are missing."""
     tidy = [(x.strip() or None) if isinstance(x, str) else x if x == x else None for x in values]
-    kinds: dict[bool, Any] = {}
+    kinds, spellings = dict[bool, Any](), dict[str, str]()
     for number, value in enumerate(tidy):
         if value is None:
             continue
@@ -40,6 +41,13 @@ def _tidy(values: Sequence[Any], field: str) -> list[Any]:
                 f"{field!r} mixes text and numbers, such as {kinds[True]!r} and {kinds[False]!r}. "
                 "Write them all in one way."
             )
+        if isinstance(value, str):
+            first = spellings.setdefault(unicodedata.normalize("NFKC", value).casefold(), value)
+            if first != value:
+                raise InputError(
+                    f"{field!r} has both {first!a} and {value!a}. If they are one class, spell "
+                    "them alike; if they are two, give labels a function that numbers them."
+                )
     return tidy
 
 

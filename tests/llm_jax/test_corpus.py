@@ -44,6 +44,7 @@ def read(model, tmp_path, name, content, **options):
         ("a.jsonl", JSON_LINES, {"keep": "topic"}),
         ("misnamed.txt", JSON_LINES, {"keep": "topic"}),
         ("a.json", "[" + JSON_LINES.strip().replace("\n", ",") + "]", {"keep": "topic"}),
+        ("a.jsonl", json.dumps([{"text": text} for text in TEXTS], indent=1), {}),
         ("a.csv", CSV.replace("text", "body"), {"keep": "topic", "column": "body"}),
     ],
 )
@@ -148,3 +149,5 @@ def test_a_missing_value_has_no_class_and_mixed_ones_are_refused(llama, tmp_path
     assert labels("b", "", " a", "a") == [1, -1, 0, 0]
     with pytest.raises(InputError, match="mixes text and numbers"):
         labels(1, "1")
+    with pytest.raises(InputError, match="both 'law' and 'Law'"):
+        labels("law", "Law")
