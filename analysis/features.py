@@ -11,7 +11,7 @@ from analysis.activations import text
 from analysis.activations.reading import Activations, on_disk
 from analysis.activations.streaming import Stream
 from analysis.fitted.autoencoder import Autoencoder
-from analysis.fitted.encoding import encode, encoded_blocks
+from analysis.fitted.encoding import encoded_blocks, features_alone, with_errors
 from analysis.fitted.loss_recovered import loss_recovered
 from analysis.fitted.probes import Labels, by_step, chosen_labels
 from analysis.fitted.promoted import promoted
@@ -40,7 +40,7 @@ def _encoded(
     """
     autoencoder.origin.require(activations.origin, "This autoencoder")
     for examples in activations.blocks(chosen):
-        h, errors = encode(autoencoder, activations.read(examples))
+        h, errors = with_errors(autoencoder, activations.read(examples))
         counted = activations.counted[examples][:, None]
         yield examples, np.asarray(h) * counted[..., None], np.asarray(errors) * counted
 
@@ -90,7 +90,7 @@ def _document_sums(
     sums, totals = np.zeros((4, len(documents))), on_disk((len(documents), stream.width))
     # The mean is known only at the end. Sums about a point near it lose no digits.
     near, total = None, np.zeros(stream.width)
-    for block, h, errors in encoded_blocks(autoencoder, stream, test):
+    for block, (h, errors) in encoded_blocks(with_errors, autoencoder, stream, test):
         near = block.values.mean((0, 1)) if near is None else near
         x, own = (
             block.values - near,
@@ -153,7 +153,7 @@ def _with_labels(
     """Yields blocks of features, with each target's labels for them."""
     if isinstance(activations, Stream):
         classes = [text.by_token(activations.corpus, *target) for target in targets.items()]
-        for block, h, _ in encoded_blocks(autoencoder, activations, chosen):
+        for block, h in encoded_blocks(features_alone, autoencoder, activations, chosen):
             yield h.swapaxes(0, 1), [own[None, block.tokens] for own in classes]
         return
     chosen = _all_or(chosen, activations)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -178,7 +179,7 @@ def stream(model: iv.Model, corpus: Corpus, site: str, **where: Any) -> Stream:
     Args:
         model: A decoder.
         corpus: From `llm_jax.read_corpus` or `llm_jax.Corpus.of`.
-        site: Any with one vector for each token. Heads are laid end to end.
+        site: Any with one vector for each token. Heads are laid end to end, in order.
         **where: `layer`, and any other axis of the site but `position`. Each takes a number, a
             list, a range or a slice, and by default selects all.
     """
@@ -207,15 +208,18 @@ def stream(model: iv.Model, corpus: Corpus, site: str, **where: Any) -> Stream:
         model,
         example,
     ).shape[1:]
-    layers = sorted(_selected(layer, where.get(layer), model.num_steps) or range(model.num_steps))
-    picks = tuple(_selected(axis, where.get(axis), n) for axis, n in zip(axes, sizes, strict=True))
-    width = int(np.prod([len(pick) if pick else n for pick, n in zip(picks, sizes, strict=True)]))
-    origin = Origin.of(model, site, where)
-    return Stream(model, corpus, origin, where, width, _Place(site, tuple(layers), picks))
+    lengths = {layer: model.num_steps} | dict(zip(axes, sizes, strict=True))
+    chosen = {axis: _selected(axis, where.get(axis), n) for axis, n in lengths.items()}
+    width = math.prod(len(chosen[axis] or range(lengths[axis])) for axis in axes)
+    # One place gets one origin, however it was written.
+    where = {axis: x[0] if len(x) == 1 else list(x) for axis, x in chosen.items() if x}
+    layers = chosen.pop(layer) or tuple(range(model.num_steps))
+    place = _Place(site, layers, tuple(chosen.values()))
+    return Stream(model, corpus, Origin.of(model, site, where), where, width, place)
 
 
 def _selected(axis: str, selector: Any, size: int) -> tuple[int, ...] | None:
-    """Returns the distinct indices that a selector stands for, or None for all."""
+    """Returns the indices that a selector stands for, in order, or None for all."""
     if selector is None or (isinstance(selector, str) and selector == "all"):
         return None
     try:
@@ -227,7 +231,7 @@ def _selected(axis: str, selector: Any, size: int) -> tuple[int, ...] | None:
             f"{axis} is a number from 0 to {size - 1}, or a list, range or slice of them; "
             f"not {selector!r}."
         )
-    return tuple(dict.fromkeys(np.ravel(chosen).tolist()))
+    return tuple(np.unique(chosen).tolist())
 
 
 def _step(

@@ -1,14 +1,15 @@
 """Runs an autoencoder over activations, a block at a time."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from analysis.activations.streaming import Block, Stream
 from analysis.activations.text import Documents
+from analysis.fitted import feature_sets
 from analysis.fitted.autoencoder import Autoencoder
 from interventions import InputError
 
@@ -17,44 +18,59 @@ _VECTORS_AT_ONCE, _MOST_BYTES_OF_FEATURES = 256, 64 << 20
 
 
 @jax.jit
-def encode(
+def with_errors(
     autoencoder: Autoencoder, x: Float[Array, "*batch width"]
 ) -> tuple[Float[Array, "*batch feature"], Float[Array, "*batch"]]:
     """Returns the features, and the squared error of the reconstruction."""
     with jax.default_matmul_precision("highest"):
         h = autoencoder.encode(x)
-        return h, ((autoencoder.decode(h) - x) ** 2).sum(-1)
+        return h, ((autoencoder.decode(h, x) - x) ** 2).sum(-1)
+
+
+@jax.jit
+def features_alone(
+    autoencoder: Autoencoder,
+    x: Float[Array, "*batch width"],
+    features: Int[Array, "listed"] | None = None,
+) -> Float[Array, "*batch listed"]:
+    """Returns all the features, or some."""
+    with jax.default_matmul_precision("highest"):
+        return autoencoder.encode_some(x, features)
 
 
 def feature_numbers(autoencoder: Autoencoder, features: Any) -> Int[np.ndarray, "feature"]:
-    """Returns one feature or several as an array without repeats, and refuses any other value."""
-    chosen = np.ravel(list(features) if isinstance(features, Set) else features)
-    whole = chosen.size and chosen.dtype.kind in "iu"
-    if not (whole and chosen.min() >= 0 and chosen.max() < autoencoder.features):
-        raise InputError(
-            f"Features are numbered 0 to {autoencoder.features - 1}; got {features!r:.80}."
-        )
+    """Returns one feature or several, without repeats."""
+    if not len(chosen := feature_sets.numbers(features, autoencoder.features)):
+        raise InputError("Name at least one feature.")
     return np.array(list(dict.fromkeys(chosen.tolist())))
 
 
-def require_fit(autoencoder: Autoencoder, stream: Stream) -> None:
-    """Refuses a stream that an autoencoder was not made for."""
+def require_fit(autoencoder: Autoencoder, stream: Stream, *, one_layer_for: str = "") -> None:
+    """Refuses a stream that an autoencoder was not made for, or that has too many layers."""
     if not isinstance(stream, Stream):
         raise InputError(
             f"This takes a stream of text, not {type(stream).__name__}. Make one with "
             "analysis.stream(model, corpus, site, layer=...)."
         )
     autoencoder.origin.require(stream.origin, "This autoencoder")
-    if (width := autoencoder.decoder.shape[1]) != stream.width:
-        raise InputError(f"This autoencoder has width {width}, and the stream has {stream.width}.")
+    if autoencoder.width != stream.width:
+        raise InputError(
+            f"This autoencoder has width {autoencoder.width}, and the stream has {stream.width}."
+        )
+    if one_layer_for and len(stream.steps) > 1:
+        raise InputError(
+            f"{one_layer_for} takes one layer, and this stream has {list(stream.steps)}. "
+            f"Make one with layer={stream.steps[0]}."
+        )
 
 
 def encoded_blocks(
-    autoencoder: Autoencoder, stream: Stream, chosen: Documents | None
-) -> Iterator[
-    tuple[Block, Float[np.ndarray, "token step feature"], Float[np.ndarray, "token step"]]
-]:
-    """Yields a few of a stream's tokens at a time, with their features and squared errors."""
+    encode: Callable[[Autoencoder, Any], PyTree],
+    autoencoder: Autoencoder,
+    stream: Stream,
+    chosen: Documents | None,
+) -> Iterator[tuple[Block, Any]]:
+    """Yields a few of a stream's tokens at a time, with what `encode` gives for them."""
     require_fit(autoencoder, stream)
     vectors = min(_VECTORS_AT_ONCE, _MOST_BYTES_OF_FEATURES // (4 * autoencoder.features))
     size = max(vectors // len(stream.steps), 1)
@@ -62,7 +78,5 @@ def encoded_blocks(
         for first in range(0, len(block.tokens), size):
             part = Block(*(x[first : first + size] for x in block))
             count = len(part.tokens)
-            h, errors = encode(
-                autoencoder, np.pad(part.values, ((0, size - count), (0, 0), (0, 0)))
-            )
-            yield part, np.asarray(h)[:count], np.asarray(errors)[:count]
+            found = encode(autoencoder, np.pad(part.values, ((0, size - count), (0, 0), (0, 0))))
+            yield part, jax.tree.map(lambda x, count=count: np.asarray(x)[:count], found)

@@ -40,12 +40,7 @@ def loss_recovered(
         (ablated - spliced) / (ablated - clean). `loss` has each document's own mean by `run`, and
         `tokens` how many it has.
     """
-    require_fit(autoencoder, stream)
-    if len(stream.steps) > 1:
-        raise iv.InputError(
-            f"The loss recovered is that of one layer, and this stream has {list(stream.steps)}. "
-            f"Make one with layer={stream.steps[0]}."
-        )
+    require_fit(autoencoder, stream, one_layer_for="loss_recovered")
     corpus, windows = stream.corpus, text.windows_in(stream.corpus, test)
     where = {**stream.where, "position": "after_first"}
     edits = [

@@ -1,6 +1,7 @@
 """The windows of a corpus in which some features are most active, found in one pass."""
 
 import dataclasses
+import functools
 import heapq
 import os
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ import interventions as iv
 from analysis.activations import text
 from analysis.activations.streaming import Stream
 from analysis.fitted.autoencoder import Autoencoder
-from analysis.fitted.encoding import encoded_blocks, feature_numbers, require_fit
+from analysis.fitted.encoding import encoded_blocks, feature_numbers, features_alone, require_fit
 from analysis.fitted.promoted import promoted
 from interventions.extend import check_number
 
@@ -83,14 +84,9 @@ def top_examples(
         chosen: The documents to search; by default all.
         top: Windows to keep for each feature. One in which it is never active is not kept.
     """
-    require_fit(autoencoder, stream)
+    require_fit(autoencoder, stream, one_layer_for="top_examples")
     numbers = feature_numbers(autoencoder, features)
     check_number(f"top, for {len(numbers):,} features,", top, 1, _MOST_EXAMPLES // len(numbers))
-    if len(stream.steps) > 1:
-        raise iv.InputError(
-            f"Top examples are those of one layer, and this stream has {list(stream.steps)}. "
-            f"Make one with layer={stream.steps[0]}."
-        )
     best: list[list[_Example]] = [[] for _ in numbers]
     fires, to_beat = np.zeros((2, len(numbers)))
     for window, h in _by_window(autoencoder, stream, numbers, chosen):
@@ -117,12 +113,11 @@ def _by_window(
 ) -> Iterator[tuple[int, Float[np.ndarray, "token feature"]]]:
     """Yields each window with some features' activations. Its tokens arrive in order."""
     corpus, parts = stream.corpus, []
-    for block, h, _ in encoded_blocks(autoencoder, stream, chosen):
+    encode = functools.partial(features_alone, features=features)
+    for block, h in encoded_blocks(encode, autoencoder, stream, chosen):
         windows = text.windows_of(corpus, block.tokens)
         cuts = np.flatnonzero(np.diff(windows)) + 1
-        for window, part in zip(
-            windows[[0, *cuts]], np.split(h[:, 0, features], cuts), strict=True
-        ):
+        for window, part in zip(windows[[0, *cuts]], np.split(h[:, 0], cuts), strict=True):
             parts.append(part)
             if sum(map(len, parts)) == corpus.window_counts[window]:
                 yield int(window), np.concatenate(parts)

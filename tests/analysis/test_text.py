@@ -14,6 +14,7 @@ import interventions as iv
 import llm_jax
 from analysis import Autoencoder, features
 from analysis.activations import shuffling, streaming
+from analysis.fitted.preparation import Preparation
 from tests import decoders
 
 RNG = np.random.default_rng(0)
@@ -78,7 +79,7 @@ def test_a_stream_has_the_activations_of_each_window_alone(gemma, corpus, stream
     heads = whole(analysis.stream(gemma, corpus, "z", layer=[-1, 0, 2], head=[4, 1]))
     for step, layer in enumerate([0, 2, 3]):
         z = expected(windows, "z", layer)[0].reshape(len(heads), 6, 8)
-        np.testing.assert_allclose(heads[:, step], z[:, [4, 1]].reshape(-1, 16), atol=1e-4)
+        np.testing.assert_allclose(heads[:, step], z[:, [1, 4]].reshape(-1, 16), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -316,6 +317,37 @@ def test_the_loss_recovered_is_that_of_hooks(gemma, hooked, corpus, windows, sit
     assert recovered == pytest.approx((ablated - spliced) / (ablated - clean), rel=5e-3)
     assert found.low[0] < clean < found.high[0]
     assert np.average(found.loss.sel(run="spliced"), weights=found.tokens) == pytest.approx(spliced)
+
+
+@pytest.mark.slow
+def test_an_autoencoder_that_normalises_is_read_through_its_own_methods(
+    sae, stream, hooked, windows
+):
+    import torch
+
+    preparation = Preparation(None, centred=True)
+    jumping = dataclasses.replace(sae, threshold=np.full(40, 0.5, "f"), preparation=preparation)
+
+    def by_hand(x):
+        mean = x.mean(-1, keepdims=True)
+        h = encoded(sae, x - mean)
+        h = h * (h > 0.5)
+        return h, h @ sae.decoder + sae.centre + mean
+
+    def hook(site, layer, x):
+        if (site, layer) == ("resid_post", 2):
+            x[1:] = torch.tensor(by_hand(x[1:].numpy())[1])
+
+    x, _ = expected(windows)
+    h, rebuilt = by_hand(x)
+    explained = 1 - ((rebuilt - x) ** 2).sum() / ((x - x.mean(0)) ** 2).sum()
+    scores = features.reconstruction(jumping, stream).mean()
+    assert scores.variance_explained == pytest.approx(explained, abs=1e-4)
+    found = features.top_examples(jumping, stream, [7, 3, 39], top=4).examples.sel(feature=3)
+    assert (found.peak[0], found.rate) == pytest.approx((h[:, 3].max(), (h[:, 3] > 0).mean()), 1e-4)
+    losses = [hooked(ids, hook)[0][range(len(ids) - 1), ids[1:]] for _, ids, _ in windows]
+    spliced = features.loss_recovered(jumping, stream)["mean"].sel(measure="spliced")
+    assert spliced == pytest.approx(-np.concatenate(losses).mean(), abs=1e-5)
 
 
 def test_mistakes_are_named(gemma, llama, corpus, stream, sae):
