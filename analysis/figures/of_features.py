@@ -55,7 +55,8 @@ def _excerpt(
             shade = np.nan_to_num(value / most).clip(0)
             title = "context only" if np.isnan(value) else f"{value:.4g}"
             piece = {"text": _visible(tokens[end - 1]), "title": title, "shade": f"{shade:.2f}"}
-            pieces.append(piece | {"is_peak": start <= peak < end})
+            kind = "peak" if start <= peak < end else "quiet" if np.isnan(value) else ""
+            pieces.append(piece | {"kind": kind})
         start = end
     return {"pieces": pieces, "cut_before": peak > before, "cut_after": peak + after + 1 < length}
 

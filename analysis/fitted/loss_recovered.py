@@ -60,9 +60,12 @@ def loss_recovered(
     ratios = {run: (total, tokens) for run, total in zip(_RUNS, sums, strict=True)}
     ratios |= {"increase": (spliced - clean, tokens)}
     ratios |= {"recovered": (ablated - spliced, ablated - clean)}
+    ranges = dict.fromkeys(_RUNS, statistics.NOT_NEGATIVE)
     found = [
-        statistics.estimate_ratio(*parts, statistics.UNBOUNDED, statistics.ERROR_RATE)
-        for parts in ratios.values()
+        statistics.estimate_ratio(
+            *parts, ranges.get(name, statistics.UNBOUNDED), statistics.ERROR_RATE
+        )
+        for name, parts in ratios.items()
     ]
     ends = np.array([one.estimate for one in found]).T
     return xr.Dataset(
