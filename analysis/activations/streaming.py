@@ -225,7 +225,7 @@ def _selected(axis: str, selector: Any, size: int) -> tuple[int, ...] | None:
     try:
         chosen = np.arange(size)[selector if isinstance(selector, slice) else np.array(selector)]
     except (IndexError, TypeError, ValueError):
-        chosen = np.empty(0)
+        chosen = np.arange(0)
     if not chosen.size or chosen.ndim > 1 or isinstance(selector, bool):
         raise iv.InputError(
             f"{axis} is a number from 0 to {size - 1}, or a list, range or slice of them; "

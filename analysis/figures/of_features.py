@@ -1,6 +1,5 @@
 """A page of features: their top examples with the tokens shaded, and the tokens they promote."""
 
-import unicodedata
 from typing import Any
 
 import jinja2
@@ -8,12 +7,10 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
+from analysis.figures.text import printable
 from interventions.extend import check_number
 
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader("analysis.figures"), autoescape=True)
-_SIGNS = {"\n": "\u21b5", "\t": "\u21e5"}
-# These would reorder the text around them.
-_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def fragment(
@@ -49,12 +46,12 @@ def _excerpt(
     """Returns the pieces of text around a peak. Tokens that share a character are one piece."""
     peak, length = int(np.nanargmax(values)), 1 + int(np.isfinite(values).sum())
     pieces, start = [], 0
-    for end in np.flatnonzero(tokens[:length] != "") + 1:
+    for end in (np.flatnonzero(tokens[:length] != "") + 1).tolist():
         if end > peak - before and start <= peak + after:
             value = np.fmax.reduce(values[start:end])
             shade = np.nan_to_num(value / most).clip(0)
             title = "context only" if np.isnan(value) else f"{value:.4g}"
-            piece = {"text": _visible(tokens[end - 1]), "title": title, "shade": f"{shade:.2f}"}
+            piece = {"text": printable(tokens[end - 1]), "title": title, "shade": f"{shade:.2f}"}
             kind = "peak" if start <= peak < end else "quiet" if np.isnan(value) else ""
             pieces.append(piece | {"kind": kind})
         start = end
@@ -62,20 +59,8 @@ def _excerpt(
 
 
 def _sides(promoted: xr.Dataset) -> dict[str, list[tuple[str, float]]]:
-    texts = ([_visible(text) for text in side] for side in promoted.text.values)
+    texts = ([printable(text) for text in side] for side in promoted.text.values)
     pairs = (
         list(zip(*side, strict=True)) for side in zip(texts, promoted.logit.values, strict=True)
     )
     return dict(zip(("Promotes", "Suppresses"), pairs, strict=True))
-
-
-def _visible(text: str) -> str:
-    """Writes out the characters that a browser would hide or obey."""
-
-    def shown(character: str) -> str:
-        is_control = unicodedata.category(character) == "Cc"
-        if is_control or unicodedata.bidirectional(character) in _REORDERING:
-            return _SIGNS.get(character, ascii(character)[1:-1])
-        return character
-
-    return "".join(map(shown, text))

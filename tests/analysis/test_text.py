@@ -14,8 +14,8 @@ import interventions as iv
 import llm_jax
 from analysis import Autoencoder, features
 from analysis.activations import shuffling, streaming
-from analysis.fitted.preparation import Preparation
 from tests import decoders
+from tests.analysis import published
 
 RNG = np.random.default_rng(0)
 WORDS = decoders.CORPUS[0].split()
@@ -80,6 +80,12 @@ def test_a_stream_has_the_activations_of_each_window_alone(gemma, corpus, stream
     for step, layer in enumerate([0, 2, 3]):
         z = expected(windows, "z", layer)[0].reshape(len(heads), 6, 8)
         np.testing.assert_allclose(heads[:, step], z[:, [1, 4]].reshape(-1, 16), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_weights_may_be_split_over_devices(gemma_folder, corpus, windows):
+    split = analysis.stream(convert.load(gemma_folder, mesh="2x2"), corpus, "resid_post", layer=2)
+    np.testing.assert_allclose(whole(split)[:, 0], expected(windows)[0], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -320,19 +326,21 @@ def test_the_loss_recovered_is_that_of_hooks(gemma, hooked, corpus, windows, sit
 
 
 @pytest.mark.slow
-def test_an_autoencoder_that_normalises_is_read_through_its_own_methods(
-    sae, stream, hooked, windows
+def test_a_published_autoencoder_is_read_with_its_own_scaling(
+    gemma, corpus, hooked, windows, tmp_path
 ):
     import torch
 
-    preparation = Preparation(None, centred=True)
-    jumping = dataclasses.replace(sae, threshold=np.full(40, 0.5, "f"), preparation=preparation)
+    settings = {"architecture": "jumprelu", "normalize_activations": "constant_norm_rescale"}
+    jumping = Autoencoder.load(published.saelens(tmp_path, "blocks.2.hook_resid_post", **settings))
+    stream = analysis.stream(gemma, corpus, jumping.site, **jumping.where)
+    own = published.tensors(24, "b_enc", "threshold")
 
     def by_hand(x):
-        mean = x.mean(-1, keepdims=True)
-        h = encoded(sae, x - mean)
-        h = h * (h > 0.5)
-        return h, h @ sae.decoder + sae.centre + mean
+        scale = 24**0.5 / np.linalg.norm(x, axis=-1, keepdims=True)
+        h = (scale * x - own["b_dec"]) @ own["W_enc"] + own["b_enc"]
+        h = h * (h > own["threshold"])
+        return h, (h @ own["W_dec"] + own["b_dec"]) / scale
 
     def hook(site, layer, x):
         if (site, layer) == ("resid_post", 2):
@@ -343,7 +351,9 @@ def test_an_autoencoder_that_normalises_is_read_through_its_own_methods(
     explained = 1 - ((rebuilt - x) ** 2).sum() / ((x - x.mean(0)) ** 2).sum()
     scores = features.reconstruction(jumping, stream).mean()
     assert scores.variance_explained == pytest.approx(explained, abs=1e-4)
-    found = features.top_examples(jumping, stream, [7, 3, 39], top=4).examples.sel(feature=3)
+    view = features.top_examples(jumping, stream, [7, 3], top=4)
+    assert view.promoted.token.shape == (2, 2, 10)
+    found = view.examples.sel(feature=3)
     assert (found.peak[0], found.rate) == pytest.approx((h[:, 3].max(), (h[:, 3] > 0).mean()), 1e-4)
     losses = [hooked(ids, hook)[0][range(len(ids) - 1), ids[1:]] for _, ids, _ in windows]
     spliced = features.loss_recovered(jumping, stream)["mean"].sel(measure="spliced")
