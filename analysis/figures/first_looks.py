@@ -214,6 +214,8 @@ def _largest(parts: Measure, label: str, changes: bool) -> Plot:
     kept = of_parts.largest(parts, "part", _MOST_PARTS)
     others = _axes(kept.values, "part")
     kept = kept.squeezed() if count > 1 else kept
+    # A dot's correction would count only the parts that were kept for being large.
+    changes = changes and count <= _MOST_PARTS
     if len(others) == 1:
         figure = heatmaps.heatmaps(kept, [*others, "part"], label, changes=changes)
     else:
