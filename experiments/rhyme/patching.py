@@ -63,7 +63,7 @@ def run(bench: Bench) -> Results:
 
 def positions_in(prompts: llm_jax.Prompts) -> dict[str, Any]:
     """Returns the positions to patch, by name. A comma that is a token of its own is one."""
-    positions = {WORD: couplets.rhyme_word}
+    positions: dict[str, Any] = {WORD: couplets.rhyme_word}
     if couplets.from_newline(-1)(prompts) != couplets.rhyme_word_end(prompts):
         positions["newline - 1"] = couplets.from_newline(-1)
     positions[NEWLINE] = couplets.newline
