@@ -1,5 +1,6 @@
 """HRM, TRM and their baselines in Flax NNX, their training, and their puzzles."""
 
+from hrm_jax import edges as _edges  # noqa: F401 (It registers its wiring.)
 from hrm_jax.base import Output, PuzzleModel
 from hrm_jax.baselines import Baseline, build
 from hrm_jax.config import Config

@@ -4,6 +4,10 @@ from interventions.calls.attribution import attribute
 from interventions.calls.lens import lens
 from interventions.calls.pure import advance, run
 from interventions.calls.sweep import estimate, sweep
+from interventions.circuits.circuit import Circuit
+from interventions.circuits.evaluation import faithfulness, run_circuit
+from interventions.circuits.mask import MaskRecipe
+from interventions.circuits.scores import score_edges
 from interventions.devices.cards import virtual_devices
 from interventions.devices.joining import join_processes
 from interventions.devices.sizing import use_cpu_cores
@@ -36,9 +40,11 @@ from interventions.store.reading import merge, open_results
 from interventions.tap import Tap
 
 __all__ = [
+    "Circuit",
     "Edit",
     "InputError",
     "Labelled",
+    "MaskRecipe",
     "Model",
     "Shelf",
     "Site",
@@ -51,6 +57,7 @@ __all__ = [
     "compose",
     "each",
     "estimate",
+    "faithfulness",
     "field",
     "freeze",
     "grid_of",
@@ -71,6 +78,8 @@ __all__ = [
     "reset",
     "restore",
     "run",
+    "run_circuit",
+    "score_edges",
     "suggest",
     "sweep",
     "table",

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 from interventions.calls.by_model import Deferred, about_model, over_models
 from interventions.calls.generation import continue_sequences
 from interventions.calls.sweep import RUN_OPTIONS
+from interventions.circuits.evaluation import with_faithfulness
+from interventions.circuits.graph import EMBED, LOGITS, Graph, require_few_edges
+from interventions.circuits.wiring import make_wiring
 from interventions.devices import budget, cards, hosts, meshes
 from interventions.devices.host_memory import host_memory
 from interventions.devices.hosts import Hosts, fetch
@@ -60,6 +63,7 @@ from interventions.store.identity import Identity, declare_built_in, is_built_in
 from interventions.store.locks import LEASES, LOCK, has_file_locks, locked, require_still_locked
 from interventions.store.streams import RECORDS
 from interventions.store.trees import digest, flatten
+from interventions.tap import Window
 
 if TYPE_CHECKING:
     from interventions.store import hub as hub
@@ -68,9 +72,11 @@ __all__ = [
     "BASELINE",
     "BY_LANE",
     "CHUNKS",
+    "EMBED",
     "FORMAT_VERSION",
     "LEASES",
     "LOCK",
+    "LOGITS",
     "MODELS",
     "RECORDS",
     "RUN_OPTIONS",
@@ -87,6 +93,7 @@ __all__ = [
     "Fields",
     "Forward",
     "FromField",
+    "Graph",
     "Hosts",
     "Identity",
     "Job",
@@ -105,6 +112,7 @@ __all__ = [
     "Sites",
     "Split",
     "Term",
+    "Window",
     "Writing",
     "about_model",
     "budget",
@@ -131,12 +139,14 @@ __all__ = [
     "known_as",
     "lanes_of",
     "locked",
+    "make_wiring",
     "meshes",
     "names_first_token",
     "over_models",
     "overview",
     "parameter_gradients",
     "prepare",
+    "require_few_edges",
     "require_model",
     "require_still_locked",
     "resolve_all",
@@ -152,6 +162,7 @@ __all__ = [
     "tables",
     "tidy",
     "to_rows",
+    "with_faithfulness",
     "without_defaults",
     "write_whole",
 ]

@@ -1,8 +1,10 @@
 """One decoder for GPT-2, Pythia, Llama, Qwen and Gemma, with prompts, patching and generation."""
 
 from interventions.extend import declare_built_in
+from llm_jax.alignment import encode_pairs
 from llm_jax.config import Config
 from llm_jax.corpus import Corpus, read_corpus
+from llm_jax.edges import wiring as _wiring  # noqa: F401 (It registers itself.)
 from llm_jax.generation import generate
 from llm_jax.looks.attention import attention
 from llm_jax.looks.direct import direct_attribution
@@ -28,6 +30,7 @@ __all__ = [
     "causal_trace",
     "direct_attribution",
     "encode",
+    "encode_pairs",
     "generate",
     "head_scores",
     "holding",

@@ -117,6 +117,23 @@ def labelled(
     return result.assign_coords(row=("example", rows)).assign_attrs(skipped=json.dumps(skipped))
 
 
+def encode_pairs(
+    model: Decoder,
+    pairs: Sequence[Pair],
+    *,
+    chat: bool = False,
+    mid_word: bool = False,
+    bos: bool = False,
+    skip_unaligned: bool = False,
+) -> tuple[Prompts, Prompts]:
+    """Returns the clean prompts and the corrupt ones, both with the pairs' answers and foils.
+
+    The options are those of `patch`.
+    """
+    paired = pair_up(Encoder(model, chat, mid_word, bos), pairs, "noise", skip_unaligned)
+    return paired.run, paired.donor
+
+
 def pair_up(
     encoder: Encoder,
     pairs: Sequence[Pair],

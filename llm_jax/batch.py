@@ -51,6 +51,16 @@ class Batch(NamedTuple):
     foil: Target
     fields: Fields = Fields()
 
+    @property
+    def prompt_lengths(self) -> Int[np.ndarray, "*example"]:
+        """How many tokens each prompt has."""
+        return (self.branches == _PROMPT).sum(-1)
+
+    @property
+    def extents(self) -> Int[np.ndarray, "*example"]:
+        """How many positions come before the padding."""
+        return (self.branches != _PADDING).sum(-1)
+
     def visible(self, tap: Tap, window: Int[Array, ""]) -> Bool[Array, "position key"]:
         """Says which keys each of a step's queries sees. A window of 0 sets no limit."""
         keys = jnp.arange(len(self.tokens))

@@ -113,6 +113,11 @@ class DeviceBudget(NamedTuple):
         held = min(_BLOCKS_HELD * suits, self._how_many_fit(per_sequence))
         return self.halved(suits), self.halved(held)
 
+    def rows(self, *, tokens: int, per_row: int) -> int:
+        """Returns how many rows of so many tokens it runs at once, when it works on edges."""
+        suits = 2 * (_TOKENS_ON_CPU if self.on_cpu else _TOKENS_ON_ACCELERATOR)[0]
+        return min(max(suits // tokens, 1), self._how_many_fit(per_row))
+
     def halved(self, count: int) -> int:
         """Returns a size after all the halvings."""
         return max(int(count) >> self.halvings, 1)
