@@ -1,6 +1,7 @@
 """Runs of a decoder with edges cut: any set of them at once, or each of some alone."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -55,41 +56,63 @@ def _forward(cut: Cut, model: Decoder, rows: Row, sources: Sources) -> tuple[Str
 
     def one_layer(carry: tuple[Stream, Changes], item: tuple[Array, Cut]) -> tuple[Any, Stream]:
         (x, changes), (layer, own_cut) = carry, item
-        output, own = _layer(model, rows, sources, layer, x, changes, own_cut)
+        # The changes of this layer and of later ones are still 0.
+        inputs = x + _mixed(model, changes, own_cut)
+        added, own = _layer(model, rows, sources, layer, inputs, own_cut[-1])
         by_sender = apart.with_layer(changes.by_sender, layer, own.by_sender)
-        return (output, Changes(by_sender, changes.raw.at[layer].set(own.raw))), x
+        return (x + added, Changes(by_sender, changes.raw.at[layer].set(own.raw))), x
 
     start = x, Changes(by_sender, jnp.zeros((layers, *x.shape)))
-    (x, changes), inputs = jax.lax.scan(one_layer, start, _by_layer(cut, layers))
+    (x, changes), entering = jax.lax.scan(one_layer, start, _by_layer(cut, layers))
     last = x + _mixed(model, changes, cut[-1:])[0]
-    return last, (cut, model, rows, sources, inputs, changes)
+    return last, (cut, model, rows, sources, entering, changes)
 
 
-def _backward(saved: Any, from_last: Stream) -> tuple[Any, ...]:
+def _backward(saved: Any, by_last: Stream) -> tuple[Any, ...]:
     """Returns the gradient by `cut`.
 
-    Left to itself, JAX would keep the changes as each layer saw them. Each is written once, and no
-    layer reads a later one's, so the final ones serve all.
+    Left to itself, JAX would keep the changes as each layer saw them. Each is written once, so the
+    final ones serve all.
     """
-    cut, model, rows, sources, inputs, changes = saved
-    layers, senders = model.config.layers, model.config.heads + 1
-    _, pull_back = jax.vjp(functools.partial(_mixed, model), changes, cut[-1:])
-    by_changes, by_last_cut = pull_back(from_last[None])
+    cut, model, rows, sources, entering, changes = saved
+    config, unmix = model.config, _unmixer(model, changes)
+    by_changes, by_last_cut = unmix(cut[-1:], by_last[None])
 
     def one_layer(carry: tuple[Stream, Changes], item: Any) -> tuple[Any, Cut]:
-        (by_output, by_changes), ((layer, own_cut), x) = carry, item
-        own = jax.lax.dynamic_slice_in_dim(by_changes.by_sender, 1 + layer * senders, senders)
+        (by_x, by_changes), ((layer, own_cut), x) = carry, item
+        first = 1 + layer * (config.heads + 1)
+        is_earlier = jnp.arange(cut.shape[1]) < first
+        inputs = x + _mixed(model, changes, is_earlier * own_cut)
+        by_own = jax.lax.dynamic_slice_in_dim(by_changes.by_sender, first, config.heads + 1)
         call = functools.partial(_layer, model, rows, sources, layer)
-        pull_back = jax.vjp(call, x, changes, own_cut)[1]
-        by_x, more, by_cut = pull_back((by_output, Changes(own, by_changes.raw[layer])))
-        return (by_x, jax.tree.map(jnp.add, by_changes, more)), by_cut
+        pull_back = jax.vjp(call, inputs, own_cut[-1])[1]
+        by_inputs, by_mlp_cut = pull_back((by_x, Changes(by_own, by_changes.raw[layer])))
+        more, by_cut = unmix(is_earlier * own_cut, by_inputs)
+        # As a product, this sum is many times quicker on a CPU.
+        by_x += jnp.tensordot(jnp.ones(len(by_inputs)), by_inputs, 1)
+        by_changes = jax.tree.map(jnp.add, by_changes, more)
+        return (by_x, by_changes), (is_earlier * by_cut).at[-1].add(by_mlp_cut)
 
-    items = _by_layer(cut, layers), inputs
-    _, by_cut = jax.lax.scan(one_layer, (from_last, by_changes), items, reverse=True)
+    items = _by_layer(cut, config.layers), entering
+    _, by_cut = jax.lax.scan(one_layer, (by_last, by_changes), items, reverse=True)
     return jnp.concatenate([by_cut.reshape(-1, cut.shape[1]), by_last_cut]), None, None, None
 
 
 _run.defvjp(_forward, _backward)
+
+
+def _unmixer(model: Decoder, changes: Changes) -> Callable[[Cut, Array], tuple[Changes, Cut]]:
+    """Returns the function that takes the gradient by `_mixed`'s result back to its arguments."""
+    if model.config.features.norms_outputs:
+        return lambda cut, by: jax.vjp(functools.partial(_mixed, model), changes, cut)[1](by)
+    # JAX's own rule would transpose all the changes in every layer.
+    columns = jax.lax.optimization_barrier(changes.by_sender.reshape(len(changes.by_sender), -1).T)
+
+    def unmix(cut: Cut, by_inputs: Array) -> tuple[Changes, Cut]:
+        by_changes = Changes(jnp.tensordot(cut.T, by_inputs, 1), jnp.zeros_like(changes.raw))
+        return by_changes, by_inputs.reshape(len(cut), -1) @ columns
+
+    return unmix
 
 
 def _by_layer(cut: Cut, layers: int) -> tuple[Int[Array, "layer"], Array]:
@@ -97,23 +120,26 @@ def _by_layer(cut: Cut, layers: int) -> tuple[Int[Array, "layer"], Array]:
 
 
 def _layer(
-    model: Decoder, rows: Row, sources: Sources, layer: Array, x: Stream, changes: Changes, cut: Cut
+    model: Decoder,
+    rows: Row,
+    sources: Sources,
+    layer: Int[Array, ""],
+    inputs: Float[Array, "receiver token width"],
+    mlp_cut: Float[Array, "sender"],
 ) -> tuple[Stream, Changes]:
-    """Returns the layer's output and its own changes, given the cuts of its receivers."""
+    """Returns what a layer adds, and its own changes. `inputs` are from the layers before it."""
     config, block = model.config, model.block(layer)
-    first = 1 + layer * (config.heads + 1)
-    inputs = x + _mixed(model, changes, jnp.where(jnp.arange(cut.shape[1]) < first, cut, 0))
     past = jax.tree.map(lambda x: x[layer], sources.past)
     z = _heads(block, inputs, plain.view_of(rows), past)
     attended, raw = apart.written(block, z)
     by_heads, read = apart.head_changes(block, sources.sent.z[layer], z), inputs[-1]
     if not config.parallel:
-        from_heads = jax.lax.dynamic_slice_in_dim(cut[-1], first, config.heads)
-        change = (from_heads[:, None, None] * by_heads).sum(0)
+        from_heads = jax.lax.dynamic_slice_in_dim(mlp_cut, 1 + layer * (config.heads + 1), config.heads)
+        change = jnp.tensordot(from_heads, by_heads, 1)
         read += attended + apart.after_output_norm(model, layer, raw, change)
     added = block.mlp(read.astype(config.dtype), Tap()).astype(jnp.float32)
     by_sender = jnp.concatenate([by_heads, (sources.sent.mlp[layer] - added)[None]])
-    return x + attended + added, Changes(by_sender, raw)
+    return attended + added, Changes(by_sender, raw)
 
 
 def _heads(

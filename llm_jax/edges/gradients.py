@@ -79,19 +79,19 @@ def scores(
         one_point, start, shares
     )
     changes = apart.sender_changes(model, sources.sent, Sent(clean, z, mlp))
+    # The barrier keeps this one transposition out of the loop.
+    changes = jax.lax.optimization_barrier(changes.reshape(len(changes), -1).T)
 
-    def into_layer(layer: Array) -> Float[Array, "receiver sender"]:
-        by_input = [
-            _by_input(
-                model.block(layer), name, added[n][layer], scaling[n][:, layer], units[:, layer]
-            )
-            for n, name in enumerate("qkv")
-        ]
-        return jnp.einsum("rtd,std->rs", jnp.concatenate([*by_input, at_mlp[layer][None]]), changes)
+    def into_heads(layer: Array) -> Float[Array, "receiver sender"]:
+        own_added = jnp.concatenate([x[layer] for x in added], 1)
+        own_scaling = jnp.concatenate([x[:, layer] for x in scaling], 2)
+        gradients = _by_inputs(model.block(layer), own_added, own_scaling, units[:, layer])
+        return gradients.reshape(len(gradients), -1) @ changes
 
-    into_layers = jax.lax.map(into_layer, jnp.arange(config.layers))
-    into_logits = jnp.einsum("td,std->s", at_logits, changes)
-    return jnp.concatenate([into_layers.ravel(), into_logits]) / points, final
+    heads = jax.lax.map(into_heads, jnp.arange(config.layers))
+    others = jnp.concatenate([at_mlp, at_logits[None]]).reshape(config.layers + 1, -1) @ changes
+    layers = jnp.concatenate([heads, others[:-1, None]], 1)
+    return jnp.concatenate([layers.ravel(), others[-1]]) / points, final
 
 
 def _layer(block: Block, x: Stream, view: View, past: Past, probes: Probes) -> tuple[Stream, Any]:
@@ -120,21 +120,21 @@ def _layer(block: Block, x: Stream, view: View, past: Past, probes: Probes) -> t
     return middle + added, (unit, z, added)
 
 
-def _by_input(
+def _by_inputs(
     block: Block,
-    name: str,
-    added: Float[Array, "token head channel"],
-    scaling: Float[Array, "point token head"],
+    added: Float[Array, "token receiver channel"],
+    scaling: Float[Array, "point token receiver"],
     units: Float[Array, "point token width"],
-) -> Float[Array, "head token width"]:
-    """Returns the gradient by each head's own input, summed over the points."""
+) -> Float[Array, "receiver token width"]:
+    """Returns the gradient by the input of each query, key and value, summed over the points."""
     config = block.config
-    weights = apart.by_head(block, name) * _gain(block)
+    stored = (apart.by_head(block, name) for name in "qkv")
+    weights = jnp.concatenate([jnp.repeat(x, config.heads // len(x), 0) for x in stored])
+    weights = weights * _gain(block)
     if config.features.norm == "layer":
         weights -= weights.mean(-1, keepdims=True)
-    grouped = added.swapaxes(0, 1).reshape(len(weights), -1, config.head_width)
-    through = jnp.einsum("ktc,kcd->ktd", grouped, weights).reshape(config.heads, -1, config.width)
-    return through - jnp.einsum("pth,ptd->htd", scaling, units) / config.width
+    through = jnp.einsum("trc,rcd->rtd", added, weights)
+    return through - jnp.einsum("ptr,ptd->rtd", scaling / config.width, units)
 
 
 def _gain(block: Block) -> Float[Array, "width"]:

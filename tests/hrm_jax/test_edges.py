@@ -68,7 +68,7 @@ def test_exact_scores_are_those_of_explicit_edges(case):
     scores = iv.score_edges(*given, objective=objective, method="exact", edges=chosen)
     for edge, ours in zip(chosen.edges, scores.score.values, strict=True):
         found = explicit_edges.with_cuts(explicit, example, sources, lambda *e, x=edge: e == x)
-        assert ours == pytest.approx(explicit_objective(found) - scores.full.item(), abs=1e-4)
+        assert ours == pytest.approx(float(explicit_objective(found)) - scores.full.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("case", ["hrm-learned"], indirect=True)
@@ -79,4 +79,4 @@ def test_means_are_over_the_positions_too(case):
     means = {name: x.mean(1, keepdim=True).expand_as(x) for name, x in sources.items()}
     kept = set(circuit.edges)
     found = explicit_edges.with_cuts(explicit, example, means, lambda *edge: edge not in kept)
-    assert ran.objective.item() == pytest.approx(explicit_objective(found), abs=1e-4)
+    assert ran.objective.item() == pytest.approx(float(explicit_objective(found)), abs=1e-4)

@@ -1,0 +1,1 @@
+"""The circuit for indirect objects, and that for greater-than, beside the published ones."""
