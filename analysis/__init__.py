@@ -8,20 +8,28 @@ from analysis.activations.collecting import collect
 from analysis.activations.origin import Origin
 from analysis.activations.reading import Activations, held_out
 from analysis.activations.streaming import Stream, stream
+from analysis.effects.circuits import summarise_circuits
 from analysis.effects.claims import Claim, Groups, Ratio, compare, judge
 from analysis.effects.summary import summarise
 from analysis.fitted.autoencoder import Autoencoder
 from analysis.fitted.probes import Probes, shuffled
+from analysis.learned.kinds import Learnable, das, mask, steering
+from analysis.learned.result import LearnedEdit
 from analysis.statistics import Estimate, corrected_interval, mean_interval
 
 if TYPE_CHECKING:
     from analysis.figures.automatic import plot
+    from analysis.figures.circuit import draw_circuit
     from analysis.figures.heatmaps import heatmap
     from analysis.fitted.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
     from analysis.fitted.probe_fitting import ProbeRecipe, fit_probes
+    from analysis.learned.fitting import EditRecipe, fit_edit
 
 # These need matplotlib or Optax, which are slow to import, so each waits for its first use.
 _LATE = {
+    "draw_circuit": "figures.circuit",
+    "EditRecipe": "learned.fitting",
+    "fit_edit": "learned.fitting",
     "plot": "figures.automatic",
     "heatmap": "figures.heatmaps",
     "AutoencoderRecipe": "fitted.autoencoder_fitting",
@@ -35,8 +43,11 @@ __all__ = [
     "Autoencoder",
     "AutoencoderRecipe",
     "Claim",
+    "EditRecipe",
     "Estimate",
     "Groups",
+    "Learnable",
+    "LearnedEdit",
     "Origin",
     "ProbeRecipe",
     "Probes",
@@ -45,19 +56,25 @@ __all__ = [
     "collect",
     "compare",
     "corrected_interval",
+    "das",
+    "draw_circuit",
     "features",
     "fit_autoencoder",
+    "fit_edit",
     "fit_probes",
     "geometry",
     "heatmap",
     "held_out",
     "judge",
+    "mask",
     "mean_interval",
     "plot",
     "pooled",
     "shuffled",
+    "steering",
     "stream",
     "summarise",
+    "summarise_circuits",
 ]
 
 

@@ -136,6 +136,10 @@ class PuzzleModel(nnx.Module):
 
     __str__ = __repr__
 
+    def untrained(self, seed: int) -> "PuzzleModel":
+        """Returns the same architecture, with weights as they are when training starts."""
+        return type(self)(self.config, nnx.Rngs(seed))
+
     def embed(self, example: Example) -> Hidden:
         """Returns the input x: the puzzle's row of the table as a prefix, then its cells."""
         config = self.config

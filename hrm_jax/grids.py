@@ -20,6 +20,11 @@ def solution_log_prob(output: Output, puzzle: "Grids") -> Float[Array, ""]:
     return jnp.take_along_axis(output.log_probs, puzzle.labels[:, None], -1).mean()
 
 
+def gives_solution(output: Output, puzzle: "Grids") -> Bool[Array, ""]:
+    """Says whether the right token is the likeliest in every cell."""
+    return (output.logits.argmax(-1) == puzzle.labels).all()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grids:
     """Square puzzles and their solutions, in row order. Index it like an array; `+` joins two."""
@@ -33,6 +38,9 @@ class Grids:
     token_offset: ClassVar[int]
     metrics: ClassVar[Any]
     objective: ClassVar = staticmethod(solution_log_prob)
+    # What a learned edit raises by default, and when it has succeeded.
+    likelihood: ClassVar = staticmethod(solution_log_prob)
+    success: ClassVar = staticmethod(gives_solution)
 
     @property
     def tokens(self) -> Int[np.ndarray, "*example cell"]:

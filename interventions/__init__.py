@@ -3,6 +3,7 @@
 from interventions.calls.attribution import attribute
 from interventions.calls.lens import lens
 from interventions.calls.pure import advance, run
+from interventions.calls.screening import screen
 from interventions.calls.sweep import estimate, sweep
 from interventions.circuits.circuit import Circuit
 from interventions.circuits.evaluation import faithfulness, run_circuit
@@ -80,6 +81,7 @@ __all__ = [
     "run",
     "run_circuit",
     "score_edges",
+    "screen",
     "suggest",
     "sweep",
     "table",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from interventions.calls.by_model import Deferred, about_model, over_models
 from interventions.calls.generation import continue_sequences
+from interventions.calls.minibatches import Minibatches, SiteShape, site_shape
 from interventions.calls.sweep import RUN_OPTIONS
 from interventions.circuits.evaluation import with_faithfulness
 from interventions.circuits.graph import EMBED, LOGITS, Graph, require_few_edges
@@ -58,9 +59,10 @@ from interventions.store import Out, hub_ids, sealed
 from interventions.store.by_model import MODELS
 from interventions.store.chunks import FORMAT_VERSION
 from interventions.store.folders import CHUNKS, write_whole
-from interventions.store.functions import known_as
+from interventions.store.functions import known_as, traced
 from interventions.store.identity import Identity, declare_built_in, is_built_in, without_defaults
 from interventions.store.locks import LEASES, LOCK, has_file_locks, locked, require_still_locked
+from interventions.store.resumable import resumable
 from interventions.store.streams import RECORDS
 from interventions.store.trees import digest, flatten
 from interventions.tap import Window
@@ -98,6 +100,7 @@ __all__ = [
     "Identity",
     "Job",
     "Lane",
+    "Minibatches",
     "Out",
     "PerExample",
     "Positions",
@@ -109,6 +112,7 @@ __all__ = [
     "Sequences",
     "Settings",
     "Shared",
+    "SiteShape",
     "Sites",
     "Split",
     "Term",
@@ -150,10 +154,12 @@ __all__ = [
     "require_model",
     "require_still_locked",
     "resolve_all",
+    "resumable",
     "round_up",
     "scalar_metrics",
     "sealed",
     "shared_of",
+    "site_shape",
     "size_in_bytes",
     "step_axis",
     "storable",
@@ -162,6 +168,7 @@ __all__ = [
     "tables",
     "tidy",
     "to_rows",
+    "traced",
     "with_faithfulness",
     "without_defaults",
     "write_whole",

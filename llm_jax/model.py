@@ -20,6 +20,8 @@ from llm_jax.sites import site_table
 from llm_jax.vocabulary import Vocabulary
 
 _TOKENS_CAST_AT_ONCE = 2048
+# The deviation of an untrained matrix, as in transformers.
+_START = 0.02
 
 
 class Output(NamedTuple):
@@ -61,6 +63,24 @@ class Decoder(nnx.Module):
         return overview(self, f"{config.features.title}: {sizes}")
 
     __str__ = __repr__
+
+    def untrained(self, seed: int) -> "Decoder":
+        """Returns the same architecture, with weights as they are when training starts."""
+        gain = float(self.config.features.norm != "rms_plus_one")
+
+        def fresh(number: int, name: str, like: Array) -> Array:
+            if name.endswith(("norm", "bias")):
+                return jnp.full_like(like, gain * name.endswith("norm"))
+            key = jax.random.fold_in(jax.random.key(seed), number)
+            layout = getattr(like, "sharding", None)
+            draw = jax.jit(
+                jax.nn.initializers.normal(_START), static_argnums=(1, 2), out_shardings=layout
+            )
+            return draw(key, like.shape, like.dtype)
+
+        named = enumerate(self.config.shapes())
+        weights = {name: fresh(number, name, self.weights[name][...]) for number, name in named}
+        return Decoder(self.config, weights, self.vocabulary)
 
     def spell(self, token: int) -> str:
         """Returns one token as text."""

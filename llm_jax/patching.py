@@ -9,6 +9,7 @@ import xarray as xr
 
 import interventions as iv
 from interventions.extend import RUN_OPTIONS, Each, Positions, over_models
+from llm_jax import receivers
 from llm_jax.alignment import Direction, Paired, pair_up
 from llm_jax.encoder import Encoder
 from llm_jax.model import Decoder
@@ -83,7 +84,7 @@ def patch(
 def path_patch(
     model: Decoder,
     pairs: Sequence[Pair],
-    receiver: Receiver = "logits",
+    receiver: Receiver | str | Sequence[str] = "logits",
     *,
     receiver_layer: int | Each | None = None,
     receiver_head: int | Sequence[int] | Each | None = None,
@@ -105,30 +106,40 @@ def path_patch(
     Args:
         model: A decoder.
         pairs: From `read_pairs`, or a list of `Pair`.
-        receiver: The logits; or the query, key or value input of a later head.
+        receiver: The logits; or the query, key or value input of a later head. Or several inputs
+            that receive together, by name: `["a9.h9.q", "a9.h6.q", "a10.h0.q"]`.
         receiver_layer: That head's layer. `each` adds a dimension.
         receiver_head: That query head, or several together. `each` adds a dimension. Heads that
             only share its KV head are untouched.
         through_mlps: Let the MLPs on the way respond, as the study of IOI in GPT-2 did.
     """
-    if receiver not in (receivers := get_args(Receiver)):
-        raise iv.InputError(f"There is no receiver {receiver!r}. {iv.suggest(receiver, receivers)}")
+    named = receivers.parsed(receiver, model.config) if receivers.is_named(receiver) else []
+    if not named and receiver not in (kinds := get_args(Receiver)):
+        raise iv.InputError(
+            f"There is no receiver {receiver!r}. {iv.suggest(str(receiver), kinds)}"
+        )
     paired = pair_up(Encoder(model, chat, mid_word, bos), pairs, direction, skip_unaligned)
     options = _take_options("path_patch", model, where, _SWEEPING)
     given = [value is not None for value in (receiver_layer, receiver_head)]
-    if given != [receiver != "logits"] * 2:
+    if given != [receiver in ("q", "k", "v")] * 2:
         raise iv.InputError(
-            "A q, k or v receiver needs a layer and a head; the logits take neither."
+            "A q, k or v receiver needs a layer and a head; the logits, and receivers that are "
+            "given by name, take neither."
         )
     into: dict[str, Any] = {}
-    if receiver != "logits":
+    if named:
+        where = {"layer": iv.each(range(named[-1].layer)), **where}
+        receiver = " ".join(map(str, named))
+    elif receiver != "logits":
         layer, last = _receiver_layer(receiver_layer, model.config.layers)
         into = {"layer": layer, "head": _own_dimension(receiver_head, "receiver_head")}
         where = {"layer": iv.each(range(last)), **where}
     frozen = map(iv.restore, ["z"] if through_mlps else ["z", "mlp_out"])
     where = _grid(model, "z", where)
     edit = sent = iv.compose(*frozen, iv.patch("z", donor=paired.donor, **where))
-    if into:
+    if named:
+        edit = receivers.receiving(named, sent, model.config)
+    elif into:
         edit = iv.patch("z", under=iv.patch(receiver, under=sent, layer=into["layer"]), **into)
     edit = iv.compose(edit, name="path_patch").labelled(**_path_labels(where, receiver, into))
     result = _exact(model, paired, edit, metrics, options)
@@ -208,8 +219,8 @@ def _receiver_layer(given: Any, layers: int) -> tuple[int | Each, int]:
         if len(listed := np.ravel(given).tolist()) == 1:
             return _receiver_layer(listed[0], layers)
         raise iv.InputError(
-            "receiver_layer takes one layer, since one receiver would change what a later one "
-            f"gets. To take them in turn, write receiver_layer=each({listed})."
+            f"receiver_layer takes one layer. To take them in turn, write receiver_layer=each({listed})"
+            ". For receivers in several layers together, name them: ['a9.h9.q', 'a10.h0.q']."
         )
     if not isinstance(given, int | np.integer) or not 0 < abs(int(given)) < layers:
         raise iv.InputError(f"The receiver's layer must be from 1 to {layers - 1}, not {given!r}.")
@@ -249,7 +260,7 @@ def _described(result: xr.Dataset, paired: Paired, position: Any) -> xr.Dataset:
 
 
 def _path_labels(
-    sender: Mapping[str, Any], receiver: Receiver, into: Mapping[str, Any]
+    sender: Mapping[str, Any], receiver: Any, into: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns labels that describe a path, in place of the edits that carry out the method."""
     chosen = {**sender, **{f"receiver_{axis}": selector for axis, selector in into.items()}}

@@ -67,6 +67,22 @@ class Prompts:
             return scoring.logit_diff
         return scoring.log_prob if self.metrics.answer else None
 
+    @property
+    def likelihood(self) -> Callable[..., Any] | None:
+        """What a learned edit raises by default."""
+        return scoring.log_prob if self.metrics.answer else None
+
+    @property
+    def success(self) -> Callable[..., Any] | None:
+        """When a learned edit has succeeded, by default."""
+        return scoring.gives_answer if self.metrics.answer else None
+
+    def with_answers_of(self, others: Int[np.ndarray, "example"]) -> "Prompts":
+        """Returns the same prompts, each with the answer and the foil of another of them."""
+        given = zip(self.texts, others, strict=True)
+        texts = tuple(self.texts[other]._replace(prompt=text.prompt) for text, other in given)
+        return dataclasses.replace(self, texts=texts)
+
     def tokens(self, example: int) -> list[str]:
         """Returns a prompt's tokens as text."""
         return list(map(self.vocabulary.piece, self.texts[example].prompt))

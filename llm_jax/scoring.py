@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from interventions import InputError
 from interventions.extend import known_as
@@ -102,6 +102,13 @@ def logit_diff(output: Output | Condensed, example: Batch) -> Score:
     scores = output.log_probs.at[0].set(output.logits[0].astype(jnp.float32))
     answer, foil = (_total(scores[t.rows, t.tokens], t) for t in (example.answer, example.foil))
     return answer - foil
+
+
+def gives_answer(output: Output, example: Batch) -> Bool[Array, ""]:
+    """Says whether greedy decoding would give the answer, or a member of a set of them."""
+    answer = example.answer
+    is_likeliest = output.logits.argmax(-1)[answer.rows] == answer.tokens
+    return ((is_likeliest | ~answer.real).all(-1) & answer.real[..., 0]).any()
 
 
 def kl(output: Output | Condensed, other: Output | Condensed) -> Score:

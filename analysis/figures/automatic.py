@@ -6,7 +6,7 @@ import xarray as xr
 from matplotlib.ticker import AutoLocator
 
 from analysis.effects import measures
-from analysis.figures import first_looks, heatmaps, of_estimates, of_tokens, traces
+from analysis.figures import first_looks, heatmaps, of_circuits, of_estimates, of_tokens, traces
 from analysis.figures.by_axes import by_axes, is_edited
 from analysis.figures.display import Plot
 from analysis.figures.panels import STYLES, panels_for
@@ -32,7 +32,7 @@ def plot(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None = No
     """Plots a result's mean over examples, with 95% intervals; for edits, the paired change.
 
     It takes what `sweep`, `attribute`, `lens`, the patching functions, `generate`, `Probes.score`,
-    `features` and `judge` return, or any selection from it. By its dimensions that becomes a
+    `features`, `judge`, `run_circuit` and `faithfulness` return, or any selection from it. By its dimensions that becomes a
     histogram, dots, curves or heatmaps. A decoder's `tokens`, `predict`, `logits`, `loss`,
     `attention`, `head_scores`, `direct_attribution` and `causal_trace` have their
     own figures.
@@ -51,6 +51,8 @@ def _fitting(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None)
         result = result.to_dataset(name=result.name or "value")
     if not isinstance(result, xr.Dataset):
         raise InputError(f"plot takes a result, not {type(result).__name__}.")
+    if name is None and "faithfulness" in result:
+        return of_circuits.plot(result)
     if traces.fits(result, name):
         return traces.plot(result, name)
     if figure := first_looks.plot(result, name):

@@ -15,9 +15,9 @@ from typing import Any
 import tyro
 
 from experiments.cli import flags, signals
-from experiments.cli.arguments import Command, Demo, Merge, Patch, Study, Sweep, Train
+from experiments.cli.arguments import Circuit, Command, Demo, Merge, Patch, Study, Sweep, Train
 
-_RESUMABLE = (Demo, Study, Patch, Sweep, Merge, Train)
+_RESUMABLE = (Demo, Study, Patch, Circuit, Sweep, Merge, Train)
 # Python looks for garbage after every 700 new objects by default. Imports make a million that last.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 

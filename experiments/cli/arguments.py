@@ -89,7 +89,7 @@ class Demo(ReasonerFlags):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study(*_FLAGS_OF_STUDIES):  # type: ignore[misc]
-    """Run one study of the HRM paper, all of them, or the study of rhymes, and write a report."""
+    """Run one study of the HRM paper, all of them, or that of rhymes or of indirect objects."""
 
     name: Positional[StudyName]
     """The study."""
@@ -147,7 +147,7 @@ class Patch(Distributed):
     named: tuple[str, ...] = ()
     """Take the tokens of the text in each of these columns, such as subject or subject.last."""
     receiver: str | None = None
-    """For path: logits (the default), or the input of a head, such as q:12.3 for layer 12."""
+    """For path: logits (the default), or heads' inputs, such as q:12.3,k:13.0 for layers 12, 13."""
     through_mlps: bool = False
     """For path: let the MLPs on the way respond."""
     integrate: int = 0
@@ -164,6 +164,58 @@ class Patch(Distributed):
     """Use only the first pairs."""
     seed: int = 0
     """Kept in the manifest. Nothing in a patching grid is random."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type to compute in."""
+    mesh: str | None = None
+    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
+    out: Path | None = None
+    """The folder for results; by default one under runs/."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Circuit:
+    """Score a decoder's edges on pairs of prompts, and test the circuits that they make."""
+
+    model: str
+    """A decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma: a hub id, ID@REVISION or a folder."""
+    data: Path
+    """JSON Lines, JSON or CSV, with clean, corrupt, answer and perhaps foil."""
+    test: Path | None = None
+    """Other pairs to run the circuits on. By default each half of the data tests the other."""
+    method: Literal["eap", "eap-ig", "exact", "mask"] = "eap-ig"
+    """eap and eap-ig estimate from gradients, exact cuts each edge, and mask learns a ranking."""
+    integrate: int | None = None
+    """For eap-ig: the points of integrated gradients; by default 5."""
+    top: int | None = None
+    """For exact: cut only this many edges, the strongest by eap-ig. The rest keep its estimates."""
+    aim: Literal["match", "raise"] | None = None
+    """For mask: match the model's output (the default), or raise the metric as far as it goes."""
+    updates: int | None = None
+    """For mask: how many; by default 500."""
+    metric: Literal["logit-diff", "log-prob", "kl"] | None = None
+    """What the edges explain. By default logit-diff, or log-prob if there are no foils."""
+    ablation: Literal["patch", "mean"] = "patch"
+    """What a cut edge carries: its value in the corrupt run, or its mean over those runs."""
+    random: int = 3
+    """How many random rankings to compare with."""
+    draw: int = 50
+    """How many edges the report draws."""
+    fields: Annotated[str | None, arg(metavar="FIELD=NAME,...")] = None
+    """The files' own names for their fields, such as corrupt=corrupted,foil=bad."""
+    ids: bool = False
+    """The answers and foils are token ids."""
+    chat: bool = False
+    """Put each prompt in the model's chat template."""
+    mid_word: bool = False
+    """Allow an answer that goes on with the prompt's last word or number."""
+    bos: bool = False
+    """Start each prompt with the tokenizer's BOS, if it adds none itself."""
+    skip_unaligned: bool = False
+    """Leave out pairs whose tokens do not line up, and list them in the report."""
+    limit: int | None = None
+    """Use only the first pairs of each file."""
+    seed: int = 0
+    """For the halves, the random rankings and the mask."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The type to compute in."""
     mesh: str | None = None
@@ -246,4 +298,6 @@ class Puzzles:
     """A new file; by default, standard output."""
 
 
-Command = Demo | Solve | Study | Patch | Sweep | Merge | Convert | Verify | Train | Puzzles
+Command = (
+    Demo | Solve | Study | Patch | Circuit | Sweep | Merge | Convert | Verify | Train | Puzzles
+)

@@ -57,6 +57,10 @@ def run(command: arguments.Command, *, owns_process: bool = False) -> int:
             from experiments.commands import patch
 
             patch.run(command)
+        case arguments.Circuit():
+            from experiments.commands import circuit
+
+            circuit.run(command)
         case arguments.Sweep():
             from experiments.commands.sweep import command as sweeps
 

@@ -16,9 +16,12 @@ _RANGES = {
     "last": (1, _MOST_INDICES),
     "device_memory": (0, 100_000),
     "cards": (1, 1024),
+    "updates": (1, 1_000_000),
+    "random": (0, 1000),
+    "draw": (1, 2000),
 }
-_AT_LEAST = {"limit": 1, "until": 1, "processes": 1, "show": 0}
-_FILES = ("spec", "data")
+_AT_LEAST = {"limit": 1, "until": 1, "processes": 1, "show": 0, "top": 1}
+_FILES = ("spec", "data", "test")
 
 
 class FlagError(ValueError):
@@ -45,6 +48,8 @@ def check(command: arguments.Command) -> None:
             _check_study(command)
         case arguments.Patch():
             _check_patch(command)
+        case arguments.Circuit():
+            _check_circuit(command)
         case arguments.Puzzles():
             givens(command.givens)
         case arguments.Sweep():
@@ -79,9 +84,13 @@ def receiver(text: str | None) -> dict[str, Any]:
     """Returns the arguments of `path_patch` that name its receiver."""
     if (word := (text or "logits").strip().lower()) == "logits":
         return {}
-    if not (match := re.fullmatch(r"([qkv]):(\d{1,6})\.(\d{1,6})", word)):
-        raise FlagError(f"--receiver takes logits, or a form like q:12.3; not {word!r}.")
-    return {"receiver": match[1], "receiver_layer": int(match[2]), "receiver_head": int(match[3])}
+    matches = [re.fullmatch(r"\s*([qkv]):(\d{1,6})\.(\d{1,6})\s*", x) for x in word.split(",")]
+    if not all(matches):
+        raise FlagError(f"--receiver takes logits, or a form like q:12.3,k:13.0; not {word!r}.")
+    heads = [(match[1], int(match[2]), int(match[3])) for match in matches if match]
+    if len(heads) > 1:
+        return {"receiver": [f"a{layer}.h{head}.{kind}" for kind, layer, head in heads]}
+    return dict(zip(("receiver", "receiver_layer", "receiver_head"), heads[0], strict=True))
 
 
 def fields(text: str | None) -> dict[str, str]:
@@ -151,6 +160,15 @@ def _check_study(command: arguments.Study) -> None:
     for name, value in vars(own).items():
         if isinstance(value, Path) and name != "out":
             _require_file(value)
+
+
+def _check_circuit(command: arguments.Circuit) -> None:
+    fields(command.fields)
+    for name, method in {"top": "exact", "aim": "mask", "updates": "mask"}.items():
+        if getattr(command, name) is not None and command.method != method:
+            raise FlagError(f"{typed(name)} needs --method {method}.")
+    if command.integrate is not None and command.method != "eap-ig" and not command.top:
+        raise FlagError("--integrate needs --method eap-ig.")
 
 
 def _check_patch(command: arguments.Patch) -> None:

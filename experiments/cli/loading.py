@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import convert
 import interventions as iv
 from convert import huggingface, sources, weights
-from experiments.cli import terminal
+from experiments.cli import cluster, terminal
 from experiments.cli.shared_flags import ReasonerFlags
 from hrm_jax import PuzzleModel
 from hrm_jax.grids import Grids
@@ -28,6 +30,19 @@ def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:
     if not isinstance(model, PuzzleModel):
         raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
     return model, command.steps or model.num_steps
+
+
+def decoder(command: str, source: str, dtype: Any, mesh: str | None) -> Decoder:
+    """Returns the model of a command that takes only decoders."""
+    checkpoint = sources.locate(source)
+    if not sources.holds_decoder(checkpoint):
+        raise iv.InputError(
+            f"{command} needs a decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma, and "
+            f"{source} is not one."
+        )
+    if not cluster.is_joined():
+        use_cores_for_decoders([checkpoint], mesh)
+    return convert.load(checkpoint, dtype=dtype, mesh=mesh, devices=jax.devices())
 
 
 def use_cores_for_decoders(checkpoints: Iterable[Path], mesh: str | None) -> None:

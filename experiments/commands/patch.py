@@ -10,10 +10,8 @@ import pandas as pd
 import xarray as xr
 
 import analysis
-import convert
 import interventions as iv
 import llm_jax
-from convert import sources
 from experiments.cli import arguments, cluster, flags, loading, preloading, terminal
 from experiments.commands import patch_report
 from experiments.output import files, folders
@@ -39,7 +37,7 @@ def run(command: arguments.Patch) -> None:
     )
     cluster.join(command)
     with terminal.spinner("Loading"), preloading.report_libraries():
-        model = _decoder(command)
+        model = loading.decoder("patch", command.model, command.dtype, command.mesh)
         fingerprint = loading.fingerprint(model)
     site = command.site or ("z" if command.method == "path" else "resid_pre")
     if "head" in where and site in ("k", "v"):
@@ -70,18 +68,6 @@ def run(command: arguments.Patch) -> None:
             files.publish(folder, manifest, result, _rows(result), summary, report)
 
         cluster.hosts().decide(publish)
-
-
-def _decoder(command: arguments.Patch) -> llm_jax.Decoder:
-    checkpoint = sources.locate(command.model)
-    if not sources.holds_decoder(checkpoint):
-        raise iv.InputError(
-            "patch needs a decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma, and "
-            f"{command.model} is not one."
-        )
-    if not cluster.is_joined():
-        loading.use_cores_for_decoders([checkpoint], command.mesh)
-    return convert.load(checkpoint, dtype=command.dtype, mesh=command.mesh, devices=jax.devices())
 
 
 def _selectors(command: arguments.Patch) -> dict[str, Any]:

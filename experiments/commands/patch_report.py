@@ -51,8 +51,8 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
         f"Activations at {result.site.item()} go from the {donor} prompt into the {run} run."
     ]
     if "receiver" in result.coords:
-        into = "the logits"
-        if result.receiver != "logits":
+        into = "the logits" if result.receiver == "logits" else result.receiver.item()
+        if "receiver_layer" in result.coords:
             head = f"{result.receiver_layer.item()}.{result.receiver_head.item()}"
             into = f"{result.receiver.item()} of head {head}"
         findings.append(f"Each head acts only along its path to {into}.")

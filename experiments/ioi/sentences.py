@@ -60,7 +60,9 @@ class Sentence(NamedTuple):
 
     def pair(self, corruption: Corruption) -> Pair:
         """Returns it beside the same with three strangers, or with IO in place of S2."""
-        first = (self.subject, self.indirect) if self.subject_first else (self.indirect, self.subject)
+        first = (
+            (self.subject, self.indirect) if self.subject_first else (self.indirect, self.subject)
+        )
         corrupt = self.strangers if corruption == "abc" else (*first, self.indirect)
         texts = self.with_names(*first, self.subject), self.with_names(*corrupt)
         return Pair(*texts, f" {self.indirect}", f" {self.subject}")
@@ -84,7 +86,9 @@ def draw(count: int, half: Half, seed: int, is_one_token: Callable[[str], bool])
     return sentences
 
 
-def _usable(words: str, noun: str, fewest: int, is_one_token: Callable[[str], bool]) -> Sequence[str]:
+def _usable(
+    words: str, noun: str, fewest: int, is_one_token: Callable[[str], bool]
+) -> Sequence[str]:
     """Returns the words that are one token, so that a template's sentences all line up."""
     if len(usable := [word for word in words.split() if is_one_token(f" {word}")]) < fewest:
         raise InputError(

@@ -13,6 +13,7 @@ from hrm_jax.boards import Board
 from hrm_jax.viewer import View
 
 if TYPE_CHECKING:
+    from analysis.figures.circuit import Drawing
     from analysis.figures.display import Plot
 
 # Columns of sentences, which read better from the left.
@@ -40,7 +41,7 @@ class Section:
 
     heading: str
     text: str
-    figure: "Plot | None" = None
+    figure: "Plot | Drawing | None" = None
     boards: Sequence[Sequence[Board]] = ()
     table: pd.DataFrame | None = None
     view: View | None = None

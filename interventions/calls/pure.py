@@ -27,6 +27,9 @@ from interventions.running.forward import Forward, from_banks
 from interventions.running.program import UNEDITED, Kept, Lane, Shared, SlotInputs
 from interventions.sites import Model, require_model
 
+# Some of a call's examples, by number. It may be traced.
+Picked = Int[Any, "picked"] | None
+
 
 def run(
     model: Model,
@@ -63,7 +66,7 @@ def run(
         output, _ = forward.readout(last, jnp.int32(0))
         return objective(output, forward.lane.example) if objective else output
 
-    return _Call(model, data, edit, steps, seed).for_examples(finish, carry, start, precision)
+    return Call(model, data, edit, steps, seed).for_examples(finish, carry, start, precision)
 
 
 def advance(
@@ -78,11 +81,11 @@ def advance(
     precision: str = "highest",
 ) -> PyTree:
     """Is `run` without the readout: it returns each example's carry as it enters step `steps`."""
-    call = _Call(model, data, edit, steps, seed)
+    call = Call(model, data, edit, steps, seed)
     return call.for_examples(lambda forward, last: last, carry, start, precision)
 
 
-class _Call:
+class Call:
     """A model, its data and an edit, checked against each other."""
 
     def __init__(self, model: Model, data: Any, edit: Any, steps: int | None, seed: int) -> None:
@@ -92,12 +95,13 @@ class _Call:
         most = getattr(model, "most_steps", MOST_STEPS)
         check_number("steps", self._steps, 0, most)
         check_number("seed", seed, 0, 2**32 - 1)
-        self._examples = Examples(model, data, donors_of(edit))
-        self._edit = compose() if edit is None else self._examples.with_values(edit)
-        self._layout = survey(model, None, self._examples, max(self._steps, 1))
-        if expand(self._edit, self._layout).shape:
+        self.examples = Examples(model, data, donors_of(edit))
+        edit = compose() if edit is None else self.examples.with_values(edit)
+        self.terms = edit.terms
+        self.layout = survey(model, None, self.examples, max(self._steps, 1))
+        if expand(edit, self.layout).shape:
             raise InputError("run takes one condition. For several, use sweep, or jax.vmap.")
-        self._own = np.arange(self._examples.count)
+        self.own = np.arange(self.examples.count)
 
     def for_examples(
         self, finish: Callable[[Forward, PyTree], PyTree], carry: PyTree, start: int, precision: str
@@ -106,9 +110,9 @@ class _Call:
         check_precision(precision)
         check_number("start", start, 0, self._steps)
         self._check_carry(carry, start)
-        bound = self._bound(self._edit.terms)
-        for term, one in zip(self._edit.terms, bound, strict=True):
-            edited = steps_in(one.masks.get(self._layout.step_axis, np.ones(0, bool)))
+        bound = self.bound(self.terms)
+        for term, one in zip(self.terms, bound, strict=True):
+            edited = steps_in(one.masks.get(self.layout.step_axis, np.ones(0, bool)))
             too_early = np.min(one.source_step) < start if term.kind == "freeze" else False
             if too_early or (len(edited) and edited[-1] < start):
                 raise InputError(f"{term!r} needs a step before start={start}.")
@@ -118,7 +122,7 @@ class _Call:
             return finish(forward, forward.steps(first, jnp.arange(start, self._steps))[0])
 
         with jax.default_matmul_precision(precision):
-            return self._mapped(self._edit.terms, self._own, (), from_start, carry)
+            return self.mapped(self.terms, self.own, (), from_start, carry)
 
     def _check_carry(self, carry: PyTree, start: int) -> None:
         """Refuses a carry that is missing, or unlike the one that the model makes."""
@@ -126,7 +130,7 @@ class _Call:
             if start:
                 raise InputError(f"start={start} needs the carry that enters it. See advance.")
             return
-        like = jax.eval_shape(jax.vmap(self._model.init), self._examples.take(self._own))
+        like = jax.eval_shape(jax.vmap(self._model.init), self.examples.take(self.own))
         given, wanted = (
             str(jax.tree.map(lambda x: f"{jax.typeof(x).dtype}{list(x.shape)}", tree))
             for tree in (carry, like)
@@ -134,37 +138,44 @@ class _Call:
         if given != wanted:
             raise InputError(f"The carry is {given}, and these examples need {wanted}.")
 
-    def _bound(self, terms: Sequence[Term]) -> list[Bound]:
+    def bound(self, terms: Sequence[Term]) -> list[Bound]:
         """Binds terms, and checks that their arrays fit their sites."""
-        bound = list(map(Binder(self._layout, self._seed).bind, terms))
+        bound = list(map(Binder(self.layout, self._seed).bind, terms))
         for term, one in zip(terms, bound, strict=True):
-            check_fit(term, one.one_op, self._layout)
+            check_fit(term, one.one_op, self.layout)
         return bound
 
-    def _mapped(
+    def mapped(
         self,
         terms: Sequence[Term],
         rows: Int[np.ndarray, "example"],
         captures: Sequence[Capture],
         body: Callable[[Forward, PyTree], PyTree],
         given: PyTree = None,
+        picked: Picked = None,
+        sources: tuple[Sequence[Any], Sequence[Any]] | None = None,
     ) -> PyTree:
-        """Calls `body` with the forward pass of each of these examples of the pool."""
-        bound, layout = self._bound(terms), self._layout
+        """Calls `body` with the forward pass of each of these examples of the pool.
+
+        `picked` narrows them to some. `sources` is what that method returns, if it is known.
+        """
+        bound, layout = self.bound(terms), self.layout
         slots = [slot_for(one, rank) for rank, one in enumerate(bound)]
         held = [slot.source.capture for slot in slots if slot.source and slot.run == "own"]
-        banks, averages = self._sources(terms, bound)
+        banks, averages = sources or self.sources(terms, bound, picked)
         leaves = [jax.tree.leaves(one.op) for one in bound]
         common = [[None if isinstance(x, PerExample) else x for x in own] for own in leaves]
         shared = Shared(self._model, np.uint32(self._seed), common, averages)
         selections = [selection.indices[rows] for selection in layout.recorded]
         lanes = Lane(
-            self._examples.take(rows),
+            self.examples.take(rows),
             rows,
             list(map(self._slot_inputs, bound)),
             selections,
             np.full(len(rows), UNEDITED),
         )
+        if picked is not None:
+            lanes = jax.tree.map(lambda x: jnp.asarray(x)[picked], lanes)
 
         def one_example(lane: Lane, banks: Sequence[Array | None], given: PyTree) -> PyTree:
             # Closed-over NumPy arrays cannot be indexed by a traced step.
@@ -175,8 +186,8 @@ class _Call:
 
         return jax.vmap(one_example)(lanes, banks, given)
 
-    def _sources(
-        self, terms: Sequence[Term], bound: Sequence[Bound]
+    def sources(
+        self, terms: Sequence[Term], bound: Sequence[Bound], picked: Picked
     ) -> tuple[list[Array | None], list[Any]]:
         """Returns, for each term, what the run that it reads has kept, and its mean."""
         banks: list[Array | None] = [None] * len(bound)
@@ -186,19 +197,21 @@ class _Call:
         for number, (term, one) in enumerate(zip(terms, bound, strict=True)):
             if one.source and one.source.run != "own":
                 under = term.arguments.get("under") or compose()
-                averaged = one.source.over or self._own
+                averaged = one.source.over or self.own
                 rows = np.asarray(averaged if one.donors is None else one.donors)
-                run = runs.setdefault((under.terms, rows.tobytes()), (under.terms, rows, {}))
-                run[2][number] = one.source.capture
-        for under_terms, rows, captures in runs.values():
-            for number, kept in self._kept(under_terms, rows, captures).items():
+                # A mean is over all its examples, whichever are picked.
+                key = under.terms, rows.tobytes(), picked is None or term.kind == "mean"
+                runs.setdefault(key, (under.terms, rows, {}))[2][number] = one.source.capture
+        for (*_, whole), (under_terms, rows, captures) in runs.items():
+            found = self._kept(under_terms, rows, captures, None if whole else picked)
+            for number, kept in found.items():
                 if terms[number].kind != "mean":
                     banks[number] = kept
                     continue
                 over = range(rows[0], rows[-1] + 1)
-                shares = means.weights_of(captures[number], self._layout, over)
+                shares = means.weights_of(captures[number], self.layout, over)
                 average: Any = jnp.tensordot(shares, kept.astype(jnp.float32), 1)
-                averages[number] = means.finished(captures[number], self._layout, over, average)
+                averages[number] = means.finished(captures[number], self.layout, over, average)
         return banks, averages
 
     def _kept(
@@ -206,16 +219,20 @@ class _Call:
         terms: Sequence[Term],
         rows: Int[np.ndarray, "example"],
         captures: Mapping[int, Capture],
+        picked: Picked,
     ) -> Kept:
         """Runs some examples of the pool under these terms, and returns what they capture."""
         distinct = list(dict.fromkeys(captures.values()))
-        steps = self._layout.steps
-        kept = self._mapped(terms, rows, distinct, lambda forward, _: forward.whole(steps)[1])
+
+        def whole_run(forward: Forward, _: None) -> Kept:
+            return forward.whole(self.layout.steps)[1]
+
+        kept = self.mapped(terms, rows, distinct, whole_run, None, picked)
         return {number: kept[distinct.index(capture)] for number, capture in captures.items()}
 
     def _slot_inputs(self, bound: Bound) -> SlotInputs:
         """Returns how each example uses a term's slot."""
-        count, positions = self._examples.count, self._layout.positions
+        count, positions = self.examples.count, self.layout.positions
         masks = {
             axis: mask[:count] if mask.ndim == 2 else np.tile(np.asarray(mask), (count, 1))
             for axis, mask in bound.masks.items()

@@ -94,7 +94,6 @@ def score_edges(
     extra: dict[str, Any] = {}
     if method in ("eap", "eap-ig"):
         found, attrs = _from_gradients(task, out, report), attrs | {"integrate": points}
-        require_gap(found.full, found.empty)
     else:
         require_gap(*(ends := task.ends()))
         if method == "exact":
@@ -110,6 +109,8 @@ def score_edges(
     if method != "exact" and not found.scores.any():
         raise InputError("Every score is 0: the objective has no gradient, as with an argmax.")
     senders, receivers = graph.names(chosen)
+    nodes = graph.senders, graph.receivers.values()
+    depths = [np.array([graph.depth[node] for node in own], np.int32) for own in nodes]
     return xr.Dataset(
         {
             "score": ("edge", found.scores.astype(np.float32)),
@@ -120,6 +121,8 @@ def score_edges(
         {
             "sender": ("edge", senders),
             "receiver": ("edge", receivers),
+            "sender_depth": ("edge", depths[0][graph.sender[chosen]]),
+            "receiver_depth": ("edge", depths[1][graph.receiver[chosen]]),
             "example": np.arange(task.count),
             "pair": ("example", task.pair_keys),
         },
@@ -172,6 +175,8 @@ def _from_gradients(task: Task, out: Out, progress: Progress) -> _Found:
             sums = hosts.fetch(sums).sum(0, dtype=float)[graph.place]
             state.commit(done=state["done"] + dealt.rows, sums=state["sums"] + sums)
             progress(int(state["done"]), rows)
+        with state.discarded_if_refused():
+            require_gap(state["full"], state["empty"])
     return _Found(state["sums"] / task.count, state["full"], state["empty"])
 
 

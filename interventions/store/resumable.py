@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from interventions.errors import InputError
 from interventions.store import sealed
 from interventions.store.folders import CHUNKS, Out, folder_of, write_whole
 from interventions.store.locks import locked
@@ -36,6 +37,17 @@ class Resumable:
         self._state, self._has_changed = self._state | changes, True
         if time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:
             self.save()
+
+    @contextlib.contextmanager
+    def discarded_if_refused(self) -> Iterator[None]:
+        """Drops the state if the block finds a mistake in the input, since none can use it."""
+        try:
+            yield
+        except InputError:
+            self._has_changed = False
+            if self._path:
+                self._path.unlink(missing_ok=True)
+            raise
 
     def save(self) -> None:
         """Writes the state, if it has a file and anything new."""

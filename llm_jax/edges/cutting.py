@@ -134,7 +134,9 @@ def _layer(
     attended, raw = apart.written(block, z)
     by_heads, read = apart.head_changes(block, sources.sent.z[layer], z), inputs[-1]
     if not config.parallel:
-        from_heads = jax.lax.dynamic_slice_in_dim(mlp_cut, 1 + layer * (config.heads + 1), config.heads)
+        from_heads = jax.lax.dynamic_slice_in_dim(
+            mlp_cut, 1 + layer * (config.heads + 1), config.heads
+        )
         change = jnp.tensordot(from_heads, by_heads, 1)
         read += attended + apart.after_output_norm(model, layer, raw, change)
     added = block.mlp(read.astype(config.dtype), Tap()).astype(jnp.float32)

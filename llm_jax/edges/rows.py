@@ -78,7 +78,7 @@ class Rows:
         self._extents, self._starts = clean.extents, np.zeros_like(lengths)
         self._corrupt = clean.tokens
         if corrupt is not None:
-            _require_aligned(lengths, corrupt.prompt_lengths)
+            require_same_lengths(lengths, corrupt.prompt_lengths)
             longest, self._corrupt = lengths.max(), clean.tokens.copy()
             in_prompt = np.arange(longest) < lengths[:, None]
             np.copyto(self._corrupt[:, :longest], corrupt.tokens[:, :longest], where=in_prompt)
@@ -149,7 +149,8 @@ def _grouped(sizes: Int[np.ndarray, "pair 2"]) -> list[Int[np.ndarray, "slot"]]:
     return list(map(np.array, groups))
 
 
-def _require_aligned(clean: Int[np.ndarray, "pair"], corrupt: Int[np.ndarray, "pair"]) -> None:
+def require_same_lengths(clean: Int[np.ndarray, "pair"], corrupt: Int[np.ndarray, "pair"]) -> None:
+    """Refuses pairs whose prompts differ in length, given those lengths."""
     if not len(unequal := np.flatnonzero(clean != corrupt)):
         return
     listed = ", ".join(map(str, unequal[:_MOST_LISTED])) + ", ..." * (len(unequal) > _MOST_LISTED)

@@ -68,7 +68,9 @@ def test_exact_scores_are_those_of_explicit_edges(case):
     scores = iv.score_edges(*given, objective=objective, method="exact", edges=chosen)
     for edge, ours in zip(chosen.edges, scores.score.values, strict=True):
         found = explicit_edges.with_cuts(explicit, example, sources, lambda *e, x=edge: e == x)
-        assert ours == pytest.approx(float(explicit_objective(found)) - scores.full.item(), abs=1e-4)
+        assert ours == pytest.approx(
+            float(explicit_objective(found)) - scores.full.item(), abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("case", ["hrm-learned"], indirect=True)
