@@ -34,7 +34,7 @@ def model():
     weights["v"][0, 4, KIND], weights["o"][0, COPIED, 4] = 2, 2
     weights["v"][1, 0, COPIED], weights["o"][1, COPIED_ON, 0] = 1, 2
     weights["gate"][1, 0, CONSTANT], weights["up"][1, 0, COPIED_ON] = 1, 1
-    weights["down"][1, ANSWER, 0], weights["head"][2:4, ANSWER] = 1, [5, -5]
+    weights["down"][1, ANSWER, 0], weights["head"][2:4, ANSWER] = 1, [20, -20]
     for name in ("embedding", "head", "q", "k", "v", "gate", "up"):
         weights[name] = weights[name] @ FEATURES
     for name in ("o", "down"):

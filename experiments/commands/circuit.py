@@ -223,8 +223,7 @@ def _write(folder: Path, scores: xr.Dataset, curve: xr.Dataset, by_size: pd.Data
     by_example = curve[["objective", "kl", "full", "empty"]].drop_vars("row", errors="ignore")
     rows = by_example.to_dataframe(["ranking", "share", "example"]).reset_index()
     rows = rows[["example", "ranking", "share", "edges", *by_example.data_vars]]
-    # A group of a NetCDF file would take its examples to be the root's.
-    parts = {"": curve, "edges": scores.rename(example="scored_example")}
+    parts = {"": curve, "scores": scores}
     summary = analysis.summarise_circuits(curve)
     files.write_results(folder, parts, files.with_file_rows(rows, curve), summary, {})
     names = [name for name in ("sender", "receiver", "score", "exact") if name in scores]

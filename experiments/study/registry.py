@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from experiments.cli.shared_flags import StudyFlags
 from experiments.hrm.flags import HRM_STUDIES, HrmFlags
+from experiments.ioi.flags import IoiFlags
 from experiments.rhyme.flags import RhymeFlags
 
 
@@ -23,5 +24,6 @@ class Entry(NamedTuple):
 ENTRIES = (
     Entry(("all", *HRM_STUDIES), HrmFlags, "experiments.hrm.command"),
     Entry(("rhyme",), RhymeFlags, "experiments.rhyme.command"),
+    Entry(("ioi",), IoiFlags, "experiments.ioi.command"),
 )
 BY_NAME = {name: entry for entry in ENTRIES for name in entry.names}

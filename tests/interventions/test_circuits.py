@@ -189,7 +189,11 @@ SAME_ANSWER = [
         ((CLEAN, CLEAN), {}, "barely differ.*remove what the answer depends on"),
         ((CLEAN, CLEAN), {"method": "exact"}, "barely differ"),
         (SAME_ANSWER, {}, "in both directions, which cancels"),
-        ((CLEAN, CORRUPT[::-1][1:] + CORRUPT[:1]), {}, r"26 of 40 pairs \(0, 2, 3.* differ in length"),
+        (
+            (CLEAN, CORRUPT[::-1][1:] + CORRUPT[:1]),
+            {},
+            r"26 of 40 pairs \(0, 2, 3.* differ in length",
+        ),
         ((CLEAN, CORRUPT[:3]), {}, "3 corrupt examples for 40"),
         ((CLEAN,), {}, "or ablation='mean'"),
         (CHOOSING, {"method": "eap", "objective": "kl"}, "gradient there is 0"),

@@ -22,7 +22,9 @@ def test_the_cells_that_are_run_equal_the_full_grids():
     assert [(screened.run == kind).sum() for kind in ("top", "sampled")] == [8, 20]
     sizes = abs(true.mean("example"))
     assert (screened.run.values.ravel()[np.argsort(-sizes.values.ravel())[:3]] == "top").all()
-    np.testing.assert_allclose(screened.found_effect, sizes.where(screened.run == "top").sum(), 1e-3)
+    np.testing.assert_allclose(
+        screened.found_effect, sizes.where(screened.run == "top").sum(), 1e-3
+    )
     assert analysis.plot(screened.sel(layer=1), "effect").axes
 
 

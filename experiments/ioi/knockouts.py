@@ -1,0 +1,129 @@
+"""Whether some heads are enough: every other head, at every position, gets its mean output.
+
+As in Wang et al., the mean is over sentences of the same template with three other names, and the
+MLPs run freely.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import analysis
+import interventions as iv
+import llm_jax
+from analysis.figures import of_estimates
+from analysis.statistics import UNBOUNDED
+from experiments.ioi import paper
+from experiments.ioi.bench import Bench, positions, published
+from experiments.output.report import Report, Section
+from experiments.study.suite import CannotRunError, Datasets, Results
+from experiments.study.verdicts import Claim, conclude
+
+Roles = Mapping[str, Sequence[paper.Head]]
+_WITHOUT = "all but the name movers"
+
+
+def run(bench: Bench) -> Results:
+    """Runs the published circuit, the one that was found, random ones and none."""
+    if not bench.found:
+        raise CannotRunError("Path patching found no heads.")
+    main = paper.ROLES if bench.is_published else bench.found
+    circuits: dict[str, Roles] = {"published": paper.ROLES} if bench.is_published else {}
+    circuits |= {"found": bench.found, "no heads": {}}
+    for draw in range(bench.protocol.random):
+        circuits[f"random {draw}"] = _at_random(main, bench, draw)
+    drawn = bench.sentences(bench.protocol.knockouts, "held out")
+    kinds = np.array([2 * one.template + one.subject_first for one in drawn])
+    values = np.zeros((len(circuits) + 2, len(drawn)), np.float32)
+    # The sentences of one template and order have their names at the same positions.
+    for kind in np.unique(kinds):
+        own = np.flatnonzero(kinds == kind)
+        clean, abc = llm_jax.encode_pairs(bench.model, [drawn[n].pair("abc") for n in own])
+        at = {name: int(x[0]) for name, x in positions(clean).items()}
+        chosen = [~_places(roles, at) for roles in circuits.values()]
+        chosen.append(_places({"name mover": main["name mover"]}, at))
+        edits = [
+            iv.mean("z", over=abc, per_position=True, position="prompt", among=x) for x in chosen
+        ]
+        ran = bench.run("Knocking out heads", iv.sweep, clean, edits)
+        values[:, own] = np.vstack([ran.logit_diff.T, ran.baseline_logit_diff])
+    heads = [sum(map(len, roles.values())) for roles in circuits.values()]
+    result = xr.Dataset(
+        {"logit_diff": (("circuit", "example"), values)},
+        {"circuit": [*circuits, _WITHOUT, "whole model"], "example": range(len(drawn))},
+        {"heads": heads[0], "heads_found": heads[list(circuits).index("found")]},
+    )
+    return Results({"knockouts": result})
+
+
+def _places(roles: Roles, at: Mapping[str, int]) -> Any:
+    members = [(*head, at[paper.POSITIONS[role]]) for role, own in roles.items() for head in own]
+    return iv.places(["layer", "head", "position"], members)
+
+
+def _at_random(roles: Roles, bench: Bench, draw: int) -> Roles:
+    """Returns as many heads in each role, from the same layers."""
+    rng, heads = np.random.default_rng([bench.seed, draw]), bench.model.config.heads
+    unused = [
+        itertools.cycle(rng.permutation(heads).tolist()) for _ in range(bench.model.num_steps)
+    ]
+    return {role: [(n, next(unused[n])) for n, _ in own] for role, own in roles.items()}
+
+
+def report(datasets: Datasets) -> Report:
+    """Reports each circuit's logit difference as a share of the whole model's."""
+    result = datasets["knockouts"]
+    scores, names = result.logit_diff, result.circuit.values.tolist()
+    whole = scores.sel(circuit="whole model").values
+    shares = {
+        name: analysis.Ratio(100 * scores.sel(circuit=name).values, whole) for name in names[:-1]
+    }
+    main, heads = names[0], result.attrs["heads"]
+    at_random = {
+        name: analysis.Ratio(shares[main].numerator - x.numerator, whole)  # type: ignore[operator]
+        for name, x in shares.items()
+        if name.startswith("random")
+    }
+    common = {"within": UNBOUNDED, "digits": 0}
+    claims = [
+        Claim(
+            f"The {heads} {main} heads keep over three quarters of the logit difference (%)",
+            {"": shares[main]},
+            above=75,
+            paper=published(datasets, paper.FAITHFULNESS),
+            **common,  # type: ignore[arg-type]
+        ),
+        Claim(
+            "They keep more than random heads of the same layers (points)",
+            at_random,
+            above=0,
+            **common,
+        ),  # type: ignore[arg-type]
+        Claim(
+            "Without the name movers, over three quarters remain: others take over (%)",
+            {"": shares[_WITHOUT]},
+            above=75,
+            paper=published(datasets, paper.WITHOUT_NAME_MOVERS),
+            **common,  # type: ignore[arg-type]
+        ),
+    ]
+    table = pd.concat(analysis.compare({name: x}) for name, x in shares.items())
+    estimates = {str(n): analysis.Estimate(x["mean"], x.low, x.high) for n, x in table.iterrows()}
+    kept = table["mean"]
+    findings = [f"The {heads} {main} heads keep {kept[main]:.0f}% of the logit difference."]
+    if main != "found":
+        findings.append(
+            f"The {result.attrs['heads_found']} heads found here keep {kept['found']:.0f}%."
+        )
+    figure = of_estimates.dots({"": estimates}, "share of the model's logit difference (%)")
+    text = (
+        "Outside a circuit, each head at each position gets its mean over sentences of the same "
+        "template with three other names. The MLPs run freely. Held-out sentences."
+    )
+    return conclude(
+        "A circuit of heads", findings, claims, [Section("What each keeps", text, figure)]
+    )
