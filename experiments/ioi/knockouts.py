@@ -4,8 +4,9 @@ As in Wang et al., the mean is over sentences of the same template with three ot
 MLPs run freely.
 """
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from experiments.study.suite import CannotRunError, Datasets, Results
 from experiments.study.verdicts import Claim, conclude
 
 Roles = Mapping[str, Sequence[paper.Head]]
+_AXES = ("layer", "head")
 _WITHOUT = "all but the name movers"
 
 
@@ -44,11 +46,9 @@ def run(bench: Bench) -> Results:
         own = np.flatnonzero(kinds == kind)
         clean, abc = llm_jax.encode_pairs(bench.model, [drawn[n].pair("abc") for n in own])
         at = {name: int(x[0]) for name, x in positions(clean).items()}
-        chosen = [~_places(roles, at) for roles in circuits.values()]
-        chosen.append(_places({"name mover": main["name mover"]}, at))
-        edits = [
-            iv.mean("z", over=abc, per_position=True, position="prompt", among=x) for x in chosen
-        ]
+        mean = functools.partial(iv.mean, "z", over=abc, per_position=True)
+        edits = [_all_but(roles, at, mean) for roles in circuits.values()]
+        edits.append(mean(position=at["END"], among=iv.places(_AXES, main["name mover"])))
         ran = bench.run("Knocking out heads", iv.sweep, clean, edits)
         values[:, own] = np.vstack([ran.logit_diff.T, ran.baseline_logit_diff])
     heads = [sum(map(len, roles.values())) for roles in circuits.values()]
@@ -60,9 +60,14 @@ def run(bench: Bench) -> Results:
     return Results({"knockouts": result})
 
 
-def _places(roles: Roles, at: Mapping[str, int]) -> Any:
-    members = [(*head, at[paper.POSITIONS[role]]) for role, own in roles.items() for head in own]
-    return iv.places(["layer", "head", "position"], members)
+def _all_but(roles: Roles, at: Mapping[str, int], mean: Callable[..., iv.Edit]) -> iv.Edit:
+    """Knocks out every head at every position, but for each role's heads where they write."""
+    kept: dict[int, list[paper.Head]] = {at[name]: [] for name in paper.POSITIONS.values()}
+    for role, heads in roles.items():
+        kept[at[paper.POSITIONS[role]]] += heads
+    elsewhere = [position for position in range(at["END"]) if position not in kept]
+    spared = (mean(position=n, among=~iv.places(_AXES, heads)) for n, heads in kept.items())
+    return iv.compose(mean(position=elsewhere), *spared)
 
 
 def _at_random(roles: Roles, bench: Bench, draw: int) -> Roles:

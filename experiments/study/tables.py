@@ -72,7 +72,11 @@ def _means(scores: xr.Dataset) -> pd.DataFrame:
     for metric, x in values.items():
         if x.dtype.kind in "biuf":
             found = measures.level(values, str(metric)).estimates().assign_coords(labels)
-            rows = found.to_dataframe(axes).reset_index().assign(metric=metric)
+            if axes:
+                rows = found.to_dataframe(axes).reset_index()
+            else:
+                rows = pd.DataFrame([{name: x.item() for name, x in found.variables.items()}])
+            rows = rows.assign(metric=metric)
             parts.append(rows[rows.examples > 0])
     return pd.concat(parts)
 

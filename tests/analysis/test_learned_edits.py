@@ -10,12 +10,13 @@ import interventions as iv
 import llm_jax
 from interventions.extend import Minibatches
 from tests import planted_circuit
+from tests.decoders import random_ids
 from tests.support import Stop, stop_after, toy
 
 MODEL = planted_circuit.model()
 # The corrupt prompts, patched from the clean ones, should give the clean ones' answers.
 DONORS, BASES = llm_jax.encode_pairs(MODEL, planted_circuit.pairs(96))
-RECIPE = analysis.EditRecipe()
+RECIPE = analysis.EditRecipe(updates=60)
 SUBSPACE = analysis.das("resid_pre", 1, donor=DONORS, layer=1)
 
 
@@ -29,9 +30,26 @@ def fitted():
     return analysis.fit_edit(MODEL, BASES, SUBSPACE, recipe=RECIPE)
 
 
-def test_das_recovers_a_planted_subspace_and_its_controls_fail(fitted):
-    planted = planted_circuit.FEATURES[planted_circuit.COPIED]
-    assert abs(fitted.params["basis"][0] @ planted) > 0.95
+def test_das_recovers_a_planted_subspace(llama):
+    planted = np.linalg.qr(np.random.default_rng(0).normal(size=(24, 2)))[0].T
+    bases, donors = (llm_jax.encode(llama, random_ids(*[4] * 48, seed=n)) for n in (0, 1))
+    wanted = iv.run(llama, bases, iv.patch("resid_pre", donor=donors, basis=planted, layer=2))
+    fitted = analysis.fit_edit(
+        llama,
+        bases.with_fields(wanted=np.asarray(wanted.logits)),
+        analysis.das("resid_pre", 2, donor=donors, layer=2),
+        objective=lambda output, example: -((output.logits - example.fields["wanted"]) ** 2).mean(),
+        recipe=analysis.EditRecipe(updates=400),
+        controls=(),
+        devices=jax.devices()[:1],
+    )
+    assert np.linalg.svd(fitted.params["basis"] @ planted.T)[1].min() > 0.99
+
+
+def test_das_swaps_the_answer_and_its_controls_do_not(fitted):
+    # A higher probability is always better, so DAS also leans on features that lie idle here.
+    along = planted_circuit.FEATURES @ fitted.params["basis"][0]
+    assert abs(along).argmax() == planted_circuit.COPIED
     found = successes(fitted)
     assert (found["unedited"], found["learned"], found["whole site"]) == (0, 1, 1)
     assert max(found[name] for name in ("random", "untrained model")) < 0.1

@@ -70,7 +70,7 @@ def test_the_strongest_edges_are_confirmed_and_tested_on_another_file(circuit, t
     assert len(edges) == 6
     without = ~iv.Circuit.of(MODEL, [tuple(edges.iloc[0, :2])])
     ran = iv.run_circuit(MODEL, *llm_jax.encode_pairs(MODEL, PAIRS), without)
-    assert edges.score.iloc[0] == pytest.approx((ran.objective - ran.full).mean(), abs=1e-3)
+    assert edges.score.iloc[0] == pytest.approx((ran.objective - ran.full).mean().item(), abs=1e-3)
     assert pd.read_csv("o/results.csv").example.max() == 8
 
 
