@@ -50,6 +50,8 @@ lint: $(VENV)/.lint
 benchmark: $(VENV)/.torch $(VENV)/.h100
 	$(BIN)/python benchmarks/zeroing.py
 	$(BIN)/python benchmarks/patching.py
+	$(BIN)/python benchmarks/edges.py
+	$(BIN)/python benchmarks/screening.py
 	$(BIN)/python benchmarks/command.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/loading.py
