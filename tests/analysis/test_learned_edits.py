@@ -11,7 +11,7 @@ import llm_jax
 from interventions.extend import Minibatches
 from tests import planted_circuit
 from tests.decoders import random_ids
-from tests.support import Stop, stop_after, toy
+from tests.support import DATA, Stop, stop_after, toy
 
 MODEL = planted_circuit.model()
 # The corrupt prompts, patched from the clean ones, should give the clean ones' answers.
@@ -66,6 +66,12 @@ def test_a_fit_saves_and_applies_to_new_data(fitted, tmp_path):
     assert (iv.sweep(MODEL, bases, edit).logit_diff > 0).all()
     with pytest.raises(iv.InputError, match="another model"):
         loaded.edit(MODEL.untrained(0), SUBSPACE)
+
+
+def test_an_edit_of_format_1_opens():
+    loaded = analysis.LearnedEdit.load(DATA / "format-1" / "learned-edit.safetensors")
+    assert successes(loaded)["learned"] == 1
+    assert (iv.sweep(MODEL, BASES, SUBSPACE.edit(loaded.params)).logit_diff > 0).all()
 
 
 def test_a_fit_resumes_and_never_sees_held_out_labels(fitted, tmp_path):

@@ -17,13 +17,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 import convert
 import interventions as iv
 import llm_jax
+from convert import decoder_config
 from experiments.cli import main
 from interventions import attention
+from interventions.circuits import kernels
+from interventions.circuits.task import Task
 from interventions.devices import cards, meshes, roofline
 from interventions.planning import job
 from interventions.running.generation import worker as generation
 from interventions.running.gradients import worker as gradients
 from interventions.running.packs import worker as packs
+from interventions.running.program import BY_LANE, WHOLE
 from interventions.running.rows import worker as rows
 from tests import decoders
 from tests.support import takes_strips
@@ -274,3 +278,34 @@ assert int(jax.numpy.arange(3).sum()) == 3
     done = subprocess.run([sys.executable, "-c", script], env=own, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert not list(tmp_path.glob("*run_step*"))
+
+
+def test_the_edges_of_an_8b_model_fit_one_card(h100):
+    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = decoder_config.parse({"model_type": "llama", **sizes}, "Llama-3.1-8B")
+    config = config.model_copy(update={"dtype": "bfloat16"})
+    outlines = {name: jax.ShapeDtypeStruct(x, "bfloat16") for name, x in config.shapes().items()}
+    model = llm_jax.Decoder(config, outlines)
+    # Nothing is shared, which is the worst case.
+    clean, corrupt = (
+        llm_jax.encode(model, decoders.random_ids(*[32] * 200, seed=n), answer={3}, foil={4})
+        for n in (0, 1)
+    )
+    options = {"objective": None, "steps": None, "lanes": None, "devices": h100[:1]}
+    task = Task(model, clean, corrupt, ablation="patch", precision="highest", points=5, **options)
+    batch, graph, place = (
+        next(task.batches(range(100))).batch,
+        task.wiring.graph,
+        task.program.place,
+    )
+    shared = place(kernels.sources.eval_shape(task.setup, (task.weights, None), (batch,)), BY_LANE)
+    cut = place(np.zeros(graph.size, np.float32), WHOLE)
+    assert len(graph) == 1_592_881
+    for kernel, common in ((kernels.gradient_scores, ()), (kernels.mask_gradient, (cut,))):
+        with cards.not_caching():
+            compiled = kernel.lower(task.setup, (task.weights, *common), (batch, shared)).compile()
+        used = compiled.memory_analysis()
+        total = used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
+        print(kernel.__name__, len(batch.weights), total / 1e9)
+        assert 16e9 < total < cards.usable_memory(H100.memory)
