@@ -45,9 +45,7 @@ if __name__ == "__main__":
     is_top = (screened.run == "top").transpose(*sizes.dims).values.ravel()
     sizes = sizes.values.ravel()
     found = is_top[np.argsort(-sizes)[:_WANTED]].sum()
-    print(
-        f"{len(sizes):,} cells, {options.pairs} pairs: {found} of the true top {_WANTED} were found."
-    )
+    print(f"{len(sizes):,} cells, {options.pairs} pairs: found {found} of the top {_WANTED}.")
     for name, (warm, compiling) in {"Screening": screening, "The full grid": running}.items():
         print(f"{name}: {warm:.1f} s, and {compiling:.1f} s compiling.")
     large = (sizes[~is_top] >= screened.threshold.item()).sum()

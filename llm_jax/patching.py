@@ -219,8 +219,9 @@ def _receiver_layer(given: Any, layers: int) -> tuple[int | Each, int]:
         if len(listed := np.ravel(given).tolist()) == 1:
             return _receiver_layer(listed[0], layers)
         raise iv.InputError(
-            f"receiver_layer takes one layer. To take them in turn, write receiver_layer=each({listed})"
-            ". For receivers in several layers together, name them: ['a9.h9.q', 'a10.h0.q']."
+            "receiver_layer takes one layer. To take them in turn, write "
+            f"receiver_layer=each({listed}). For receivers in several layers together, name them: "
+            "['a9.h9.q', 'a10.h0.q']."
         )
     if not isinstance(given, int | np.integer) or not 0 < abs(int(given)) < layers:
         raise iv.InputError(f"The receiver's layer must be from 1 to {layers - 1}, not {given!r}.")

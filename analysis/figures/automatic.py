@@ -32,10 +32,10 @@ def plot(result: xr.Dataset | xr.DataArray | pd.DataFrame, name: str | None = No
     """Plots a result's mean over examples, with 95% intervals; for edits, the paired change.
 
     It takes what `sweep`, `attribute`, `lens`, the patching functions, `generate`, `Probes.score`,
-    `features`, `judge`, `run_circuit` and `faithfulness` return, or any selection from it. By its dimensions that becomes a
-    histogram, dots, curves or heatmaps. A decoder's `tokens`, `predict`, `logits`, `loss`,
-    `attention`, `head_scores`, `direct_attribution` and `causal_trace` have their
-    own figures.
+    `features`, `judge`, `run_circuit` and `faithfulness` return, or any selection from it. By its
+    dimensions that becomes a histogram, dots, curves or heatmaps. A decoder's `tokens`, `predict`,
+    `logits`, `loss`, `attention`, `head_scores`, `direct_attribution` and `causal_trace` have
+    their own figures.
 
     Args:
         result: What to plot.

@@ -33,7 +33,7 @@ from interventions.extend import (
 
 Control = Literal["random", "shuffled labels", "untrained model"]
 Score = Callable[[Any, Any], Array]
-_HELD_OUT = 0.25
+_CONTROLS, _HELD_OUT = get_args(Control), 0.25
 
 
 class EditRecipe(Settings):
@@ -52,7 +52,7 @@ def fit_edit(
     held_out: Bool[Any, "example"] | None = None,
     objective: Score | None = None,
     success: Score | None = None,
-    controls: Sequence[Control] = get_args(Control),
+    controls: Control | Sequence[Control] = _CONTROLS,
     recipe: EditRecipe | None = None,
     steps: int | None = None,
     seed: int = 0,
@@ -82,10 +82,10 @@ def fit_edit(
     require_model(model)
     if not isinstance(learnable, Learnable):
         raise iv.InputError(f"Expected a Learnable, such as das(...), not {learnable!r:.60}.")
-    controls = [controls] if isinstance(controls, str) else list(controls)
-    if unknown := [name for name in controls if name not in get_args(Control)]:
+    controls = (controls,) if isinstance(controls, str) else tuple(controls)
+    if unknown := [name for name in controls if name not in _CONTROLS]:
         raise iv.InputError(
-            f"There is no control {unknown[0]!r}. {iv.suggest(unknown[0], get_args(Control))}"
+            f"There is no control {unknown[0]!r}. {iv.suggest(unknown[0], _CONTROLS)}"
         )
     if objective is None:
         objective, success = (
@@ -226,13 +226,15 @@ class _Fitter:
             work["data"] = digest([train, targets, weights, held, batches.means])
         start = {"done": np.array(0), "losses": np.zeros(recipe.updates, np.float32)}
         with resumable(self.out, "edit", work, start | flatten(learned)) as state:
-            learned = batches.place(structure.unflatten([state[name] for name in names]), WHOLE)
+            learned = batches.place(
+                jax.tree.unflatten(structure, [state[name] for name in names]), WHOLE
+            )
             for number in range(int(state["done"]), recipe.updates):
                 report(number, recipe.updates)
                 learned, value, steepness = update(learned, *arguments(number))
                 if not np.isfinite([value, steepness]).all():
                     raise iv.InputError(
-                        f"The loss or its gradient is not finite at update {number}. Lower the rate."
+                        f"The loss is not finite at update {number}. Lower the rate."
                     )
                 state["losses"][number] = value
                 state.commit(done=np.array(number + 1), **flatten(learned))
@@ -260,7 +262,8 @@ def _split(batches: Minibatches, given: Any, seed: int) -> Bool[np.ndarray, "exa
     marks = np.asarray(given)
     if marks.dtype != bool or marks.shape != (batches.count,) or marks.all() or not marks.any():
         raise iv.InputError(
-            f"held_out is true or false for each of the {batches.count:,} examples, with some of both."
+            f"held_out is true or false for each of the {batches.count:,} examples, and not all "
+            "the same."
         )
     return marks
 

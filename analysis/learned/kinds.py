@@ -1,4 +1,4 @@
-"""What can be learned: any edit with arrays, and subspaces, masks and steering vectors ready made."""
+"""What can be learned: any edit with arrays; or subspaces, masks and steering vectors."""
 
 import dataclasses
 import itertools
@@ -122,19 +122,14 @@ def mask(
     def edit(params: Params) -> iv.Edit:
         ((name, gates),) = params.items()
         loops = name.split()[1:]
+
         # An edit's function is not told its layer, so each has a term of its own.
-        terms = (
-            iv.patch(
-                site,
-                donor=donor,
-                part=jnp.multiply,
-                params=gates[at],
-                **where,
-                **dict(zip(loops, at, strict=True)),
-            )
-            for at in itertools.product(*map(range, gates.shape[: len(loops)]))
-        )
-        return iv.compose(*terms, name="mask")
+        def term(at: tuple[int, ...]) -> iv.Edit:
+            selectors: dict[str, Any] = where | dict(zip(loops, at, strict=True))
+            return iv.patch(site, donor=donor, part=jnp.multiply, params=gates[at], **selectors)
+
+        turns = itertools.product(*map(range, gates.shape[: len(loops)]))
+        return iv.compose(*map(term, turns), name="mask")
 
     def each_array(function: Callable[..., Any]) -> Callable[..., Params]:
         return lambda params, *more: {name: function(x, *more) for name, x in params.items()}

@@ -140,7 +140,8 @@ class _Work:
 
     def _score(self, pairs: Pairs, **options: Any) -> xr.Dataset:
         with terminal.progress_bar(f"Scoring edges on {len(pairs.clean):,} pairs") as progress:
-            return iv.score_edges(self.model, *pairs, progress=progress, **self._shared, **options)
+            options |= {"progress": progress, **self._shared}
+            return iv.score_edges(self.model, pairs.clean, pairs.corrupt, **options)
 
     def _curve(self, pairs: Pairs, scores: xr.Dataset, **options: Any) -> xr.Dataset:
         options = {

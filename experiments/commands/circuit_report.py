@@ -102,7 +102,8 @@ def _areas(curve: xr.Dataset) -> str:
     text = f"MIB's areas are a CPR of {cpr:.2f} (higher is better) and a CMD of {cmd:.3f} (lower)."
     if not (drawn := curve.drop_sel(ranking=["absolute", "signed"])).sizes["ranking"]:
         return text
-    return f"{text} Random rankings have {float(drawn.cpr.mean()):.2f} and {float(drawn.cmd.mean()):.2f}."
+    cpr, cmd = float(drawn.cpr.mean()), float(drawn.cmd.mean())
+    return f"{text} Random rankings have {cpr:.2f} and {cmd:.2f}."
 
 
 def _sizes(by_size: pd.DataFrame) -> pd.DataFrame:

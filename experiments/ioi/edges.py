@@ -1,6 +1,6 @@
 """Circuits of edges, set up as in the benchmark MIB: after a BOS, and with IO in place of S2."""
 
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 import xarray as xr
@@ -11,6 +11,7 @@ import llm_jax
 from analysis.statistics import UNBOUNDED
 from experiments.ioi import paper
 from experiments.ioi.bench import Bench, published
+from experiments.ioi.sentences import Half
 from experiments.output import wording
 from experiments.output.report import Report, Section
 from experiments.study.suite import Datasets, Results
@@ -27,13 +28,13 @@ def run(bench: Bench) -> Results:
         llm_jax.encode_pairs(
             bench.model, [x.pair("swap") for x in bench.sentences(count, half)], bos=bench.has_bos
         )
-        for count, half in ((protocol.scoring, "choosing"), (protocol.circuits, "held out"))
+        for count, half in zip((protocol.scoring, protocol.circuits), get_args(Half), strict=True)
     )
     methods: dict[str, dict[str, Any]] = {name: {"method": name} for name in ("eap-ig", "eap")}
     for aim in ("raise", "match") if bench.masks else ():
         recipe = iv.MaskRecipe(aim=aim, updates=protocol.updates, seed=bench.seed)
         methods[f"mask, {aim}"] = {"method": "mask", "recipe": recipe}
-    scores, curves = {}, {}
+    scores, curves = {}, dict[str, xr.Dataset]()
     for name, options in methods.items():
         scores[name] = bench.run(f"Scoring by {name}", iv.score_edges, *choosing, **options)
         options = {"random": 0 if curves else protocol.random, "seed": bench.seed}

@@ -1,4 +1,4 @@
-"""Hanna et al.'s task: after "from the year 1732 to the year 17", the later years should be likelier.
+"""Hanna et al.'s task: after "from the year 1732 to the year 17", later years should be likelier.
 
 The score is the probability of the later two-digit endings minus that of the others. The corrupt
 prompt starts from the year 01.
@@ -125,6 +125,7 @@ def report(datasets: Datasets) -> Report:
         Section("EAP-IG's strongest edges", "", drawing),
     ]
     findings = [
-        f"The probability difference is {shown['whole model']}, and with EAP-IG's strongest {_EDGES} edges {shown[f'top {_EDGES} by eap-ig']}."
+        f"The probability difference is {shown['whole model']}, and with EAP-IG's strongest "
+        f"{_EDGES} edges {shown[f'top {_EDGES} by eap-ig']}."
     ]
     return conclude("Greater-than", findings, claims, sections)

@@ -92,27 +92,27 @@ def report(datasets: Datasets) -> Report:
         for name, x in shares.items()
         if name.startswith("random")
     }
-    common = {"within": UNBOUNDED, "digits": 0}
+    common: dict[str, Any] = {"within": UNBOUNDED, "digits": 0}
     claims = [
         Claim(
             f"The {heads} {main} heads keep over three quarters of the logit difference (%)",
             {"": shares[main]},
             above=75,
             paper=published(datasets, paper.FAITHFULNESS),
-            **common,  # type: ignore[arg-type]
+            **common,
         ),
         Claim(
             "They keep more than random heads of the same layers (points)",
             at_random,
             above=0,
             **common,
-        ),  # type: ignore[arg-type]
+        ),
         Claim(
             "Without the name movers, over three quarters remain: others take over (%)",
             {"": shares[_WITHOUT]},
             above=75,
             paper=published(datasets, paper.WITHOUT_NAME_MOVERS),
-            **common,  # type: ignore[arg-type]
+            **common,
         ),
     ]
     table = pd.concat(analysis.compare({name: x}) for name, x in shares.items())

@@ -1,6 +1,7 @@
 """The report on the heads that path patching finds, beside the published ones."""
 
 import json
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -22,7 +23,7 @@ def report(datasets: Datasets) -> Report:
     """Tests the published heads in the published model, and elsewhere those that were found."""
     result, is_published = datasets["paths"], bool(datasets["model"].attrs["is_published"])
     found = {role: list(map(tuple, x)) for role, x in json.loads(result.attrs["found"]).items()}
-    tested = paper.ROLES if is_published else found
+    tested: Any = paper.ROLES if is_published else found
     held_out = result.held_out.values.astype(bool)
     test, claims, rows, sections = result.isel(example=held_out), [], [], []
     for name in result.stage.values.tolist():
@@ -35,7 +36,10 @@ def report(datasets: Datasets) -> Report:
         place = paper.POSITIONS[next(iter(stage.finds))]
         shares = (100 * effects.mean("example") / test.logit_diff.mean()).dropna("layer")
         receivers = f" of {named(found[stage.role])}" if stage.role else ""
-        text = f"Each head gets its output on the sentence with other names, at {place}, along its path to the {stage.input or 'logits'}{receivers}. Held-out sentences."
+        text = (
+            f"Each head gets its output on the sentence with other names, at {place}, along its "
+            f"path to the {stage.input or 'logits'}{receivers}. Held-out sentences."
+        )
         figure = of_estimates.matrices(
             {"": shares.values}, "head", "layer", "change in the logit difference (%)"
         )
@@ -58,8 +62,9 @@ def report(datasets: Datasets) -> Report:
             "circuit. It does not show that the head works as GPT-2's does."
         )
     about = (
-        f"Chosen on {int((~held_out).sum())} sentences, as many for each role as the paper has. The "
-        f"claims test {'the published' if is_published else 'these'} heads on {held_out.sum()} others."
+        f"Chosen on {int((~held_out).sum())} sentences, as many for each role as the paper has. "
+        f"The claims test {'the published' if is_published else 'these'} heads on "
+        f"{held_out.sum()} others."
     )
     table = Section("The heads found", about, table=pd.DataFrame(rows))
     return conclude("From heads to paths", findings, claims, [table, *sections])
@@ -101,7 +106,7 @@ def _attends(
         heads
     )
     return Claim(
-        f"{role[0].upper()}{role[1:]} heads give {name} over a quarter of their attention from the end",
+        f"{role[0].upper()}{role[1:]} heads give {name} over a quarter of their attention",
         {"": own},
         above=0.25,
         within=(0, 1),

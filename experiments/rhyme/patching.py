@@ -72,10 +72,11 @@ def positions_in(prompts: llm_jax.Prompts) -> dict[str, Any]:
 
 def grid(positions: Iterable[str], layers: Sequence[int], *, controls: bool) -> list[Cell]:
     """Returns every position at each layer and at all, with any controls at the two `PLACES`."""
+    each_and_all: list[int | str] = [*layers, "all"]
     return [
         Cell(position, layer, kind)
         for position in positions
-        for layer in [*layers, "all"]
+        for layer in each_and_all
         for kind in (("patch", *CONTROLS) if controls and position in PLACES else ("patch",))
     ]
 

@@ -75,7 +75,9 @@ def _means(scores: xr.Dataset) -> pd.DataFrame:
             if axes:
                 rows = found.to_dataframe(axes).reset_index()
             else:
-                rows = pd.DataFrame([{name: x.item() for name, x in found.variables.items()}])
+                rows = pd.DataFrame(
+                    [{name: x.values.item() for name, x in found.variables.items()}]
+                )
             rows = rows.assign(metric=metric)
             parts.append(rows[rows.examples > 0])
     return pd.concat(parts)

@@ -55,7 +55,7 @@ class Circuit:
 
     @classmethod
     def of_nodes(cls, model: Any, nodes: Iterable[str], *, steps: int | None = None) -> Self:
-        """Returns all the edges among some nodes, the embedding and the logits: `["a9.*", "m*"]`."""
+        """Returns all edges among some nodes, such as "a9.*", the embedding and the logits."""
         whole = cls.of(model, steps=steps)
         return whole._with(whole.graph.between([nodes] if isinstance(nodes, str) else nodes))
 

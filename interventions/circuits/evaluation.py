@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 import xarray as xr
+from jaxtyping import Bool
 
 from interventions.circuits import kernels
 from interventions.circuits.circuit import Circuit, ranked
@@ -110,11 +111,11 @@ def faithfulness(
     options: dict[str, Any] = {"precision": precision, "lanes": lanes, "devices": devices}
     options |= {"objective": objective, "ablation": ablation or scores.attrs["ablation"]}
     task = Task(model, clean, corrupt, steps=whole.steps, **options)
-    if (seen := np.isin(task.pair_keys, scores.pair.values)).any() and not in_sample:
+    if (seen := _seen(task, scores)).any() and not in_sample:
         raise InputError(
             f"{seen.sum():,} of these {len(seen):,} pairs, starting with example {seen.argmax()}, "
-            "chose the edges, as they are or with clean and corrupt swapped. A circuit looks better "
-            "on those. Give other pairs, or pass in_sample=True."
+            "chose the edges, as they are or with clean and corrupt swapped. A circuit looks "
+            "better on those. Give other pairs, or pass in_sample=True."
         )
     orders = {"absolute": ranked(whole.graph, scores, signed=False)}
     if signed:
@@ -141,6 +142,15 @@ def with_faithfulness(result: xr.Dataset) -> xr.Dataset:
     return result
 
 
+def _seen(task: Task, scores: xr.Dataset) -> Bool[np.ndarray, "example"]:
+    """Marks the pairs that some scores were computed on. With means, only the clean ones count."""
+    theirs = zip(scores.clean_key.values.tolist(), scores.corrupt_key.values.tolist(), strict=True)
+    if "mean" in (task.ablation, scores.attrs["ablation"]):
+        return np.isin([clean for clean, _ in task.keys], scores.clean_key.values)
+    known = set(map(frozenset, theirs))
+    return np.array([frozenset(pair) in known for pair in task.keys])
+
+
 def _sizes(sizes: Any, total: int) -> tuple[list[float], list[int]]:
     """Returns the circuits' shares of the edges, and their numbers of edges."""
     if sizes is None:
@@ -160,7 +170,7 @@ def _evaluate(
     graph, rows = task.wiring.graph, len(task.layout.groups)
     everything = np.ones(len(graph), bool)
     masks = [everything, ~everything, *(circuit.kept for circuit in circuits)]
-    keys = [hashlib.sha256(np.packbits(kept)).hexdigest() for kept in masks]
+    keys = [hashlib.sha256(np.packbits(kept).tobytes()).hexdigest() for kept in masks]
     distinct = dict(zip(keys, masks, strict=True))
     values = np.zeros((2, len(distinct), task.count), np.float32)
     with task.stored(out, {"circuits": list(distinct)}, done=np.array(0), values=values) as state:

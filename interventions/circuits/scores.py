@@ -109,6 +109,7 @@ def score_edges(
     if method != "exact" and not found.scores.any():
         raise InputError("Every score is 0: the objective has no gradient, as with an argmax.")
     senders, receivers = graph.names(chosen)
+    clean_keys, corrupt_keys = zip(*task.keys, strict=True)
     nodes = graph.senders, graph.receivers.values()
     depths = [np.array([graph.depth[node] for node in own], np.int32) for own in nodes]
     return xr.Dataset(
@@ -124,7 +125,8 @@ def score_edges(
             "sender_depth": ("edge", depths[0][graph.sender[chosen]]),
             "receiver_depth": ("edge", depths[1][graph.receiver[chosen]]),
             "example": np.arange(task.count),
-            "pair": ("example", task.pair_keys),
+            "clean_key": ("example", list(clean_keys)),
+            "corrupt_key": ("example", list(corrupt_keys)),
         },
         task.describe() | attrs,
     )
@@ -199,7 +201,7 @@ def _exact(
             first = int(state["done"]) % len(places)
             while first < len(places):
                 progress(int(state["done"]), rows * len(places))
-                last = first + np.count_nonzero(stages[first : first + size] == stages[first])
+                last = first + int((stages[first : first + size] == stages[first]).sum())
                 cut = np.pad(places[first:last], (0, first + size - last), constant_values=_NO_EDGE)
                 common = (task.weights, task.program.place(stages[first], WHOLE))
                 own = (dealt.batch, traced, task.program.place(cut, BY_LANE))

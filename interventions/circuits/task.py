@@ -95,10 +95,11 @@ class Task:
         return self.program.place(self.model, WHOLE)
 
     @property
-    def pair_keys(self) -> list[str]:
-        """A name for each pair, which its copies and its mirror image share."""
-        joined = (b"|".join(sorted(keys)) for keys in self.layout.keys)
-        return [hashlib.sha256(key).hexdigest()[:16] for key in joined]
+    def keys(self) -> list[tuple[str, ...]]:
+        """Names for each pair's clean and corrupt example. With means, both are the clean one's."""
+        return [
+            tuple(hashlib.sha256(key).hexdigest()[:16] for key in pair) for pair in self.layout.keys
+        ]
 
     def describe(self) -> dict[str, Any]:
         """Returns what a result records of how it was computed."""
@@ -212,7 +213,7 @@ class Task:
         batch = kernels.Batch(
             jax.tree.map(lambda *parts: np.stack(parts), *map(layout.row, padded)),
             jax.tree.map(lambda x: x[np.where(pairs < 0, firsts, pairs)], data),
-            (pairs >= 0).astype(np.float32),
+            (pairs >= 0).astype(np.float32),  # type: ignore[arg-type]
         )
         return Dealt(self.program.place(batch, BY_LANE), pairs, len(rows))
 

@@ -6,7 +6,7 @@ source is the output in the corrupt run, or a mean. A row holds one or more pair
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
@@ -18,7 +18,7 @@ from interventions.store.identity import is_built_in
 
 Objective = Callable[[Any, Any], Float[Array, ""]]
 # What the readout gets, with the leading axes [row, slot].
-Final = PyTree
+Final: TypeAlias = PyTree
 
 
 class Layout(Protocol):

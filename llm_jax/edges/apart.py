@@ -56,7 +56,7 @@ def attended(block: Block, q: Heads, k: Heads, v: Heads, view: View, past: Past)
         return block.attend(q, k, v, visible, Tap())
 
     by_row = jax.tree.map(lambda x: x.reshape(*view.places.shape, *x.shape[1:]), (q, Past(k, v)))
-    return jax.vmap(one_row)(*by_row, view, past).reshape(q.shape)
+    return jax.vmap(one_row)(by_row[0], by_row[1], view, past).reshape(q.shape)
 
 
 def written(block: Block, z: Heads) -> tuple[Stream, Stream]:

@@ -95,7 +95,7 @@ def scores(
 
 
 def _layer(block: Block, x: Stream, view: View, past: Past, probes: Probes) -> tuple[Stream, Any]:
-    """Returns the layer's output; and the u of its first norm, its heads' z and its MLP's output."""
+    """Returns the layer's output; and its first norm's u, its heads' z and its MLP's output."""
     config = block.config
     unit, factor = standardised(x, config)
     scaled, factor = (unit * _gain(block)).astype(config.dtype), factor[..., None]

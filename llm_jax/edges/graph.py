@@ -16,7 +16,7 @@ from interventions.extend import EMBED, LOGITS, Graph, require_few_edges
 def graph_of(layers: int, heads: int, parallel: bool) -> Graph:
     """Returns the edges. In a parallel block, the MLP does not read the heads beside it."""
     require_few_edges(layers * (3 * heads + 1) * layers * (heads + 1) // 2)
-    depth, receivers = {EMBED: 0}, {}
+    depth, receivers = {EMBED: 0}, dict[str, str]()
     for layer in range(layers):
         own = [f"a{layer}.h{head}" for head in range(heads)]
         depth |= dict.fromkeys(own, 2 * layer + 1) | {f"m{layer}": 2 * layer + 2 - parallel}

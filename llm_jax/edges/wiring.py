@@ -61,7 +61,7 @@ class DecoderWiring:
 
 
 @make_wiring.register
-def _of_decoder(model: Decoder, steps: int | None) -> DecoderWiring:
+def _of_decoder(model: Decoder, steps: int | None) -> Any:
     if steps not in (None, model.num_steps):
         raise InputError("A decoder's edges span all its layers. steps= is for HRM and TRM.")
     return DecoderWiring(model.config)

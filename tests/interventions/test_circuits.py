@@ -112,6 +112,8 @@ def test_pairs_that_chose_the_edges_are_refused_even_if_mirrored(scores):
     mixed = (held + seen[:1] for held, seen in zip(HELD_OUT, CHOOSING[::-1], strict=True))
     with pytest.raises(iv.InputError, match=r"1 of these 41 pairs, starting with example 40"):
         iv.faithfulness(MODEL, *mixed, scores)
+    with pytest.raises(iv.InputError, match="40 of these 40 pairs"):
+        iv.faithfulness(MODEL, CHOOSING[0], None, scores, ablation="mean")
 
 
 def test_circuits_are_sets_of_edges_that_save(tmp_path):

@@ -2,12 +2,14 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import convert
 import interventions as iv
 import llm_jax
+from llm_jax import strips
 from tests import decoders
 from tests.support import DATA
 
@@ -164,21 +166,44 @@ def test_means_keep_the_first_token_apart_and_answers_are_scored_whole(family):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("how", ["bfloat16", "split", "strips"])
+def test_other_ways_to_hold_the_weights_give_the_same_scores(how, llama_folder, llama, monkeypatch):
+    recipe = iv.MaskRecipe(updates=2)
+
+    def found(model):
+        scores = iv.score_edges(model, *prompts(model), integrate=2)
+        ran = iv.run_circuit(model, *prompts(model), random_circuit(model))
+        losses = iv.score_edges(model, *prompts(model), method="mask", recipe=recipe).loss
+        return np.concatenate([scores.score, ran.objective, losses])
+
+    expected = found(llama)
+    if how == "strips":
+        jax.clear_caches()
+        for name, value in {"_SMALLEST_IN_STRIPS": 1, "_STRIP": 1, "_FEWEST_ROWS": 4}.items():
+            monkeypatch.setattr(strips, name, value)
+    options = {"bfloat16": {"dtype": how}, "split": {"mesh": "2x2"}, "strips": {}}[how]
+    # bfloat16 has 8 bits, and the largest of these numbers are about 1.
+    atol = 0.05 if how == "bfloat16" else 1e-5
+    np.testing.assert_allclose(found(convert.load(llama_folder, **options)), expected, atol=atol)
+
+
+@pytest.mark.slow
 def test_gpt2_has_the_reference_scores():
     reference = json.loads((DATA / "gpt2-edges.json").read_text())
     model = convert.load(decoders.released(decoders.GPT2))
     pairs = llm_jax.encode_pairs(model, [llm_jax.Pair(**x) for x in reference["pairs"]], bos=True)
+    one = {"devices": jax.devices()[:1]}
     for key, method in {"eap": "eap", "eap_ig_5": "eap-ig"}.items():
-        scores = iv.score_edges(model, *pairs, method=method)
+        scores = iv.score_edges(model, *pairs, method=method, **one)
         assert scores.sizes["edge"] == 32_491
         np.testing.assert_allclose(scores.full, reference["clean_logit_diff"], atol=2e-3)
         ours, top = by_name(scores), reference[key]["top"]
         np.testing.assert_allclose([ours[s, r] for s, r, _ in top], [x[2] for x in top], atol=2e-3)
         sizes, expected = zip(*reference[key]["faithfulness"].items(), strict=True)
         options = {"sizes": list(map(int, sizes)), "signed": False, "random": 0, "in_sample": True}
-        curve = iv.faithfulness(model, *pairs, scores, **options)
+        curve = iv.faithfulness(model, *pairs, scores, **options, **one)
         np.testing.assert_allclose(curve.faithfulness[0], expected, atol=2e-3)
     chosen = iv.Circuit.of(model, [x[:2] for x in reference["exact"]])
-    ours = by_name(iv.score_edges(model, *pairs, method="exact", edges=chosen))
+    ours = by_name(iv.score_edges(model, *pairs, method="exact", edges=chosen, **one))
     for sender, receiver, expected in reference["exact"]:
         assert ours[sender, receiver] == pytest.approx(expected, abs=2e-3)

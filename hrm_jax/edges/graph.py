@@ -37,7 +37,7 @@ def by_level(flat: Any, config: Config, steps: int) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=4)
 def graph_of(config: Config, steps: int) -> Graph:
-    """Returns the edges. The states that a run starts with are the same in all, so they have none."""
+    """Returns the edges. The starting states are the same in every run, so they have none."""
     size = sum(map(math.prod, shapes(config, steps))) + 1
     require_few_edges(size)
     low, high = by_level(np.arange(size), config, steps)
