@@ -4,6 +4,7 @@ Each way runs in a process of its own. The other tools get rows if their Python 
 auto-circuit cannot share an environment with scanlens:
 
     python -m venv ac && ac/bin/pip install auto-circuit 'transformer-lens<3' 'transformers<5'
+    ac/bin/pip install 'pyarrow<22'
     python benchmarks/edges.py --auto-circuit ac/bin/python --transformer-lens .venv/bin/python
 """
 

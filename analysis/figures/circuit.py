@@ -125,7 +125,7 @@ def _line(
     rise = y0 - y1
     # An edge that would run through the nodes of its column bows out around them.
     bow = min(box * 0.7 + rise / 12, box / 2 + _MARGIN) if in_one_column and rise > _ROW else 0
-    bend = rise / (8 if bow else 2)
+    bend = rise / 8 if bow else min(rise / 2, _ROW / 2)
     path = (
         f"M{x0} {y0} C{x0 + bow:.1f} {y0 - bend:.1f} {x1 + bow:.1f} {y1 + bend:.1f} {x1:.1f} {y1}"
     )

@@ -45,7 +45,7 @@ class Protocol(NamedTuple):
 
 
 QUICK = Protocol("quick", paths=12, knockouts=24, scoring=12, circuits=12, random=1, updates=5)
-STANDARD = Protocol("standard", 48, 240, 200, 96, random=3, updates=300)
+STANDARD = Protocol("standard", 48, 240, 200, 96, random=3, updates=200)
 PAPER = Protocol("paper", 300, 2400, 1000, 1000, random=10, updates=1000)
 
 

@@ -34,8 +34,9 @@ class Stage(NamedTuple):
 STAGES = {
     "the logits": Stage(None, "", {"name mover": -1, "negative mover": +1}),
     "name movers' queries": Stage("name mover", "q", {"S-inhibition": -1}),
-    "S-inhibition heads' values": Stage("S-inhibition", "v", {"induction": -1}),
-    "induction heads' queries": Stage("induction", "q", {"duplicate token": -1}),
+    "S-inhibition heads' values": Stage(
+        "S-inhibition", "v", {"induction": -1, "duplicate token": -1}
+    ),
     "induction heads' keys": Stage("induction", "k", {"previous token": -1}),
 }
 # The name that the heads of a role attend to from the end.
@@ -63,12 +64,14 @@ def run(bench: Bench) -> Results:
         )
         change = (ran.logit_diff - ran.baseline_logit_diff).reset_coords(drop=True)
         effects[name] = change.reindex(every_head)
-        for role, sign in stage.finds.items():
-            bench.found[role] = strongest(change[:count], sign, len(paper.ROLES[role]))
+        counts = {role: len(paper.ROLES[role]) for role in stage.finds}
+        if "induction" in counts:
+            both = strongest(change[:count], -1, sum(counts.values()))
+            bench.found |= _by_attention(both, _attention(bench, clean[:count], "S2"))
+        else:
+            for role, sign in stage.finds.items():
+                bench.found[role] = strongest(change[:count], sign, counts[role])
 
-    patterns = bench.run("Attention", llm_jax.attention, clean, position=-1).baseline_pattern
-    keys = xr.DataArray([at[name] for name in ("IO", "S1", "S2")], dims=("name", "example"))
-    attention = patterns.reset_coords(drop=True).drop_vars("key").isel(key=keys)
     result = xr.Dataset(
         {
             "effect": xr.concat(effects.values(), xr.Variable("stage", list(effects))),
@@ -77,8 +80,28 @@ def run(bench: Bench) -> Results:
         {"held_out": ("example", np.arange(len(pairs)) >= count)},
         {"found": json.dumps(bench.found)},
     )
-    looks = attention.assign_coords(name=["IO", "S1", "S2"]).to_dataset(name="attention")
+    looks = _attention(bench, clean, "END").to_dataset(name="attention")
     return Results.of({"paths": result}, attention=looks)
+
+
+def _attention(bench: Bench, prompts: llm_jax.Prompts, place: str) -> xr.DataArray:
+    """Returns each head's attention from one place to each of the others, along `name`."""
+    at = positions(prompts)
+    ran = bench.run("Attention", llm_jax.attention, prompts, position=iv.per_example(at[place]))
+    keys = xr.DataArray(list(at.values()), {"name": list(at)}, ("name", "example"))
+    return ran.baseline_pattern.reset_coords(drop=True).drop_vars("key").isel(key=keys)
+
+
+def _by_attention(
+    heads: tuple[paper.Head, ...], from_s2: xr.DataArray
+) -> dict[str, tuple[paper.Head, ...]]:
+    """Tells induction heads, which look at the token after S1, from those that look at S1."""
+    lead = (from_s2.sel(name="S1+1") - from_s2.sel(name="S1")).mean("example")
+    induction = tuple(x for x in heads if lead.sel(layer=x[0], head=x[1]) > 0)
+    return {
+        "induction": induction,
+        "duplicate token": tuple(x for x in heads if x not in induction),
+    }
 
 
 def strongest(effects: xr.DataArray, sign: int, count: int) -> tuple[paper.Head, ...]:

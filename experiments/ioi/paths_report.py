@@ -62,7 +62,7 @@ def report(datasets: Datasets) -> Report:
             "circuit. It does not show that the head works as GPT-2's does."
         )
     about = (
-        f"Chosen on {int((~held_out).sum())} sentences, as many for each role as the paper has. "
+        f"Chosen on {int((~held_out).sum())} sentences, as many at each stage as the paper has. "
         f"The claims test {'the published' if is_published else 'these'} heads on "
         f"{held_out.sum()} others."
     )

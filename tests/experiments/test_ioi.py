@@ -1,5 +1,10 @@
 """The study of indirect objects, on real models."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pandas as pd
@@ -57,10 +62,11 @@ def test_gpt2_has_the_published_heads_and_circuits():
 @pytest.mark.slow
 def test_the_command_runs_on_another_model(tmp_path):
     model, out = decoders.released(decoders.PYTHIA), tmp_path / "o"
-    assert (
-        main(["study", "ioi", "--model", str(model), "--quick", "--limit", "2", "--out", str(out)])
-        == 0
-    )
+    # On one device, since so few sentences would leave the others only padding.
+    command = [Path(sys.executable).with_name("scanlens"), "study", "ioi", "--model", model]
+    settings = {"JAX_NUM_CPU_DEVICES": "1", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    flags = ["--quick", "--limit", "2", "--out", out]
+    subprocess.run([*command, *flags], env=os.environ | settings, check=True)
     stored = files.read_results(out)
     assert not stored["model"].attrs["is_published"]
     np.testing.assert_allclose(
