@@ -18,7 +18,7 @@ import llm_jax
 from analysis.figures import of_estimates
 from analysis.statistics import UNBOUNDED
 from experiments.ioi import paper
-from experiments.ioi.bench import Bench, positions, published
+from experiments.ioi.bench import STANDARD, Bench, positions, published
 from experiments.output.report import Report, Section
 from experiments.study.suite import CannotRunError, Datasets, Results
 from experiments.study.verdicts import Claim, conclude
@@ -37,23 +37,26 @@ def run(bench: Bench) -> Results:
     circuits |= {"found": bench.found, "no heads": {}}
     for draw in range(bench.protocol.random):
         circuits[f"random {draw}"] = _at_random(main, bench, draw)
-    drawn = bench.sentences(bench.protocol.knockouts, "held out")
+    # A mean over few sentences still holds their names, so a small run takes it over more.
+    count = bench.protocol.knockouts
+    drawn = bench.sentences(max(count, STANDARD.knockouts), "held out")
     kinds = np.array([2 * one.template + one.subject_first for one in drawn])
-    values = np.zeros((len(circuits) + 2, len(drawn)), np.float32)
+    values = np.zeros((len(circuits) + 2, count), np.float32)
     # The sentences of one template and order have their names at the same positions.
-    for kind in np.unique(kinds):
+    for kind in np.unique(kinds[:count]):
         own = np.flatnonzero(kinds == kind)
         clean, abc = llm_jax.encode_pairs(bench.model, [drawn[n].pair("abc") for n in own])
+        own = own[own < count]
         at = {name: int(x[0]) for name, x in positions(clean).items()}
         mean = functools.partial(iv.mean, "z", over=abc, per_position=True)
         edits = [_all_but(roles, at, mean) for roles in circuits.values()]
         edits.append(mean(position=at["END"], among=iv.places(_AXES, main["name mover"])))
-        ran = bench.run("Knocking out heads", iv.sweep, clean, edits)
+        ran = bench.run("Knocking out heads", iv.sweep, clean[: len(own)], edits)
         values[:, own] = np.vstack([ran.logit_diff.T, ran.baseline_logit_diff])
     heads = [sum(map(len, roles.values())) for roles in circuits.values()]
     result = xr.Dataset(
         {"logit_diff": (("circuit", "example"), values)},
-        {"circuit": [*circuits, _WITHOUT, "whole model"], "example": range(len(drawn))},
+        {"circuit": [*circuits, _WITHOUT, "whole model"], "example": range(count)},
         {"heads": heads[0], "heads_found": heads[list(circuits).index("found")]},
     )
     return Results({"knockouts": result})

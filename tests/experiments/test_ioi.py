@@ -48,7 +48,6 @@ def test_gpt2_has_the_published_heads_and_circuits():
     assert set(paths.strongest(effects, -1, 2)) == {(9, 9), (9, 6)}
     assert set(paths.strongest(effects, +1, 2)) == set(paper.ROLES["negative mover"])
 
-    # One sentence of a template is its own mean, so with no head nothing tells the names apart.
     kept = knockouts.run(on).datasets["knockouts"].logit_diff.mean("example")
     assert kept.sel(circuit="published") > kept.sel(circuit="random 0") + 1
 
