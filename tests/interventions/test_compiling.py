@@ -307,5 +307,5 @@ def test_the_edges_of_an_8b_model_fit_one_card(h100):
             compiled = kernel.lower(task.setup, (task.weights, *common), (batch, shared)).compile()
         used = compiled.memory_analysis()
         total = used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
-        print(kernel.__name__, len(batch.weights), total / 1e9)
+        print(f"{kernel.__name__}: {total / 1e9:.0f} GB")
         assert 16e9 < total < cards.usable_memory(H100.memory)
