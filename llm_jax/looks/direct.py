@@ -185,8 +185,8 @@ class _Terms:
             yield "readout.edit", "edit", self.scaled("readout_edit_term")
         if config.features.norm == "layer":
             yield "final_norm.bias", "bias", self.final_bias
-        as_computed = self.of_readout("unedited_difference")
         if config.logit_cap:
+            as_computed = self.of_readout("unedited_difference")
             yield "cap", "cap", as_computed - self.scaled("stream_term") - self.final_bias
         if is_edited:
-            yield "logits.edit", "edit", self.of_readout("difference") - as_computed
+            yield "logits.edit", "edit", self.of_readout("logits_edit")

@@ -97,6 +97,7 @@ def readout_terms(config: Config, output: Readout, example: Batch) -> dict[str, 
     return {
         "difference": difference(output.logits.after),
         "unedited_difference": difference(output.logits.before),
+        "logits_edit": difference(_change(output.logits)),
         "size": _size(config, output.stream.after),
         "stream": output.stream.after @ direction,
         "readout_edit": _change(output.stream) @ direction,
@@ -144,7 +145,8 @@ def _size(config: Config, x: Float[Array, "*place width"]) -> Float[Array, "*pla
 
 
 def _change(seen: Seen) -> Array:
-    return _wide(seen.after) - _wide(seen.before)
+    """Returns what edits added. A fused multiply and subtract would not give 0 for no edit."""
+    return jnp.where(seen.after == seen.before, 0, _wide(seen.after) - _wide(seen.before))
 
 
 def _wide(x: Array) -> Array:
