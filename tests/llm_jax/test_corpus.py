@@ -39,7 +39,7 @@ def read(model, tmp_path, name, content, **options):
     [
         ("a.txt", "\n".join(TEXTS), {}),
         ("a.txt", "\ufeff" + "\r\n \r\n".join(TEXTS) + "\r\n\r\n", {}),
-        ("a.txt.gz", gzip.compress("\r".join(TEXTS).encode()), {}),
+        ("a.txt.gz", gzip.compress("\r".join(TEXTS).encode(), mtime=0), {}),
         ("a.txt", "\n\n\n".join(TEXTS), {"documents": "paragraph"}),
         ("a.jsonl", JSON_LINES, {"keep": "topic"}),
         ("misnamed.txt", JSON_LINES, {"keep": "topic"}),
@@ -73,7 +73,7 @@ def test_paragraphs_and_files_keep_their_line_breaks(llama, tmp_path):
         ("a.txt", "a b\n" * 50, {"documents": "file"}, "from line 1 has more than 100"),
         ("a.txt", "a b", {"keep": "topic"}, "has no columns"),
         ("a.txt", "a b", {"context": 129}, "context must be a whole number from 2 to 128"),
-        ("a.txt.gz", gzip.compress(b"a b c")[:-6], {}, "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"a b c", mtime=0)[:-6], {}, "Cannot read"),
         ("a.jsonl", '{"body": "a"}', {}, "no 'text'. It has: body. Name the text's key"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', {}, "line 2 is not one JSON object"),
         ("a.jsonl", '{"text": null}', {}, "line 1 of .* is None, not a string"),
