@@ -64,10 +64,18 @@ def holds_decoder(folder: Path) -> bool:
     return _description(folder).get("kind") == "decoder"
 
 
-def read(folder: Path) -> tuple[Config, dict[str, np.ndarray]]:
-    """Returns a reasoner's architecture and its weights."""
-    config = Config.checked(_description(folder).get("config"), folder / DESCRIPTION)
-    return config, read_part(folder, "weights")
+def read(folder: Path, rows: np.ndarray | None = None) -> tuple[Config, dict[str, np.ndarray]]:
+    """Returns a reasoner's architecture and its weights, with all or some rows of its table."""
+    config, arrays = read_config(folder), read_part(folder, "weights")
+    if rows is not None:
+        config, held = weights.holding(config, rows)
+        arrays |= {"puzzle_table": arrays["puzzle_table"][held], weights.ROW_NUMBERS: held}
+    return config, arrays
+
+
+def read_config(folder: Path) -> Config:
+    """Returns a reasoner's architecture."""
+    return Config.checked(_description(folder).get("config"), folder / DESCRIPTION)
 
 
 def read_decoder(folder: Path, dtype: str, split: Split) -> Decoder:

@@ -85,7 +85,7 @@ def _gap(first: Any, second: np.ndarray) -> float:
 
 def _default_data(model: Reasoner, seed: int) -> Example:
     config = model.config
-    if config.vocab == sudoku.Puzzles.vocab and config.cells in (None, 81):
+    if config.task == "sudoku" and config.cells in (None, 81):
         return sudoku.generate(_EXAMPLES, seed=seed)
     rng = np.random.default_rng(seed)
     tokens = rng.integers(config.vocab, size=(_EXAMPLES, config.cells or 81))

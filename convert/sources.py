@@ -9,6 +9,7 @@ from convert import decoder_config, native, weight_files
 from convert.native import DESCRIPTION
 from convert.new_folders import is_unfinished
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
+from hrm_jax.arc import identifiers
 from interventions import InputError, suggest
 from interventions.extend import hub_ids
 from llm_jax.vocabulary import VOCABULARY_FILES
@@ -19,6 +20,7 @@ BASELINES = {
     f"bundled:small-{arch}": BUNDLED.with_name(f"small-{arch}")
     for arch in ("hrm", "recurrent", "universal", "transformer", "gru")
 }
+_NAMED = BASELINES | {f"bundled:{x}": BUNDLED.with_name(x) for x in ("plain", "maze", "arc")}
 # Older forms of what tokenizer.json holds. Beside that file, transformers may not cache them.
 _COPIES_OF_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt")
 # The commit that each hub id stood for when it was last located.
@@ -33,9 +35,9 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
     if source == "bundled":
         return BUNDLED
     if isinstance(source, str) and source.startswith("bundled:"):
-        if source not in BASELINES:
-            raise InputError(f"There is no model {source}. {suggest(source, BASELINES)}")
-        return _in_folder(BASELINES[source])
+        if source not in _NAMED:
+            raise InputError(f"There is no model {source}. {suggest(source, _NAMED)}")
+        return _in_folder(_NAMED[source])
     path = Path(source).expanduser()
     if path.is_dir():
         return _in_folder(path)
@@ -58,6 +60,13 @@ def commit(source: str | os.PathLike[str]) -> str | None:
 def holds_decoder(path: Path) -> bool:
     """Says whether what `locate` found is a decoder."""
     return path.is_dir() and (not (path / DESCRIPTION).is_file() or native.holds_decoder(path))
+
+
+def identifiers_beside(checkpoint: Path) -> Path | None:
+    """Returns the file that names the rows of a reasoner's table, from its folder or its run's."""
+    folders = [checkpoint] if checkpoint.is_dir() else [checkpoint.parent]
+    folders += [checkpoint.parent] if checkpoint in steps_in(checkpoint.parent) else []
+    return next((path for x in folders if (path := x / identifiers.FILE).is_file()), None)
 
 
 def steps_in(folder: Path) -> list[Path]:

@@ -32,6 +32,7 @@ _STORAGES = {
 }
 # The pickle holds only names and shapes: about 100 bytes for each tensor.
 _LARGEST_PICKLE = 4 << 20
+_ROWS_AT_ONCE = 4096
 _SAVE_AGAIN = "Save it again with torch.save(model.state_dict(), path)."
 
 
@@ -91,6 +92,22 @@ def values(path: Path, view: View) -> np.ndarray:
     """Reads one of the tensors that `views` found."""
     with _opened(path) as archive:
         return view.of(archive.read(view.member))
+
+
+def rows(path: Path, view: View, wanted: np.ndarray) -> np.ndarray:
+    """Reads some rows of a matrix, in rising order, holding only a block of the rest at a time."""
+    count, width = view.shape
+    if view.strides != (width, 1) or view.offset:
+        return values(path, view)[wanted]
+    found = []
+    with _opened(path) as archive, archive.open(view.member) as member:
+        # Reading to the end checks the member against its checksum.
+        for first in range(0, count, _ROWS_AT_ONCE):
+            size = min(_ROWS_AT_ONCE, count - first)
+            block = np.frombuffer(member.read(size * width * view.dtype.itemsize), view.dtype)
+            own = wanted[(wanted >= first) & (wanted < first + size)]
+            found.append(block.reshape(size, width)[own - first])
+    return np.concatenate(found)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from interventions import InputError
 
 CONFIG_NAMES = ("all_config.yaml", "config.yaml")
 WEIGHT_NAMES = ("checkpoint", "checkpoint.pt")
-_PREFIX = "_orig_mod.model.inner."
+_PREFIX, _TABLE = "_orig_mod.model.inner.", "puzzle_emb.weights"
 
 # Our name, theirs, and whether theirs is the transpose: torch stores a linear map as [out, in].
 _WHOLE = {
@@ -22,7 +22,8 @@ _WHOLE = {
     "L_init": ("L_init", False),
     "embedding": ("embed_tokens.embedding_weight", False),
     "position_table": ("embed_pos.embedding_weight", False),
-    "puzzle_table": ("puzzle_emb.weights", False),
+    "puzzle_table": (_TABLE, False),
+    weights.ROW_NUMBERS: (weights.ROW_NUMBERS, False),
     "unembedding": ("lm_head.weight", True),
     "q_weight": ("q_head.weight", True),
     "q_bias": ("q_head.bias", False),
@@ -77,14 +78,40 @@ def from_state_dict(config: Config, tensors: Mapping[str, np.ndarray]) -> Reason
     return weights.fill(blueprint, arrays)
 
 
-def read(file: Path, config_file: Path | None = None) -> tuple[Config, dict[str, np.ndarray]]:
-    """Returns a checkpoint's architecture and its tensors, without their prefix."""
-    stored = torch_file.read(file)
+def read(
+    file: Path, config_file: Path | None = None, rows: np.ndarray | None = None
+) -> tuple[Config, dict[str, np.ndarray]]:
+    """Returns a checkpoint's architecture and its tensors, without their prefix.
+
+    With `rows`, only those of the puzzle table are read.
+    """
+    if rows is None:
+        tensors = _unprefixed(file, torch_file.read(file))
+        return _config(file, config_file, tensors), tensors
+    views = _unprefixed(file, torch_file.views(file))
+    config, held = weights.holding(_config(file, config_file, views), rows)
+    tensors = {
+        name: torch_file.rows(file, view, held) if name == _TABLE else torch_file.values(file, view)
+        for name, view in views.items()
+    }
+    return config, tensors | {weights.ROW_NUMBERS: held}
+
+
+def read_config(file: Path, config_file: Path | None = None) -> Config:
+    """Returns a checkpoint's architecture, and reads none of its weights."""
+    return _config(file, config_file, _unprefixed(file, torch_file.views(file)))
+
+
+def _unprefixed(file: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
     tensors = {unprefixed(name): tensor for name, tensor in stored.items()}
     if len(tensors) < len(stored):
         raise InputError(f"{file} holds the same tensors under two prefixes.")
     if whole := [name for name, tensor in tensors.items() if tensor.dtype.kind in "iub"]:
         raise InputError(f"{file} holds tensors that are not floating point: {', '.join(whole)}.")
+    return tensors
+
+
+def _config(file: Path, config_file: Path | None, tensors: Mapping[str, Any]) -> Config:
     beside = [path for name in CONFIG_NAMES if (path := file.with_name(name)).is_file()]
     if not (config_file or beside):
         raise InputError(
@@ -92,11 +119,13 @@ def read(file: Path, config_file: Path | None = None) -> tuple[Config, dict[str,
             "only there, so put it in that folder or name it as the config (--config). If you "
             "write one, take the cycles from the command that trained these weights."
         )
-    return upstream_config.read(config_file or beside[0], tensors), tensors
+    return upstream_config.read(config_file or beside[0], tensors)
 
 
 def write(folder: Path, model: Reasoner) -> None:
     """Writes `checkpoint` and `all_config.yaml` into a folder."""
+    if model.config.held_rows:
+        raise InputError("Upstream's format needs the whole puzzle table. Load it without rows=.")
     tensors = state_dict(model)
     for name in ("H_init", "L_init"):
         if np.array_equal(narrow := tensors[name].astype(ml_dtypes.bfloat16), tensors[name]):

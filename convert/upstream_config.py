@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
 from hrm_jax import Config
@@ -53,11 +52,12 @@ _TRAINING = {
     "puzzle_emb_lr": 1e-4,
     "puzzle_emb_weight_decay": 1.0,
 }
-_DEFAULT_L_CYCLES, _TASK_BY_VOCAB = 6, {6: "mazes", 12: "ARC"}
-_DATA = "data/sudoku-extreme-1k-aug-1000"
+_DEFAULT_L_CYCLES, _WITH_OTHER_CYCLES = 6, {"maze": "mazes", "arc": "ARC"}
+_DATA = {"maze": "data/maze-30x30-hard-1k", "arc": "data/arc-aug-1000"}
+_SUDOKU_DATA = "data/sudoku-extreme-1k-aug-1000"
 
 
-def read(path: Path, tensors: Mapping[str, np.ndarray]) -> Config:
+def read(path: Path, tensors: Mapping[str, Any]) -> Config:
     """Returns the architecture. Sizes that upstream gets from a dataset come from the tensors."""
     try:
         document = yaml.safe_load(path.read_bytes())
@@ -85,11 +85,13 @@ def read(path: Path, tensors: Mapping[str, np.ndarray]) -> Config:
     fields["halting"] = "threshold" if given.get("no_ACT_continue", arch == "trm") else "compare"
 
     def rows(name: str) -> int | None:
-        return len(tensors[name]) if name in tensors and tensors[name].ndim else None
+        return tensors[name].shape[0] if name in tensors and tensors[name].shape else None
 
     fields["vocab"] = rows("embed_tokens.embedding_weight") or rows("lm_head.weight") or 1
     fields["identifiers"] = rows("puzzle_emb.weights") or 1
-    config = Config.checked(fields, path)
+    # Upstream's runs name no task. One that we wrote does, and so can one of your own.
+    fields |= {"task": document["task"]} if "task" in document else {}
+    config = Config.checked(fields | {"cells": 81}, path)
     if given is document and arch == "trm":
         _refuse_sudoku_cycles(path, config)
     if config.positions != "learned" and config.mixer != "mlp":
@@ -100,7 +102,7 @@ def read(path: Path, tensors: Mapping[str, np.ndarray]) -> Config:
 
 def _refuse_sudoku_cycles(path: Path, config: Config) -> None:
     """Refuses upstream's default arch file for weights whose recipe overrides its cycles."""
-    if config.L_cycles == _DEFAULT_L_CYCLES and (task := _TASK_BY_VOCAB.get(config.vocab)):
+    if config.L_cycles == _DEFAULT_L_CYCLES and (task := _WITH_OTHER_CYCLES.get(config.task)):
         raise InputError(
             f"{path} is not a run's all_config.yaml, and has upstream's default of L_cycles: "
             f"{_DEFAULT_L_CYCLES}. These weights are for {task}, which upstream trains with "
@@ -133,6 +135,8 @@ def write(path: Path, config: Config) -> None:
     }
     if config.arch == "trm":
         arch |= {"mlp_t": config.mixer == "mlp", "puzzle_emb_len": config.prefix}
-    data = {"data_paths": [_DATA]} if config.arch == "trm" else {"data_path": _DATA}
+    folder = _DATA.get(config.task, _SUDOKU_DATA)
+    data = {"data_paths": [folder]} if config.arch == "trm" else {"data_path": folder}
     note = "# Training settings here are upstream's defaults, not a record of this model's run.\n"
-    path.write_text(note + yaml.safe_dump({"arch": arch, **data, **_TRAINING}), encoding="utf-8")
+    settings = {"arch": arch, "task": config.task, **data, **_TRAINING}
+    path.write_text(note + yaml.safe_dump(settings), encoding="utf-8")

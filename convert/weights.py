@@ -13,8 +13,9 @@ from hrm_jax import Config, PuzzleModel, build
 from interventions import InputError
 from interventions.extend import Split, digest, flatten, hosts
 
-__all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten", "spread"]
+__all__ = ["blueprint", "check", "check_shapes", "digest", "fill", "flatten", "holding", "spread"]
 
+ROW_NUMBERS = "row_numbers"
 _SPLIT_AXES = {"qkv": -1, "out": -2, "gate_up": -1, "down": -2}
 
 
@@ -29,6 +30,16 @@ def fill(like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
     check({name: leaf.shape for name, leaf in wanted.items()}, arrays)
     leaves = [jnp.asarray(arrays[name], leaf.dtype) for name, leaf in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def holding(config: Config, rows: Any) -> tuple[Config, np.ndarray]:
+    """Returns the config of a model that has only some rows of its table, and those rows."""
+    held, count = np.unique(rows), config.identifiers * bool(config.puzzle_width)
+    if config.held_rows:
+        raise InputError("This checkpoint holds only some rows already. Load it without rows=.")
+    if held.dtype.kind not in "iu" or not held.size or held[0] < 0 or held[-1] >= count:
+        raise InputError(f"rows= takes row numbers of this model's table, which has {count:,}.")
+    return config.model_copy(update={"held_rows": len(held)}), held.astype(np.int32)
 
 
 def spread(model: PuzzleModel, split: Split) -> PuzzleModel:

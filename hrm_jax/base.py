@@ -10,14 +10,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from hrm_jax.config import Config
+from hrm_jax.config import MARKS, Config
 from hrm_jax.layers import Hidden, linear, matrix, truncated_normal
 from hrm_jax.sites import site_table
 from interventions import InputError, Site, Tap
 from interventions.extend import Sites, overview
-
-# By the number of tokens: those of Sudoku and of mazes. Token 0 is padding.
-_MARKS = {11: "?.123456789", 6: "?# SGo"}
 
 
 class Example(Protocol):
@@ -73,7 +70,11 @@ class PuzzleModel(nnx.Module):
                 truncated_normal(rngs.params(), (config.length, width), width**-0.5)
             )
         if config.puzzle_width:
-            self.puzzle_table = PuzzleTable(jnp.zeros((config.identifiers, config.puzzle_width)))
+            rows = config.held_rows or config.identifiers
+            self.puzzle_table = PuzzleTable(jnp.zeros((rows, config.puzzle_width)))
+        if config.held_rows:
+            # Which rows of the whole table those are, in order.
+            self.row_numbers = Fixed(jnp.arange(config.held_rows))
         self.make_core(rngs)
         self.unembedding = matrix(rngs, width, config.vocab)
         self.q_weight = nnx.Param(jnp.zeros((width, 2)))
@@ -138,14 +139,20 @@ class PuzzleModel(nnx.Module):
 
     def untrained(self, seed: int) -> "PuzzleModel":
         """Returns the same architecture, with weights as they are when training starts."""
-        return type(self)(self.config, nnx.Rngs(seed))
+        twin = type(self)(self.config, nnx.Rngs(seed))
+        if self.config.held_rows:
+            twin.row_numbers[...] = self.row_numbers[...]
+        return twin
 
     def embed(self, example: Example) -> Hidden:
         """Returns the input x: the puzzle's row of the table as a prefix, then its cells."""
         config = self.config
         x = self.embedding[...].astype(config.dtype)[example.tokens]
         if config.puzzle_width:
-            row = self.puzzle_table[...][example.identifier].astype(config.dtype)
+            place: Any = example.identifier
+            if config.held_rows:
+                place = (self.row_numbers[...] < place).sum()
+            row = self.puzzle_table[...][place].astype(config.dtype)
             prefix = jnp.pad(row, (0, config.first_cell * config.width - len(row)))
             x = jnp.concatenate([prefix.reshape(-1, config.width), x])
         if config.positions == "learned":
@@ -170,8 +177,8 @@ class PuzzleModel(nnx.Module):
         return log_stablemax(logits.astype(jnp.float32))
 
     def spell(self, token: int) -> str:
-        """Returns a token as a board shows it: a digit, or a maze's character."""
-        marks = _MARKS.get(self.config.vocab)
+        """Returns a token as a board shows it: a digit, a colour or a maze's character."""
+        marks = MARKS.get(self.config.task)
         return marks[token] if marks else f"<{token}>"
 
     def halts(self, output: Output) -> Bool[Array, "*example"]:
@@ -185,7 +192,7 @@ class PuzzleModel(nnx.Module):
         if not all(hasattr(examples, name) for name in ("tokens", "identifier")):
             raise InputError(
                 f"This model runs on puzzles, not on {type(examples).__name__}. Get them from "
-                "hrm_jax.sudoku.read or generate, or from hrm_jax.maze."
+                "hrm_jax.sudoku.read or generate, or from hrm_jax.maze or hrm_jax.arc."
             )
         cells = examples.tokens.shape[-1]
         if config.cells not in (None, cells):
@@ -204,3 +211,9 @@ class PuzzleModel(nnx.Module):
                     f"Example {bad[0, 0]} has {name} {values[tuple(bad[0])]}; "
                     f"this model's run from 0 to {limit - 1}."
                 )
+        held = self.row_numbers[...] if config.held_rows else examples.identifier
+        if len(absent := np.setdiff1d(examples.identifier, held)):
+            raise InputError(
+                f"Row {absent[0]} of the puzzle table was not loaded. Load the model with "
+                "rows= for all the examples that it will run."
+            )

@@ -1,6 +1,6 @@
 """The architecture of a reasoner. The defaults are those of the released Sudoku HRM."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -8,6 +8,8 @@ from interventions.extend import Settings, ceil_div, round_up
 
 DType = Literal["float32", "bfloat16"]
 _ONE_PASS = {"H_cycles": 1, "L_cycles": 1, "steps": 1}
+# How each built-in task's tokens are written. Token 0 is padding.
+MARKS = {"sudoku": "?.123456789", "maze": "?# SGo", "arc": "?|0123456789"}
 
 
 class Config(Settings):
@@ -17,8 +19,13 @@ class Config(Settings):
         arch: "hrm" has a stack for each state. "trm" updates both with the L stack. The
             baselines have one state and one stack of `L_layers`. "recurrent" and "universal"
             apply it `H_cycles * L_cycles` times a step; "transformer" and "gru" apply it once.
+        task: What reads, draws and scores its puzzles: "sudoku", "maze", "arc", or one of your own.
+            A built-in one brings its `vocab`, and upstream's `cells`. Upstream's files name no
+            task, so if only `vocab` is given, it is the built-in one with so many tokens, if any.
         cells: Tokens in an example, or None where the weights do not fix it.
         identifiers: Rows of the puzzle table.
+        identifiers_sha256: The digest of the file that names those rows, if it is known.
+        held_rows: If only some of the rows were loaded, how many.
         puzzle_width: Columns of the puzzle table; 0 for no table.
         prefix: Positions before the cells. 0 means as few as hold a row of the puzzle table.
         mixer: What mixes positions: attention, or TRM's MLP along the sequence.
@@ -27,9 +34,12 @@ class Config(Settings):
     """
 
     arch: Literal["hrm", "trm", "recurrent", "universal", "transformer", "gru"] = "hrm"
+    task: str = "sudoku"
     vocab: PositiveInt = 11
     cells: PositiveInt | None = 81
     identifiers: PositiveInt = 1
+    identifiers_sha256: str = ""
+    held_rows: NonNegativeInt = 0
     width: Annotated[int, Field(ge=1, le=65_536)] = 512
     heads: PositiveInt = 8
     expansion: Annotated[float, Field(gt=0, le=256)] = 4.0
@@ -47,6 +57,18 @@ class Config(Settings):
     rope_theta: PositiveFloat = 10000.0
     dtype: DType = "float32"
 
+    outside_identity: ClassVar = frozenset({"dtype", "task"})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _task_defaults(cls, given: Any) -> Any:
+        match given:
+            case {"task": "maze" | "arc" as task}:
+                return {"vocab": len(MARKS[task]), "cells": 900, **given}
+            case {"vocab": vocab} if "task" not in given:
+                return {"task": next((t for t in MARKS if len(MARKS[t]) == vocab), ""), **given}
+        return given
+
     @model_validator(mode="before")
     @classmethod
     def _arch_defaults(cls, given: Any) -> Any:
@@ -63,6 +85,8 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.task in MARKS and self.vocab != (tokens := len(MARKS[self.task])):
+            raise ValueError(f"the task {self.task} has {tokens} tokens, not {self.vocab}")
         if self.mixer == "attention" and self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
         if self.mixer == "attention" and self.positions == "rope" and self.head_width % 2:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -55,6 +57,16 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
             if len(line) > LONGEST_LINE:
                 raise LineError(number, f"it is longer than {LONGEST_LINE:,} characters.")
             yield number, line
+
+
+def json_in(path: Path, most_bytes: int) -> Any:
+    """Reads a JSON file."""
+    if path.stat().st_size > most_bytes:
+        raise InputError(f"it is over {most_bytes // 10**6} MB.")
+    try:
+        return json.loads(path.read_bytes())
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"it is not JSON: {error}.") from None
 
 
 def mapped_array(path: Path) -> np.ndarray:

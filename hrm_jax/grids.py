@@ -1,4 +1,4 @@
-"""What Sudoku and mazes share: a set of questions with solutions, and the plain scores."""
+"""What all tasks share: a set of questions with solutions, and the plain scores."""
 
 import dataclasses
 from typing import Any, ClassVar, Self
@@ -54,8 +54,17 @@ class Grids:
 
     @property
     def identifier(self) -> Int[np.ndarray, "*example"]:
-        """All puzzles of a task share row 0 of the puzzle table."""
+        """Each puzzle's row of the puzzle table. Unless a task has others, all share row 0."""
         return np.zeros(self.question.shape[:-1], np.int32)
+
+    def caption(self, example: int) -> str:
+        """Names one of the puzzles, under its board."""
+        return f"Puzzle {example}"
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Returns all that the set holds but its fields, by name."""
+        names = (field.name for field in dataclasses.fields(self) if field.name != "fields")
+        return {name: getattr(self, name) for name in names}
 
     def with_fields(self, /, **fields: Any) -> Self:
         """Returns the puzzles with values of your own: for each name, one value for each puzzle.
@@ -68,9 +77,8 @@ class Grids:
     def __add__(self, other: Self) -> Self:
         if type(other) is not type(self) or other.question.shape[1] != self.question.shape[1]:
             raise InputError(f"{self!r} joins only puzzles of its kind and size, not {other!r}.")
-        question = np.concatenate([self.question, other.question])
-        solution = np.concatenate([self.solution, other.solution])
-        return type(self)(question, solution, fields=self.fields.joined(other.fields))
+        both = {n: np.concatenate([x, getattr(other, n)]) for n, x in self.arrays().items()}
+        return type(self)(**both, fields=self.fields.joined(other.fields))
 
     def __len__(self) -> int:
         return len(self.question)
@@ -78,8 +86,8 @@ class Grids:
     def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> Self:
         """Returns a subset. One index gives a set of one."""
         picked: Any = index if isinstance(index, slice) or np.ndim(index) else [index]
-        question, solution = self.question[picked], self.solution[picked]
-        return type(self)(question, solution, fields=self.fields.take(picked))
+        some = {name: array[picked] for name, array in self.arrays().items()}
+        return type(self)(**some, fields=self.fields.take(picked))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(str, self.question.shape[:-1]))})"

@@ -5,7 +5,7 @@ import re
 import reprlib
 import tomllib
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -29,6 +29,8 @@ class Settings(BaseModel):
     """Checked, hashable settings: an unknown key or a value of the wrong kind is refused."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # The fields of a model's config that do not make it another model.
+    outside_identity: ClassVar[frozenset[str]] = frozenset({"dtype"})
 
     @classmethod
     def read(cls, path: Path) -> Self:

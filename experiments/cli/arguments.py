@@ -108,6 +108,8 @@ class Solve(ReasonerFlags):
     """A puzzle file, a built dataset folder, or bundled."""
     halt: bool = False
     """Answer at the step where the halting head stops."""
+    variants: int = 1
+    """For ARC: how many variants of each task to run, and let vote."""
     show: int = 3
     """How many puzzles to draw in the terminal."""
     out: Path | None = None
@@ -280,11 +282,11 @@ class Train(Distributed):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Puzzles:
-    """Generate uniquely solvable Sudoku, or mazes, as CSV."""
+    """Generate uniquely solvable Sudoku or mazes, as CSV, or toy ARC tasks, as JSON."""
 
     count: Annotated[int, arg(aliases=["--limit"])] = 100
     """How many to make."""
-    task: Literal["sudoku", "maze"] = "sudoku"
+    task: Literal["sudoku", "maze", "arc"] = "sudoku"
     """What to make."""
     givens: str = "30-35"
     """For Sudoku: a number of givens, or a range."""
@@ -298,6 +300,18 @@ class Puzzles:
     """A new file; by default, standard output."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Identifiers:
+    """Rebuild the identifiers.json that says which row of a TRM belongs to which ARC task."""
+
+    subsets: Positional[Annotated[tuple[Path, ...], arg(metavar="FILE [FILE ...]")]]
+    """Each subset's *_challenges.json, in the order in which the dataset was built."""
+    variants: int = 1000
+    """The builder's --num-aug."""
+    out: Path = Path("identifiers.json")
+    """A new file."""
+
+
 Command = (
-    Demo | Solve | Study | Patch | Circuit | Sweep | Merge | Convert | Verify | Train | Puzzles
+    Demo | Solve | Study | Patch | Circuit | Sweep | Merge | Convert | Verify | Train | Puzzles | Identifiers
 )

@@ -5,6 +5,7 @@ A command's module is imported only when it runs, so that none waits for another
 
 import contextlib
 import importlib
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,12 +19,12 @@ import xarray as xr
 import analysis
 import convert
 import interventions as iv
-from convert import checkpoints
+from convert import checkpoints, sources
 from experiments.cli import arguments, flags, loading, terminal
 from experiments.output import files, folders
 from experiments.output.report import Report
 from experiments.study import registry
-from hrm_jax import maze, sudoku, tasks
+from hrm_jax import arc, maze, sudoku, tasks
 from hrm_jax.grids import Grids
 from interventions.extend import tables
 from llm_jax import transformers_cache, transformers_import
@@ -75,6 +76,8 @@ def run(command: arguments.Command, *, owns_process: bool = False) -> int:
             jax.config.update("jax_platforms", "cpu")
             model = convert.load(command.source, config=command.config)
             convert.save(model, command.destination, to=command.to)
+            if names := sources.identifiers_beside(sources.locate(command.source)):
+                shutil.copyfile(names, command.destination.expanduser() / names.name)
             count = sum(leaf.size for leaf in jax.tree.leaves(model))
             terminal.say(f"Wrote {count:,} weights to {command.destination}")
         case arguments.Verify():
@@ -85,6 +88,8 @@ def run(command: arguments.Command, *, owns_process: bool = False) -> int:
             train.train(command)
         case arguments.Puzzles():
             _puzzles(command)
+        case arguments.Identifiers():
+            _identifiers(command)
     return 0
 
 
@@ -106,9 +111,10 @@ def _sweep(
     **options: Any,
 ) -> tuple[xr.Dataset, Grids]:
     """Loads, checks the output folder, sweeps, writes the files and prints the summary."""
-    model, steps = loading.reasoner(command)
+    task = loading.task(command, getattr(command, "variants", 1))
     with terminal.spinner("Reading"):
-        puzzles = tasks.read(model.config, command.data, command.limit)
+        puzzles = tasks.read(task, command.data, command.limit)
+    model, steps = loading.reasoner(command, task, puzzles)
     options |= {"steps": steps, "seed": command.seed}
     job = loading.job(name, model, puzzles, command) | options
     manifest = folders.describe(job, {"model": command.model, "data": command.data})
@@ -125,8 +131,8 @@ def _sweep(
 def _verify(command: arguments.Verify) -> int:
     data = None
     if command.data:
-        config = convert.load(command.source, config=command.config).config
-        data = tasks.read(config, command.data, command.limit)
+        task = convert.task_of(command.source, config=command.config)
+        data = tasks.read(task, command.data, command.limit)
     with terminal.spinner("Comparing with PyTorch"):
         gaps = convert.verify(
             command.source,
@@ -187,12 +193,13 @@ def _cache_compilations(folder: Path) -> None:
 
 
 def _puzzles(command: arguments.Puzzles) -> None:
-    if command.out and command.out.exists():
-        raise iv.InputError(f"{command.out} already exists. Choose a new file.")
+    _require_new(command.out)
     givens = flags.givens(command.givens)
     with terminal.progress_bar("Generating puzzles") as progress:
         options: dict[str, Any] = {"seed": command.seed, "progress": progress}
-        if command.task == "maze":
+        if command.task == "arc":
+            text = arc.to_json(arc.toy.generate(command.count, seed=command.seed))
+        elif command.task == "maze":
             text = maze.to_csv(
                 maze.generate(command.count, command.side, command.shortest, **options)
             )
@@ -201,7 +208,25 @@ def _puzzles(command: arguments.Puzzles) -> None:
     if command.out is None:
         sys.stdout.write(text)
         return
-    command.out.parent.mkdir(parents=True, exist_ok=True)
-    with command.out.open("x", encoding="utf-8") as file:
-        file.write(text)
+    _write_new(command.out, text)
     terminal.say(f"Wrote {command.count:,} puzzles to {command.out}")
+
+
+def _identifiers(command: arguments.Identifiers) -> None:
+    _require_new(command.out)
+    subsets = list(map(arc.read_tasks, command.subsets))
+    with terminal.progress_bar("Drawing variants") as progress:
+        rows = arc.Identifiers.build(subsets, command.variants, progress)
+    _write_new(command.out, rows.json().decode())
+    terminal.say(f"Wrote {len(rows):,} rows to {command.out}. Its SHA-256 is {rows.sha256}")
+
+
+def _require_new(path: Path | None) -> None:
+    if path and path.exists():
+        raise iv.InputError(f"{path} already exists. Choose a new file.")
+
+
+def _write_new(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)

@@ -20,7 +20,7 @@ _RANGES = {
     "random": (0, 1000),
     "draw": (1, 2000),
 }
-_AT_LEAST = {"limit": 1, "until": 1, "processes": 1, "show": 0, "top": 1}
+_AT_LEAST = {"limit": 1, "until": 1, "processes": 1, "show": 0, "top": 1, "variants": 0}
 _FILES = ("spec", "data", "test")
 
 

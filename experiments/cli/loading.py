@@ -12,24 +12,35 @@ import interventions as iv
 from convert import huggingface, sources, weights
 from experiments.cli import cluster, terminal
 from experiments.cli.shared_flags import ReasonerFlags
-from hrm_jax import PuzzleModel
+from hrm_jax import Config, PuzzleModel
 from hrm_jax.grids import Grids
+from hrm_jax.task import Task
 from interventions.extend import Identity, host_memory, size_in_bytes
 from llm_jax import Decoder
 
 _MOST_DEVICES, _SHARE_FOR_WEIGHTS = 16, 0.4
+_LARGE_TABLE = 100_000_000
 
 
-def reasoner(command: ReasonerFlags) -> tuple[PuzzleModel, int]:
-    """Returns the model, and the steps to run it for."""
+def task(command: ReasonerFlags, variants: int = 1) -> Task:
+    """Returns the task of a command's model, which reads its puzzles."""
     iv.use_cpu_cores()
+    how: dict[str, Any] = {"config": command.config, "identifiers": command.identifiers}
+    return convert.task_of(command.model, **how, variants=variants)
+
+
+def reasoner(command: ReasonerFlags, task: Task, puzzles: Grids) -> tuple[PuzzleModel, int]:
+    """Returns the model for some puzzles, and the steps to run it for."""
+    how: dict[str, Any] = {"dtype": command.dtype, "config": command.config, "mesh": command.mesh}
+    rows = puzzles.identifier if has_large_table(task.config) else None
     with terminal.spinner("Loading"):
-        model = convert.load(
-            command.model, dtype=command.dtype, config=command.config, mesh=command.mesh
-        )
-    if not isinstance(model, PuzzleModel):
-        raise iv.InputError(f"{command.model} is a decoder. Puzzles need an HRM or a TRM.")
+        model = convert.load(command.model, **how, rows=rows)
     return model, command.steps or model.num_steps
+
+
+def has_large_table(config: Config) -> bool:
+    """Says whether the commands load only the rows of a puzzle table that their data needs."""
+    return not config.held_rows and 4 * config.identifiers * config.puzzle_width > _LARGE_TABLE
 
 
 def decoder(command: str, source: str, dtype: Any, mesh: str | None) -> Decoder:

@@ -31,6 +31,8 @@ class ReasonerFlags(ModelFlags):
     """Upstream's all_config.yaml, if it is not beside the weights."""
     steps: int | None = None
     """Steps to run; by default the model's own number."""
+    identifiers: Path | None = None
+    """For ARC: the identifiers.json that names the model's rows, if it is not beside the model."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from experiments.output.report import PROSE
+from hrm_jax.arc.variants import PALETTE
 from hrm_jax.boards import Board
 
 _SECONDS_BETWEEN_LINES = 60
@@ -79,9 +80,13 @@ def show_boards(boards: list[Board]) -> None:
 
 def _draw(board: Board) -> Text:
     text = Text()
-    if board.is_maze:
-        for index, cell in enumerate(board.cells, 1):
-            text.append({"wrong": "x", "missed": "."}.get(cell.kind, cell.mark), _STYLES[cell.kind])
+    if board.style != "digits":
+        for index, (mark, kind) in enumerate(board.cells, 1):
+            if board.style == "maze":
+                text.append({"wrong": "x", "missed": "."}.get(kind, mark), _STYLES[kind])
+            else:
+                style = f"white on {PALETTE[int(mark)]}" if mark else ""
+                text.append(f"{mark:1}{'*' if 'wrong' in kind else ' '}", style)
             if index % board.side == 0:
                 text.append("\n")
         return text

@@ -41,8 +41,13 @@ def train(command: arguments.Train) -> None:
     """Trains to the end, or to `--until`, from the folder's last checkpoint if it has one."""
     run = _with_flags(read_config(command.config), command)
     cluster.join(command)
-    puzzles = _puzzles(run)
-    trainer = Trainer(run, puzzles, jax.devices())
+    task = tasks.of(run.model)
+    if run.data.path and run.data.path.exists():
+        with terminal.spinner("Reading"):
+            task = task.for_training(run.data.path, run.data.variants if run.data.augment else 0)
+        run = run.model_copy(update={"model": task.config})
+    puzzles = _puzzles(run, task)
+    trainer = Trainer(run, puzzles, jax.devices(), task)
     settings = run.model_dump(mode="json", exclude={"save_every": True, "data": {"path"}})
     manifest = folders.describe(
         {"command": "train", **settings, "data_sha256": weights.digest(puzzles)},
@@ -69,7 +74,7 @@ def _train(trainer: Trainer, folder: Path, end: int) -> int:
                 raise InputError(f"The loss is not finite by update {done}. Lower the rate.")
             log.append({"update": done, **scores})
             if done % run.save_every == 0 or done == end or stop.agreed:
-                hosts.decide(functools.partial(_save, fetch(state), log, folder))
+                hosts.decide(functools.partial(_save, fetch(state), log, folder, trainer.task))
                 terminal.say(f"Saved update {done:,} of {run.updates:,}, loss {scores['loss']:.3f}")
             if stop.agreed and done < end:
                 stop.now()
@@ -84,18 +89,16 @@ def _with_flags(run: Run, command: arguments.Train) -> Run:
     return Run.checked(settings, "The command line")
 
 
-def _puzzles(run: Run) -> Grids:
+def _puzzles(run: Run, task: tasks.Task) -> Grids:
     data = run.data
     if data.path is None:
         if data.puzzles is None:
             raise InputError("There are no puzzles to train on. Pass --data, or set data.puzzles.")
         with terminal.progress_bar("Generating puzzles") as progress:
-            return tasks.generate(
-                run.model, data.puzzles, data.givens, seed=run.seed, progress=progress
-            )
+            return task.generate(data.puzzles, data.givens, seed=run.seed, progress=progress)
     if not data.path.exists():
         raise InputError(f"There are no puzzles at {data.path}. Name them with --data.")
-    puzzles = tasks.read(run.model, data.path, split="train")
+    puzzles = tasks.read(task, data.path, split="train")
     # A built folder is already a draw of puzzles, each with its variants.
     if data.puzzles is None or data.path.is_dir():
         return puzzles
@@ -125,11 +128,13 @@ def _resume(trainer: Trainer, folder: Path) -> tuple[TrainState, list[dict]]:
     return state, [row for row in found[1] if row["update"] <= int(state.done)]
 
 
-def _save(state: TrainState, log: list[dict], folder: Path) -> None:
+def _save(state: TrainState, log: list[dict], folder: Path, task: tasks.Task) -> None:
     """Adds a checkpoint. Earlier ones keep their model but give up the state for resuming."""
     require_still_locked(folder)
     with files.staged(folder) as scratch:
         pd.DataFrame(log).to_csv(scratch / LOG, index=False, float_format="%.6g")
+        for name, content in task.files().items():
+            (scratch / name).write_bytes(content)
     earlier = sources.steps_in(folder)
     with new_folders.new_folder(folder / f"step_{int(state.done)}", native.DESCRIPTION) as scratch:
         native.write(scratch, state.trained_model(), state)

@@ -9,7 +9,7 @@ from experiments.cli import loading, terminal
 from experiments.hrm import baselines, protocol
 from experiments.hrm.bench import STATES, UNEDITED, Bench
 from experiments.hrm.flags import HrmFlags
-from hrm_jax import PuzzleModel, Reasoner, sudoku, tasks
+from hrm_jax import PuzzleModel, Reasoner, arc, sudoku, tasks
 from hrm_jax.grids import Grids
 from interventions import InputError
 
@@ -22,14 +22,15 @@ def prepare(command: HrmFlags, studies: list[str]) -> Bench:
     chosen = (
         protocol.QUICK if command.quick else protocol.PAPER if command.paper else protocol.DEFAULT
     )
-    model, steps = loading.reasoner(command)
-    if not isinstance(model, Reasoner):
+    task, sizes = loading.task(command), {}
+    if task.config.is_baseline:
         raise InputError(f"The studies need an HRM or a TRM. Give {command.model} to --baselines.")
-    sizes = {}
     if command.quick or command.paper or (command.data, command.limit) == (None, None):
         uses = [use for study in studies for use in (study, *UNEDITED.get(study, ()))]
         sizes = {use: chosen.puzzles[use] for use in uses}
-    data = _puzzles(command, model, sizes)
+    data = _puzzles(command, task, sizes)
+    model, steps = loading.reasoner(command, task, data)
+    assert isinstance(model, Reasoner)
     model.check(data)
     others = _baselines(command, data) if "baselines" in studies else []
     return Bench(
@@ -37,13 +38,15 @@ def prepare(command: HrmFlags, studies: list[str]) -> Bench:
     )
 
 
-def _puzzles(command: HrmFlags, model: Reasoner, sizes: Mapping[str, int]) -> Grids:
+def _puzzles(command: HrmFlags, task: tasks.Task, sizes: Mapping[str, int]) -> Grids:
     counts = [count for count in (max(sizes.values(), default=0), command.limit) if count]
     if command.data is not None:
         with terminal.spinner("Reading"):
-            return tasks.read(model.config, command.data, min(counts, default=None))
+            data = tasks.read(task, command.data, min(counts, default=None))
+        # An ARC task's test inputs are not independent, so each task gives only its first.
+        return data[data.fields["pair"] == 0] if isinstance(data, arc.Pairs) else data
     with terminal.progress_bar("Generating puzzles") as progress:
-        return tasks.generate(model.config, min(counts), _GIVENS, seed=_SEED, progress=progress)
+        return task.generate(min(counts), _GIVENS, seed=_SEED, progress=progress)
 
 
 def _baselines(command: HrmFlags, data: Grids) -> list[str]:

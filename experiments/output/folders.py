@@ -18,6 +18,7 @@ import hrm_jax
 import interventions as iv
 from convert.sources import commit as hub_commit
 from experiments.cli import cluster
+from hrm_jax.training.config import Data, Objective
 from interventions.extend import (
     CHUNKS,
     LEASES,
@@ -132,12 +133,16 @@ def differences(ours: Manifest, theirs: Manifest) -> str:
 
 
 def _comparable(manifest: Manifest) -> dict[str, Any]:
-    """Drops the fields of a reasoner's config that are at their defaults, as its identity does."""
+    """Drops the settings of a reasoner and its training that are at their defaults."""
     job = dict(manifest["job"])
     for name in ("architecture", "model"):
         # Only a decoder has a family.
         if isinstance(config := job.get(name), dict) and "family" not in config:
-            job[name] = without_defaults(config, hrm_jax.Config)
+            # Its task shows in the data.
+            job[name] = without_defaults(config | {"task": "sudoku"}, hrm_jax.Config)
+    for name, kind in {"data": Data, "objective": Objective}.items():
+        if job.get("command") == "train" and isinstance(job.get(name), dict):
+            job[name] = without_defaults(job[name], kind)
     # What `--full` asks of the rhyme study was its default size in 0.1.0.
     if job.get("command") == "rhyme" and job.get("protocol") == "default":
         job["protocol"] = "full"

@@ -9,6 +9,7 @@ import jinja2
 import pandas as pd
 
 from analysis import statistics
+from hrm_jax.arc.variants import PALETTE
 from hrm_jax.boards import Board
 from hrm_jax.viewer import View
 
@@ -81,7 +82,7 @@ class Report:
             lstrip_blocks=True,
         )
         page = environment.get_template("report.html")
-        return page.render(report=self, manifest=manifest, prose=PROSE)
+        return page.render(report=self, manifest=manifest, prose=PROSE, palette=PALETTE)
 
 
 def without_intervals(rows: pd.DataFrame) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy
 
-from hrm_jax.grids import MOST_PUZZLES
+from hrm_jax.grids import MOST_PUZZLES, Grids
 from hrm_jax.maze.mazes import Mazes
 from hrm_jax.maze.paths import END, OPEN, START, WALL, Maze, graph, solve
 from interventions import InputError
@@ -72,7 +72,7 @@ def _draw(side: int, shortest: int, rng: np.random.Generator) -> Maze:
     )
 
 
-def augment(mazes: Mazes, *, seed: int | np.random.Generator = 0) -> Mazes:
+def augment(mazes: Grids, *, seed: int | np.random.Generator = 0) -> Mazes:
     """Returns each maze under one of the eight rotations and reflections, drawn at random."""
     cells = np.arange(mazes.question.shape[-1]).reshape(math.isqrt(mazes.question.shape[-1]), -1)
     orders = np.array([np.rot90(x, turns).ravel() for x in (cells, cells.T) for turns in range(4)])

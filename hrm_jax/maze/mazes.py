@@ -63,3 +63,6 @@ class Mazes(Grids):
     vocab: ClassVar[int] = 6
     token_offset: ClassVar[int] = 0
     metrics: ClassVar = staticmethod(metrics)
+
+    def caption(self, example: int) -> str:
+        return f"Maze {example}"

@@ -28,3 +28,6 @@ class Puzzles(Grids):
     def givens(self) -> Int[np.ndarray, "*example"]:
         """How many cells each puzzle fills in."""
         return (self.question > 0).sum(-1)
+
+    def caption(self, example: int) -> str:
+        return f"Puzzle {example}: {self.givens[example]} givens"

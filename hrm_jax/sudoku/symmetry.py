@@ -3,11 +3,12 @@
 import numpy as np
 from jaxtyping import Int
 
+from hrm_jax.grids import Grids
 from hrm_jax.sudoku.board import CELLS
 from hrm_jax.sudoku.puzzles import Puzzles
 
 
-def augment(puzzles: Puzzles, *, seed: int | np.random.Generator = 0) -> Puzzles:
+def augment(puzzles: Grids, *, seed: int | np.random.Generator = 0) -> Puzzles:
     """Returns each puzzle under its own random symmetry.
 
     Digits are relabelled; bands, stacks and the lines inside each are shuffled; and half

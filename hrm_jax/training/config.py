@@ -27,12 +27,14 @@ class Data(Settings):
         puzzles: How many to generate, or to draw from the file (all of it if left out).
         givens: The range to generate.
         augment: Apply a fresh random symmetry each time that a puzzle is drawn.
+        variants: For raw ARC tasks: the most variants of each, beside itself, that get a row.
     """
 
     path: Path | None = None
     puzzles: PositiveInt | None = None
     givens: tuple[int, int] = (30, 35)
     augment: bool = True
+    variants: NonNegativeInt = 1000
 
 
 class Optimizer(Settings):
@@ -67,7 +69,9 @@ class Objective(Settings):
 
     Attributes:
         gradient: How far back it flows in a step: through the last update of each state
-            ("one_step", HRM's), or the last H cycle ("last_cycle", TRM's default).
+            ("one_step", HRM's), the last H cycle ("last_cycle", TRM's default), or all ("full").
+        span: The steps in an update. Each has a loss, and a full gradient flows through them all.
+        sparsity: The weight of a penalty on how evenly a cell spreads z_H over its channels.
         halt_weight: The weight of the halting losses.
         exploration: The chance that a slot must run a random minimum number of steps.
         max_steps: The most steps spent on a puzzle; the model's `steps` if left out.
@@ -77,19 +81,27 @@ class Objective(Settings):
     """
 
     loss: Literal["stablemax", "softmax"] = "stablemax"
-    gradient: Literal["one_step", "last_cycle"] = "one_step"
+    gradient: Literal["one_step", "last_cycle", "full"] = "one_step"
+    span: Annotated[int, Field(ge=1, le=1024)] = 1
+    sparsity: NonNegativeFloat = 0.0
     halt_weight: NonNegativeFloat = 0.5
     exploration: Share = 0.1
     max_steps: PositiveInt | None = None
     ramp: NonNegativeInt = 0
     never_halt: Share = 0.0
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.span > 1 and self.gradient != "full":
+            raise ValueError('a span of several steps needs gradient = "full"')
+        return self
+
 
 class Run(Settings):
     """A whole training run, as a TOML file gives it.
 
     Attributes:
-        updates: Optimiser steps. Each runs one step of the model on the batch.
+        updates: Optimiser steps. Each runs one step of the model on the batch, or one span.
         batch: Slots over all devices.
         microbatch: If set, a device works on this many slots at a time. It bounds memory
             and changes the result only by rounding.

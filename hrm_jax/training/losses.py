@@ -1,4 +1,4 @@
-"""One supervised step for one example: a truncated gradient, and the three losses."""
+"""One supervised update for one example: how far its gradient flows, and the losses."""
 
 from typing import NamedTuple
 
@@ -22,9 +22,11 @@ class Batch(NamedTuple):
 
 
 def truncated_step(model: PuzzleModel, carry: PyTree, example: Batch, gradient: str) -> PyTree:
-    """Returns what `model.step` does, with the gradient flowing through its end alone."""
+    """Returns what `model.step` does, with the gradient flowing only as far as is asked."""
     config, tap = model.config, Tap()
     x = model.embed(example)
+    if gradient == "full":
+        return model.cycles(carry, x, tap)
     # Detaching the inputs, not the result, spares the early updates their saved activations.
     fixed, fixed_x, carry = jax.lax.stop_gradient((model, x, carry))
     carry = jax.lax.fori_loop(
@@ -38,6 +40,15 @@ def truncated_step(model: PuzzleModel, carry: PyTree, example: Batch, gradient: 
     return model.end_cycle(model.update(carry, x, tap), tap)
 
 
+def density(state: Float[Array, "cell width"]) -> Float[Array, ""]:
+    """Returns the mean over cells of mean |z| / rms z: 0.8 for noise, and less for sparse states.
+
+    The cells' mean is taken away first. Else one large, constant channel would pass for sparsity.
+    """
+    centred = (state - state.mean(0)).astype(jnp.float32)
+    return (abs(centred).mean(-1) * jax.lax.rsqrt((centred**2).mean(-1) + 1e-8)).mean()
+
+
 def supervise(
     model: PuzzleModel,
     carry: PyTree,
@@ -45,10 +56,31 @@ def supervise(
     is_last: Bool[Array, ""],
     objective: Objective,
 ) -> tuple[PyTree, Output, dict[str, Float[Array, ""]]]:
-    """Runs one step. Returns the carry, the output, and the losses and accuracies by name.
+    """Runs a span of steps. Returns the carry, the last output, and scores by name.
 
-    `is_last` says that this is the last step allowed, which makes halting the only action.
+    Losses are means over the span, and accuracies are the last step's. `is_last` says that this
+    step is the last allowed, which makes halting the only action.
     """
+    if objective.span == 1:
+        return _supervise_step(model, carry, example, is_last, objective)
+
+    def step(carry: PyTree, ends: Bool[Array, ""]) -> tuple[PyTree, PyTree]:
+        carry, *found = _supervise_step(model, carry, example, ends, objective)
+        return carry, found
+
+    ends = jnp.zeros(objective.span, bool).at[-1].set(is_last)
+    carry, (outputs, scores) = jax.lax.scan(step, carry, ends)
+    scores = {name: x.mean() if "loss" in name else x[-1] for name, x in scores.items()}
+    return carry, jax.tree.map(lambda x: x[-1], outputs), scores
+
+
+def _supervise_step(
+    model: PuzzleModel,
+    carry: PyTree,
+    example: Batch,
+    is_last: Bool[Array, ""],
+    objective: Objective,
+) -> tuple[PyTree, Output, dict[str, Float[Array, ""]]]:
     carry = truncated_step(model, carry, example, objective.gradient)
     output = model.readout(carry, example, Tap())
     logits = output.logits.astype(jnp.float32)
@@ -73,4 +105,7 @@ def supervise(
         "cell_accuracy": (weights * right).sum(),
         "solved": solved,
     }
+    if objective.sparsity:
+        scores["sparsity_loss"] = density(carry[0][model.config.first_cell :])
+        scores["loss"] += objective.sparsity * scores["sparsity_loss"]
     return carry, output, scores

@@ -12,10 +12,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from hrm_jax import tasks
 from hrm_jax.base import PuzzleModel, PuzzleTable
 from hrm_jax.baselines import build
 from hrm_jax.grids import Grids
-from hrm_jax.tasks import augment
 from hrm_jax.training.config import Run
 from hrm_jax.training.losses import Batch, supervise
 from hrm_jax.training.optimizers import schedule, sign_sgd_rows, weight_optimizer
@@ -52,9 +52,18 @@ class TrainState(NamedTuple):
 
 
 class Trainer:
-    """Trains on puzzles, with the batch split over the devices."""
+    """Trains on puzzles, with the batch split over the devices.
 
-    def __init__(self, run: Run, puzzles: Grids, devices: list[jax.Device] | None = None) -> None:
+    `task` augments them. By default it is the one that they belong to.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        puzzles: Grids,
+        devices: list[jax.Device] | None = None,
+        task: tasks.Task | None = None,
+    ) -> None:
         devices = devices or jax.local_devices()
         if run.batch % (len(devices) * (run.microbatch or 1)):
             pieces = f" in microbatches of {run.microbatch}" if run.microbatch else ""
@@ -63,6 +72,7 @@ class Trainer:
             )
         nnx.eval_shape(lambda: build(run.model, nnx.Rngs(0))).check(puzzles)
         self.run, self.puzzles = run, puzzles
+        self.task = task or tasks.of_puzzles(puzzles)(run.model)
         mesh = Mesh(np.array(devices), ("slot",))
         whole, split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
         self._layout = TrainState(whole, whole, whole, whole, split)  # type: ignore[arg-type]
@@ -101,7 +111,7 @@ class Trainer:
         )
         puzzles = self.puzzles[order]
         if self.run.data.augment:
-            puzzles = augment(puzzles, np.random.default_rng([self.run.seed, 1, done]))
+            puzzles = self.task.augment(puzzles, np.random.default_rng([self.run.seed, 1, done]))
         return Batch(puzzles.tokens, puzzles.labels, puzzles.identifier)
 
     def advance(
@@ -140,7 +150,7 @@ def update(
     """Makes one update. Slots that halted take their row of `offered`; the others ignore it."""
     slots = _refill(state.slots, offered, jax.vmap(state.model.init)(offered))
     max_steps = _max_steps(run, state.done)
-    steps = slots.steps + 1
+    steps = slots.steps + run.objective.span
     weights, table = nnx.state(state.model, nnx.Param, PuzzleTable)
     grads, (carry, output, scores) = jax.shard_map(
         functools.partial(_gradients, run),

@@ -47,7 +47,7 @@ def settings_of(model: Any) -> dict[str, Any]:
     """
     if not isinstance(config := getattr(model, "config", None), Settings):
         return {}
-    return config.model_dump(mode="json", exclude={"dtype"}, exclude_defaults=True)
+    return config.model_dump(mode="json", exclude={*config.outside_identity}, exclude_defaults=True)
 
 
 def without_defaults(values: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+import convert
 import interventions as iv
 import llm_jax
 from experiments.commands.sweep.selectors import columns_in
@@ -62,14 +63,24 @@ def read(spec: Spec, model: Any, skip: Sequence[dict[str, Any]] = ()) -> Data:
     used = list(columns_in([spec.conditions, spec.records, spec.baseline]))
     keep = [*spec.keep, *(name for name, is_position in used if not is_position)]
     if isinstance(model, llm_jax.Decoder):
+        if stray := [x for x in ("identifiers", "variants") if x in spec.model_fields_set]:
+            raise iv.InputError(f"{stray[0]} is a setting for ARC, and this model is a decoder.")
         positions = [name for name, is_position in used if is_position]
         return _prompts(spec, model, {"keep": keep, "positions": positions}, skip)
     if stray := [name for name in _FOR_DECODERS if name in spec.model_fields_set]:
         raise iv.InputError(f"{stray[0]} is a setting for decoders, and this model is not one.")
-    whole = functools.partial(tasks.read, model.config)
+    # Models that differ in their rows are each checked against the first one's identifiers.
+    task = dataclasses.replace(task_of(spec, next(iter(spec.models().values()))), config=model.config)
+    whole = functools.partial(tasks.read, task)
     puzzles = whole(spec.data, spec.limit, keep=list(dict.fromkeys(keep)))
     donors = functools.partial(whole, limit=spec.limit)
     return Data(puzzles, len(puzzles), len(puzzles) == spec.limit, donors, whole)
+
+
+def task_of(spec: Spec, source: Any) -> tasks.Task:
+    """Returns the task of one of the file's reasoners."""
+    how: dict[str, Any] = spec.model_dump(include={"config", "identifiers", "variants"})
+    return convert.task_of(source, **how)
 
 
 def _prompts(

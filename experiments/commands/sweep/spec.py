@@ -26,6 +26,8 @@ class Spec(Settings):
     checkpoints: bool | Annotated[list[int], Field(min_length=1)] = False
     config: str | None = None
     data: str = "bundled"
+    identifiers: str | None = None
+    variants: PositiveInt = 1
     limit: PositiveInt | None = None
     keep: list[str] = Field(default_factory=list)
     out: str | None = None
@@ -117,5 +119,5 @@ class Spec(Settings):
             could_be_hub = name == "model" and _HUB_ID.fullmatch(value)
             return str(path) if path.exists() or path.parent.exists() or not could_be_hub else value
 
-        given = self.model_dump(include={"model", "config", "data", "out"}, exclude_none=True)
+        given = self.model_dump(include={"model", "config", "data", "identifiers", "out"}, exclude_none=True)
         return self.model_copy(update={name: located(name, x) for name, x in given.items()})
