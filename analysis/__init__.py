@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from analysis import features, geometry, pooled
+from analysis import dynamics, features, geometry, pooled
 from analysis.activations.collecting import collect
 from analysis.activations.origin import Origin
 from analysis.activations.reading import Activations, held_out
 from analysis.activations.streaming import Stream, stream
 from analysis.effects.circuits import summarise_circuits
-from analysis.effects.claims import Claim, Groups, Ratio, compare, judge
+from analysis.effects.claims import Claim, Groups, Ratio, Runs, compare, judge
 from analysis.effects.summary import summarise
 from analysis.fitted.autoencoder import Autoencoder
 from analysis.fitted.probes import Probes, shuffled
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from analysis.figures.automatic import plot
     from analysis.figures.circuit import draw_circuit
     from analysis.figures.heatmaps import heatmap
+    from analysis.figures.of_boards import plot_boards
     from analysis.fitted.autoencoder_fitting import AutoencoderRecipe, fit_autoencoder
     from analysis.fitted.probe_fitting import ProbeRecipe, fit_probes
     from analysis.learned.fitting import EditRecipe, fit_edit
@@ -31,6 +32,7 @@ _LATE = {
     "EditRecipe": "learned.fitting",
     "fit_edit": "learned.fitting",
     "plot": "figures.automatic",
+    "plot_boards": "figures.of_boards",
     "heatmap": "figures.heatmaps",
     "AutoencoderRecipe": "fitted.autoencoder_fitting",
     "fit_autoencoder": "fitted.autoencoder_fitting",
@@ -52,12 +54,14 @@ __all__ = [
     "ProbeRecipe",
     "Probes",
     "Ratio",
+    "Runs",
     "Stream",
     "collect",
     "compare",
     "corrected_interval",
     "das",
     "draw_circuit",
+    "dynamics",
     "features",
     "fit_autoencoder",
     "fit_edit",
@@ -69,6 +73,7 @@ __all__ = [
     "mask",
     "mean_interval",
     "plot",
+    "plot_boards",
     "pooled",
     "shuffled",
     "steering",

@@ -1,10 +1,14 @@
 """The table of places where a puzzle model can be edited and recorded."""
 
+import dataclasses
+
 from hrm_jax.config import Config
-from interventions import Site, State
+from interventions import Site, Span, State
 
 _HIDDEN = ("position", "width")
 _HEADS = ("position", "head", "channel")
+# The selectors that count from the first cell, and so leave out the prefix.
+_CELLS = {"position": "cell", "key": "key_cell"}
 _OUTER, _INNER = ("step", "cycle"), ("step", "cycle", "l_cycle")
 # Each state's name, the prefix of the blocks that update it, and the loops around them.
 _TWO_STATES = (("z_H", "H", _OUTER), ("z_L", "L", _INNER))
@@ -48,8 +52,13 @@ def site_table(config: Config) -> dict[str, Site]:
         sites[f"{z}_exit"] = Site(("step",), _HIDDEN, f"{z} leaving a step", state)
         for name, (axes, about) in block.items():
             sites[f"{level}.{name}"] = Site((*loops, "layer"), axes, about)
-    return sites | {
+    sites |= {
         "readout": Site((), _HIDDEN, f"{answer} as the two heads read it", sites[answer].state),
         "logits": Site((), ("cell", "token"), "the answer's logits"),
         "q_logits": Site((), ("action",), "the halting head: halt, continue"),
+    }
+    spans = [Span(name, axis, config.first_cell) for axis, name in _CELLS.items()]
+    return {
+        name: dataclasses.replace(site, spans=tuple(x for x in spans if x.axis in site.axes))
+        for name, site in sites.items()
     }

@@ -55,7 +55,9 @@ def read(
     except InputError as error:
         for other in (x for x in (Sudoku, Maze, Arc) if not isinstance(task, x)):
             with contextlib.suppress(InputError):
-                other(Config(task=other.name)).for_training(Path(path), 0).read(path, 1, split=split)
+                other(Config(task=other.name)).for_training(Path(path), 0).read(
+                    path, 1, split=split
+                )
                 break
         else:
             raise error from None

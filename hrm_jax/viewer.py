@@ -10,7 +10,8 @@ import jinja2
 import numpy as np
 import xarray as xr
 
-from hrm_jax import maze
+from hrm_jax import tasks
+from hrm_jax.arc.variants import PALETTE
 from hrm_jax.grids import Grids
 from hrm_jax.sudoku.scoring import in_violation
 from interventions import InputError
@@ -65,18 +66,19 @@ def watch(result: xr.Dataset, puzzles: Grids) -> View:
         raise InputError("Some of these rows are not done yet. Select those that are.")
     boards, own = boards.astype(np.uint8), puzzles[examples]
     if "baseline_hamming_by_step" in result:
-        wrong = (boards[:, 0] != own.solution[:, None]).sum(-1)
+        wrong = ((boards[:, 0] != own.solution[:, None]) & (own.labels[:, None] != 0)).sum(-1)
         if (wrong != result.baseline_hamming_by_step.values).any():
             raise InputError("These are not the puzzles that the sweep ran on, in their order.")
-    is_maze = isinstance(puzzles, maze.Mazes)
-    broken = np.zeros_like(boards) if is_maze else _violations(boards)
+    style = tasks.of_puzzles(puzzles).style
+    broken = _violations(boards) if style == "digits" else np.zeros_like(boards)
     data = {
-        "maze": is_maze,
+        "style": style,
+        "palette": PALETTE if style == "colours" else (),
         "side": math.isqrt(boards.shape[-1]),
         "steps": result.at_step.values.tolist(),
         "questions": _text(own.question),
         "solutions": _text(own.solution),
-        "boards": _text(boards + 10 * broken),
+        "boards": _text(boards + 13 * broken),
     }
     edited = "edit" not in result.coords or bool((result.edit != "none").any())
     names = _conditions(result, grid) if edited else []
@@ -89,7 +91,7 @@ def _violations(boards: np.ndarray) -> np.ndarray:
 
 
 def _text(cells: np.ndarray) -> Any:
-    """Returns each board as a string, with "A" for 0. A cell in violation has 10 added."""
+    """Returns each board as a string, with "A" for 0. A cell in violation has 13 added."""
     letters = np.ascontiguousarray(cells + ord("A"), np.uint8)
     return letters.view(f"S{cells.shape[-1]}")[..., 0].astype(str).tolist()
 

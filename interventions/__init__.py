@@ -35,7 +35,7 @@ from interventions.language.places import places
 from interventions.language.records import Labelled, record
 from interventions.results.conditions import grid_of, pick
 from interventions.results.dataset import table
-from interventions.sites import Model, Site, State
+from interventions.sites import Model, Site, Span, State
 from interventions.store import Shelf
 from interventions.store.reading import merge, open_results
 from interventions.tap import Tap
@@ -49,6 +49,7 @@ __all__ = [
     "Model",
     "Shelf",
     "Site",
+    "Span",
     "State",
     "Tap",
     "add",

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -22,6 +22,15 @@ class State:
 
 
 @dataclasses.dataclass(frozen=True)
+class Span:
+    """Another way to select along an axis, which counts from `start`: cells after a prefix."""
+
+    name: str
+    axis: str
+    start: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Site:
     """A place in a model.
 
@@ -31,17 +40,27 @@ class Site:
         axes: The axes of one example's activation.
         about: What it holds, in a few words.
         state: The part of the carry that it is a value of, if any. `reset` and `freeze` use it.
+        spans: Further selectors, each of which stands in for one of `axes`.
     """
 
     loops: tuple[str, ...]
     axes: tuple[str, ...]
     about: str = ""
     state: State | None = None
+    spans: tuple[Span, ...] = ()
 
     def __post_init__(self) -> None:
         # Lists would make it unhashable.
-        for name in ("loops", "axes"):
+        for name in ("loops", "axes", "spans"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    def spans_in(self, names: Iterable[str]) -> dict[str, Span]:
+        """Returns the spans among some selectors' names, by the axis that each stands in for."""
+        names = set(names)
+        found = {span.axis: span for span in self.spans if span.name in names}
+        if both := [span for span in found.values() if span.axis in names]:
+            raise InputError(f"Give {both[0].name} or {both[0].axis}, not both.")
+        return found
 
 
 class Sites(dict[str, Site]):

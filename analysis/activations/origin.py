@@ -13,6 +13,7 @@ from analysis.published import models
 from interventions.extend import Each, Identity, Settings, require_model
 
 UNNAMED = "unnamed"
+_SHARING = ("step", "position", "cell")
 _TRANSFER = "Load that model or, to use it on this one all the same, call transferred_to(model)."
 # Files saved by scanlens 0.1.0 name a model by a hash of all these fields, defaults included.
 _FORMER_FIELDS = {
@@ -69,7 +70,7 @@ class Origin:
         if site not in model.sites:
             raise iv.InputError(f"There is no site {site!r}. {iv.suggest(site, model.sites)}")
         found, identity = model.sites[site], Identity.of(model)
-        chosen = {axis: x for axis, x in (where or {}).items() if axis not in ("step", "position")}
+        chosen = {axis: x for axis, x in (where or {}).items() if axis not in _SHARING}
         chosen |= {a: list(x.values) for a, x in chosen.items() if isinstance(x, Each) and x.values}
         config = getattr(model, "config", None)
         wiring = (

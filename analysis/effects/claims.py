@@ -15,7 +15,8 @@ from analysis.statistics import ERROR_RATE, UNBOUNDED, Estimate, Explained, Rang
 from interventions import InputError
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "inconclusive"
-FEWEST_EXAMPLES = 8
+UNINFORMATIVE = "uninformative"
+FEWEST_EXAMPLES, FEWEST_RUNS = 8, 3
 _SMALLEST_P = 1e-12
 _COLUMNS = ["examples", "mean", "low", "high", "p", "cohens_d", "usable", "reason"]
 
@@ -34,8 +35,15 @@ class Ratio(NamedTuple):
     denominator: ArrayLike
 
 
+class Runs(NamedTuple):
+    """Like `Groups`, with a value for each of a few training runs, which are taken to be normal."""
+
+    first: ArrayLike
+    second: ArrayLike
+
+
 # A value for each example, such as a paired difference; two of them; or why there is nothing.
-Sample = ArrayLike | Groups | Ratio | str
+Sample = ArrayLike | Groups | Ratio | Runs | str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +51,8 @@ class Claim:
     """States that the mean of every sample lies strictly between `above` and `below`.
 
     `within` is the range that the values can take, such as (-100, 100) for a change in points.
-    With it, a sample in which hardly any example changes can still get a verdict.
+    With it, a sample in which hardly any example changes can still get a verdict. `controls`
+    gives, by name, the same samples for something that should not meet it, such as a constant guess.
     """
 
     text: str
@@ -51,6 +60,9 @@ class Claim:
     above: float = -math.inf
     below: float = math.inf
     within: Range = UNBOUNDED
+    controls: Mapping[str, Mapping[str, Sample]] = dataclasses.field(
+        default_factory=dict, kw_only=True
+    )
 
 
 def compare(
@@ -71,12 +83,13 @@ def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
     """Returns one sample's row for `compare`, corrected for so many tests."""
     if isinstance(sample, str):
         return {"examples": 0, "usable": False, "reason": sample}
-    parts = [np.asarray(x) for x in (sample if isinstance(sample, Groups | Ratio) else [sample])]
+    is_pair = isinstance(sample, Groups | Ratio | Runs)
+    parts = [np.asarray(x) for x in (sample if is_pair else [sample])]  # type: ignore[union-attr]
     if any(part.ndim != 1 for part in parts):
         raise InputError("A sample has one value for each example. Average over its other axes.")
     if isinstance(sample, Ratio) and len(parts[0]) != len(parts[1]):
         raise InputError("A ratio needs a numerator and a denominator for each example.")
-    groups = parts if isinstance(sample, Groups) else parts[:1]
+    groups = parts if isinstance(sample, Groups | Runs) else parts[:1]
     row: dict[str, Any] = {"examples": sum(map(len, groups)), "usable": False}
     if not all(np.isfinite(part.astype(float)).all() for part in parts):
         return row | {"reason": "some examples have no value"}
@@ -84,6 +97,8 @@ def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
     def interval(error_rate: float) -> Explained:
         if isinstance(sample, Ratio):
             return statistics.estimate_ratio(parts[0], parts[1], within, error_rate)
+        if isinstance(sample, Runs):
+            return _welch(parts[0], parts[1], error_rate)
         by_group = [statistics.estimate_mean(group, within, error_rate) for group in groups]
         return _difference(*by_group) if isinstance(sample, Groups) else by_group[0]
 
@@ -93,9 +108,10 @@ def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
         if not np.isclose(value, np.clip(value, *within), atol=1e-4, equal_nan=True):
             raise InputError(f"A sample's mean, {value:g}, is not within {within}.")
     row["mean"] = float(mean)
-    if (fewest := min(map(len, groups))) < FEWEST_EXAMPLES:
+    needed = FEWEST_RUNS if isinstance(sample, Runs) else FEWEST_EXAMPLES
+    if (fewest := min(map(len, groups))) < needed:
         where = " in a group" if len(groups) > 1 else ""
-        return row | {"reason": f"too few examples{where}: {fewest}, of {FEWEST_EXAMPLES} needed"}
+        return row | {"reason": f"too few examples{where}: {fewest}, of {needed} needed"}
     if reason:
         return row | {"reason": str(reason)}
     deviation = math.sqrt(np.mean([group.var(ddof=1, dtype=float) for group in groups]))
@@ -112,6 +128,15 @@ def _difference(first: Explained, second: Explained) -> Explained:
     low = mean - np.hypot(one.mean - one.low, other.high - other.mean)
     high = mean + np.hypot(one.high - one.mean, other.mean - other.low)
     return Explained(Estimate(mean, low, high), first.reason or second.reason)
+
+
+def _welch(first: np.ndarray, second: np.ndarray, error_rate: float) -> Explained:
+    """Returns Welch's interval for the difference of two means."""
+    mean = first.mean() - second.mean() if len(first) and len(second) else np.nan
+    if min(len(first), len(second)) < FEWEST_RUNS or not (np.ptp(first) or np.ptp(second)):
+        return Explained(Estimate(*np.array([mean, np.nan, np.nan])), np.array("no run differs"))
+    ends = scipy.stats.ttest_ind(first, second, equal_var=False).confidence_interval(1 - error_rate)
+    return Explained(Estimate(*np.array([mean, *ends])), np.array(""))
 
 
 def _p_value(interval: Callable[[float], Explained], tests: int) -> float:
@@ -135,6 +160,7 @@ def judge(claims: Sequence[Claim]) -> pd.DataFrame:
     A sample `holds` if its interval lies within the claim's range, `does not hold` if it lies
     outside, and is otherwise `inconclusive`. A claim's `verdict` is that it holds if all its
     samples do, and that it does not if any does not. `decides` marks the sample worst for it.
+    A claim that would hold is `uninformative` if a control meets it too, and `met_by` names that.
     """
     tests, parts = sum(len(claim.samples) for claim in claims), []
     for claim in claims:
@@ -152,7 +178,25 @@ def judge(claims: Sequence[Claim]) -> pd.DataFrame:
             outcome=outcome,
             decides=np.arange(len(rows)) == worst,
             verdict=outcome[worst],
+            met_by="",
         ).reset_index()
         rows.insert(0, "claim", claim.text)
+        for name, theirs in claim.controls.items():
+            control = judge([dataclasses.replace(claim, samples=theirs, controls={})])
+            rows = against(rows, control, name)
         parts.append(rows)
     return pd.concat(parts, ignore_index=True)
+
+
+def against(judged: pd.DataFrame, control: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Returns `judge`'s rows once a control, such as an untrained model, has had the same claims.
+
+    The control meets a claim if all its means lie in the range, however wide their intervals. So a
+    small control cannot fail for lack of examples.
+    """
+    is_inside = (control["mean"] > control.above) & (control["mean"] < control.below)
+    is_met = judged.claim.isin(set(control.claim) - set(control.claim[~is_inside]))
+    return judged.assign(
+        verdict=judged.verdict.mask(is_met & (judged.verdict == HOLDS), UNINFORMATIVE),
+        met_by=judged.met_by.mask(is_met, (judged.met_by + f", {name}").str.removeprefix(", ")),
+    )

@@ -46,6 +46,11 @@ class Plot(Figure):
         page = _PAGES.get_template("plot.html")
         return page.render(svg=svg, maps=maps, about=about, width=width, striped=striped)
 
+    def pdf(self) -> bytes:
+        """Returns a file for a paper, with its fonts embedded as publishers ask."""
+        with mpl.rc_context({"pdf.fonttype": 42}):
+            return self._drawn("pdf", metadata={"CreationDate": None})
+
     def _repr_html_(self) -> str:
         return self.html()
 

@@ -94,14 +94,12 @@ def explain(figure: Plot, estimates: xr.Dataset) -> Plot:
     return figure
 
 
-def signed(
-    panel: Axes, values: Float[np.ndarray, "row column"], reach: float, colours: str = "RdBu_r"
-) -> AxesImage:
+def signed(panel: Axes, values: Float[np.ndarray, "row column"], reach: float) -> AxesImage:
     """Draws values with 0 as white. Negative ones are striped, so the sign needs no colour."""
     panel.set_facecolor("#b0b0b0")
     image = panel.imshow(
         values,
-        colours,
+        "RdBu_r",
         vmin=-reach,
         vmax=reach,
         aspect="auto",

@@ -89,7 +89,7 @@ class Demo(ReasonerFlags):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study(*_FLAGS_OF_STUDIES):  # type: ignore[misc]
-    """Run one study of the HRM paper, all of them, or that of rhymes or of indirect objects."""
+    """Run a study of HRM, all of its paper's, or that of rhymes or of indirect objects."""
 
     name: Positional[StudyName]
     """The study."""
@@ -313,5 +313,16 @@ class Identifiers:
 
 
 Command = (
-    Demo | Solve | Study | Patch | Circuit | Sweep | Merge | Convert | Verify | Train | Puzzles | Identifiers
+    Demo
+    | Solve
+    | Study
+    | Patch
+    | Circuit
+    | Sweep
+    | Merge
+    | Convert
+    | Verify
+    | Train
+    | Puzzles
+    | Identifiers
 )

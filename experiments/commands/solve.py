@@ -8,7 +8,7 @@ from analysis.figures.panels import Curve
 from analysis.statistics import PERCENT
 from experiments.output import wording
 from experiments.output.report import METHOD, Report, Section
-from hrm_jax import boards, sudoku, watch
+from hrm_jax import arc, boards, tasks, watch
 from hrm_jax.grids import Grids
 
 SHARES = {"cell_accuracy": "Cells right", "solved": "Puzzles solved"}
@@ -18,6 +18,8 @@ _ROWS = {
     "solved": ("Puzzles solved (%)", 100),
     "cell_accuracy": ("Cells right (%)", 100),
     "blank_accuracy": ("Blanks right (%)", 100),
+    "colour_accuracy": ("Coloured cells right (%)", 100),
+    "right_size": ("Grids of the right size (%)", 100),
     "connected": ("Paths that join S to G (%)", 100),
     "optimal": ("Shortest paths (%)", 100),
     "path_overlap": ("Overlap with the given path (%)", 100),
@@ -76,11 +78,12 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
         ],
         columns=["Metric", "Mean [95% interval]"],
     )
+    is_arc = isinstance(puzzles, arc.Pairs)
     shown = range(min(len(puzzles), _BOARDS_IN_A_REPORT))
     pairs = [board for example in shown for board in answered(result, puzzles, example)]
     sections = [
         Section("Scores", f"Means over puzzles. {METHOD}", table=table),
-        *([progress_section(result)] if "solved_by_step" in result else []),
+        *([progress_section(result)] if "solved_by_step" in result and not is_arc else []),
         *stepping(result, puzzles),
         Section(
             "Answers",
@@ -88,5 +91,28 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
             boards=[pairs],
         ),
     ]
-    title = "Solving Sudoku" if isinstance(puzzles, sudoku.Puzzles) else "Solving mazes"
-    return Report(title, [headline(result)], table, sections)
+    findings = [headline(result)]
+    if isinstance(puzzles, arc.Pairs):
+        findings, table, sections[0] = _by_task(result, puzzles)
+    return Report(f"Solving {tasks.of_puzzles(puzzles).title}", findings, table, sections)
+
+
+def _by_task(result: xr.Dataset, pairs: arc.Pairs) -> tuple[list[str], pd.DataFrame, Section]:
+    """Returns ARC's findings, table and first section. A task's pairs are not independent."""
+    votes, task = arc.vote(result, pairs), xr.DataArray(pairs.fields["task"], dims="example")
+    rows = {
+        f"pass@{k}, {what} (%)": wording.shown(100.0 * votes[name].sel(k=k), within=PERCENT)
+        for name, what in (("passed", "share of inputs"), ("all_passed", "all inputs"))
+        for k in votes.k.values
+    }
+    for metric in ("solved", "colour_accuracy", "right_size"):
+        by_task = (100.0 * result[metric]).groupby(task.rename("task")).mean()
+        rows[f"One attempt: {_ROWS[metric][0].lower()}"] = wording.shown(by_task, within=PERCENT)
+    table = pd.DataFrame(rows.items(), columns=["Metric", "Mean [95% interval]"])
+    count = len(set(zip(pairs.fields["task"], pairs.fields["pair"], strict=True)))
+    finding = (
+        f"With {len(pairs):,} attempts at {count:,} test inputs of {votes.sizes['example']:,} "
+        f"tasks, pass@2 is {rows['pass@2, share of inputs (%)']}%."
+    )
+    text = f"Means over tasks. TRM reports the share of a task's inputs, and HRM all. {METHOD}"
+    return [finding], table, Section("Scores", text, table=table)

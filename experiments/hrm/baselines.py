@@ -61,8 +61,10 @@ def run(bench: Bench) -> Results:
 
     add(STUDIED, bench.model, bench.unedited("baselines"), 0, 0)
     for source in bench.baselines:
-        for path, update in checkpoints(source):
+        saved = list(checkpoints(source))
+        for path, update in saved[-1:] if bench.is_twin else saved:
             model = convert.load(path, dtype=bench.model.config.dtype)
+            model = model.untrained(bench.seed) if bench.is_twin else model
             steps = 1 if model.config.is_one_pass else bench.steps
             with terminal.spinner(f"Running {source}, {path.name}"):
                 result = iv.sweep(

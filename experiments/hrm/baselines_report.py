@@ -6,11 +6,11 @@ import xarray as xr
 
 from analysis import Ratio, mean_interval
 from analysis.effects.claims import Sample
-from analysis.figures.of_estimates import curves
 from analysis.figures.panels import Curve
 from analysis.statistics import NOT_NEGATIVE, PERCENT, Range
 from experiments.hrm import paper
 from experiments.hrm.baselines import NAMES, STUDIED
+from experiments.hrm.figures import curves
 from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section
@@ -166,16 +166,16 @@ def _by_step(
     # The answer of one pass is the same after every step.
     steps = {"at_step": np.arange(view.steps)}
     panels = {
-        f"Ours: {heading}": {
+        heading: {
             title: Curve.of(scale * run[f"{name}_by_step"].reindex(steps, method="ffill"), within)
             for title, run in runs.items()
         }
         for name, (heading, scale, within) in metrics.items()
     }
-    for name in ("cell_accuracy", "violations") if view.is_sudoku else ():
-        published = {paper.LABEL: Curve(paper.CLEAN_STEPS, paper.CLEAN[name])}
-        panels[f"Paper: {_METRICS[name][0]}"] = published
+    for name in paper.CLEAN if view.is_sudoku else ():
+        panels[_METRICS[name][0]][paper.LABEL] = Curve(paper.CLEAN_STEPS, paper.CLEAN[name])
     text = "The answer as it stands after each step."
+    text += " The paper's curve is for another model, on harder puzzles." * view.is_sudoku
     return Section("Step by step (Figures 1, 6 and 7)", text, curves(panels, "After step"))
 
 

@@ -14,13 +14,13 @@ import interventions as iv
 from analysis.activations.collecting import Collected
 from analysis.fitted.probes import Labels
 from experiments.cli import terminal
-from experiments.hrm import targets
 from experiments.hrm.protocol import MOST_RECORDED, PAPER_PROBE
 from experiments.hrm.view import Setup
 from experiments.study.cache import Cache
 from experiments.study.suite import CannotRunError
 from hrm_jax import Reasoner
 from hrm_jax.grids import Grids
+from hrm_jax.task import Answers
 
 STATES = ["z_H", "z_L"]
 # What each study reads from the shared unedited run, by its name among a protocol's sizes.
@@ -31,6 +31,8 @@ UNEDITED = {
     "directions": ["probes"],
     "sae": ["probes", "dictionary"],
 }
+# The twin is judged by its means alone, so it needs fewer puzzles.
+_TWINS_SHARE, _FEWEST_FOR_A_TWIN = 8, 16
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,6 +44,7 @@ class Bench(Setup):
         studies: Those that will run, so that one unedited run can serve them all.
         baselines: The models to compare with.
         loaded: Probes and autoencoders to use in place of fitting them.
+        is_twin: Whether the model is the untrained twin of the one that is studied.
     """
 
     model: Reasoner
@@ -51,7 +54,25 @@ class Bench(Setup):
     baselines: Sequence[str] = ()
     loaded: Sequence[analysis.Probes | analysis.Autoencoder] = ()
     cache: Cache = dataclasses.field(default_factory=Cache)
+    is_twin: bool = False
     _computed: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def twin(self) -> "Bench":
+        """The same bench for an untrained model, on the first of each study's puzzles."""
+        sizes = {
+            use: max(self.count(use) // _TWINS_SHARE, min(self.count(use), _FEWEST_FOR_A_TWIN))
+            for use in self.protocol.puzzles
+        }
+        return dataclasses.replace(
+            self,
+            model=self.model.untrained(self.seed),  # type: ignore[arg-type]
+            sizes=sizes,
+            loaded=(),
+            cache=dataclasses.replace(self.cache, prefix="untrained-"),
+            is_twin=True,
+            _computed={},
+        )
 
     @property
     def cells(self) -> slice:
@@ -134,7 +155,14 @@ class Bench(Setup):
     @functools.cached_property
     def _labels(self) -> dict[str, Labels]:
         answers = self.recorded.result.answer_by_step.values
-        return targets.labels(self.data[: len(answers)], answers)
+        return self.labels_of(self.data[: len(answers)], answers)
+
+    def labels_of(self, puzzles: Grids, answers: Answers) -> dict[str, Labels]:
+        """Returns the task's targets. As in the paper, most describe the model's own answer."""
+        return {
+            name: np.broadcast_to(target.classes, answers.shape).astype(np.int8)
+            for name, target in self.task.targets(puzzles, answers).items()
+        }
 
     def held_out(self, use: str = "probes") -> Bool[np.ndarray, "example"]:
         """Returns which of those puzzles nothing is fitted to."""
@@ -184,7 +212,7 @@ class Bench(Setup):
         as_paper = self.protocol.name == "paper"
         probes = self.given(analysis.Probes, "z_H") or self.probes("z_H", as_paper=as_paper)
         labels = self.labels()
-        wanted = {name: labels[name] for name in targets.binary(list(labels))}
+        wanted = {name: labels[name] for name in self.binary}
         test = self.held_out_cells() if as_paper else self.held_out()
         scores = probes.score(self.activations("z_H"), wanted, test)
         means = (

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from analysis.effects.claims import FAILS, HOLDS, OPEN
+from analysis.effects.claims import FAILS, HOLDS, OPEN, UNINFORMATIVE
 from experiments.cli import loading
 from experiments.hrm import (
     ablation,
@@ -12,8 +12,12 @@ from experiments.hrm import (
     baselines_report,
     directions,
     directions_report,
+    dynamics,
+    dynamics_report,
     freeze,
     inputs,
+    mechanism,
+    mechanism_report,
     patching,
     probes,
     probes_report,
@@ -21,34 +25,38 @@ from experiments.hrm import (
     sae_report,
     time_shift,
     trajectories,
+    twin,
 )
 from experiments.hrm.bench import Bench
-from experiments.hrm.flags import HrmFlags
+from experiments.hrm.flags import HRM_STUDIES, HrmFlags
 from experiments.hrm.protocol import MARGIN
 from experiments.hrm.view import View
 from experiments.output import files, folders
 from experiments.output.report import Report, Section
 from experiments.study import runner
-from experiments.study.suite import Datasets, Study, Suite
+from experiments.study.suite import Datasets, Suite
 from experiments.study.verdicts import UNTESTED, stated_rule
 from hrm_jax import cost
 
-STUDIES = {
-    "baselines": Study(baselines.run, baselines_report.report),
-    "ablation": Study(ablation.run, ablation.report),
-    "freeze": Study(freeze.run, freeze.report),
-    "time-shift": Study(time_shift.run, time_shift.report),
-    "trajectories": Study(trajectories.run, trajectories.report),
-    "patching": Study(patching.run, patching.report),
-    "probes": Study(probes.run, probes_report.report),
-    "directions": Study(directions.run, directions_report.report),
-    "sae": Study(sae.run, sae_report.report),
+_PARTS = {
+    "baselines": (baselines.run, baselines_report.report),
+    "ablation": (ablation.run, ablation.report),
+    "freeze": (freeze.run, freeze.report),
+    "time-shift": (time_shift.run, time_shift.report),
+    "trajectories": (trajectories.run, trajectories.report),
+    "patching": (patching.run, patching.report),
+    "probes": (probes.run, probes_report.report),
+    "directions": (directions.run, directions_report.report),
+    "sae": (sae.run, sae_report.report),
+    "mechanism": (mechanism.run, mechanism_report.report),
+    "dynamics": (dynamics.run, dynamics_report.report),
 }
+STUDIES = {name: twin.with_twin(name, *parts) for name, parts in _PARTS.items()}
 
 
 def run(command: HrmFlags) -> int:
-    """Runs one study or all. Returns 1 if any of all failed."""
-    names = list(HrmSuite.studies) if command.name == "all" else [command.name]
+    """Runs one study, or all of the paper's. Returns 1 if any of all failed."""
+    names = list(HRM_STUDIES) if command.name == "all" else [command.name]
     bench = inputs.prepare(command, names)
     sizes = {name: bench.count(name) for name in bench.studies}
     job = loading.job(command.name, bench.model, bench.data, command) | {
@@ -68,7 +76,7 @@ def run(command: HrmFlags) -> int:
 def _about(bench: Bench) -> str:
     """Says whose figures a report shows, and how this run differs from the paper's."""
     config = bench.model.config
-    task = "" if bench.is_sudoku else ", not on mazes, so they are no prediction for this task"
+    task = "" if bench.is_sudoku else f", not on {bench.task.title}, so they predict nothing here"
     text = (
         "The paper is 'Dissecting Hierarchical Reasoning Models: A Mechanistic Study' (Rodrigues "
         "and Kang). Figures marked Paper are from it or from its authors' published results, for "
@@ -103,7 +111,13 @@ class HrmSuite(Suite):
             "Changes are in points of cells right unless a claim says otherwise, and one of under "
             f"{MARGIN:g} point counts as none."
         )
-        return [self.about, stated_rule("puzzle", margin)]
+        controls = (
+            "Every claim is also judged on an untrained twin: the same architecture with random "
+            "weights, on fewer puzzles. If the twin's means lie in the range too, or a constant "
+            "guess's do, a claim that would hold is uninformative. An untrained model has little to "
+            "lose, so that is the fate of most claims that an edit changes nothing."
+        )
+        return [self.about, stated_rule("puzzle", margin), controls]
 
     def introduce(
         self, datasets: Datasets, reports: Mapping[str, Report]
@@ -130,10 +144,16 @@ class HrmSuite(Suite):
 def _verdicts(report: Report, *, published: bool) -> dict[str, str]:
     """Returns the verdict on each of the paper's claims, or on each that was added."""
     rows = [] if report.verdicts is None else report.table.itertuples()
-    return {row.Claim: row.Verdict for row in rows if (row.Paper != UNTESTED) == published}
+    return {
+        row.Claim: row.Verdict.partition(" (")[0]
+        for row in rows
+        if (row.Paper != UNTESTED) == published
+    }
 
 
 def _tally(verdicts: Iterable[str]) -> str:
     counts = collections.Counter(verdicts)
-    worded = [f"{name} ({counts[name]})" for name in (HOLDS, FAILS, OPEN) if counts[name]]
+    worded = [
+        f"{name} ({counts[name]})" for name in (HOLDS, UNINFORMATIVE, FAILS, OPEN) if counts[name]
+    ]
     return ", ".join(worded) or "none tested"

@@ -9,9 +9,9 @@ import analysis
 import interventions as iv
 from analysis import geometry
 from experiments.cli import terminal
-from experiments.hrm import targets
 from experiments.hrm.bench import Bench
 from experiments.study.suite import CannotRunError, Results
+from hrm_jax.sudoku.task import VIOLATIONS
 
 SUBSPACE = "subspace"
 RANKS = (1, 4, 16)
@@ -28,7 +28,7 @@ def run(bench: Bench) -> Results:
         len(moments.mean),
         bench.protocol.controls,
     )
-    together = [name for name in best if name in targets.VIOLATIONS] or list(best)
+    together = [name for name in best if name in VIOLATIONS] or list(best)
     bases = {name: probes.direction(name, step)[None] for name, step in best.items()}
     bases[SUBSPACE] = np.concatenate([bases[name] for name in together])
     groups = {name: [basis] for name, basis in bases.items()}
@@ -71,7 +71,7 @@ def run(bench: Bench) -> Results:
             ],
             "target",
         )
-    binary = targets.binary(list(bench.labels()))
+    binary = bench.binary
     # A target with no direction has no best step.
     steps = ("target", [best.get(name, np.nan) for name in binary])
     chosen = xr.Dataset({"best_step": steps}, {"target": binary})
@@ -95,7 +95,7 @@ def _reprobe(bench: Bench, target: str) -> xr.Dataset:
         steps=bench.steps,
         by_step=True,
     )
-    labels = targets.labels(puzzles, erased.result.answer_by_step.values)[target]
+    labels = bench.labels_of(puzzles, erased.result.answer_by_step.values)[target]
     # What enters a step is what left the one before, and has that step's labels.
     places = {
         "unedited": (bench.activations("z_H").at([last]), bench.labels()[target][:, [last]]),

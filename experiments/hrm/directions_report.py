@@ -5,11 +5,11 @@ import pandas as pd
 
 import analysis
 import interventions as iv
-from analysis.figures.of_estimates import dots
 from analysis.statistics import PERCENT, POINTS
 from experiments.commands import solve
 from experiments.hrm import paper
 from experiments.hrm.directions import SUBSPACE
+from experiments.hrm.figures import dots
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section

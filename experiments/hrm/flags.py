@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from experiments.cli.shared_flags import ReasonerFlags, StudyFlags
+from experiments.cli.shared_flags import ReasonerFlags, StudyFlags, typed
 
 HRM_STUDIES = (
     "baselines",
@@ -16,6 +16,8 @@ HRM_STUDIES = (
     "directions",
     "sae",
 )
+# These are not the paper's, and `all` leaves them out.
+FURTHER_STUDIES = ("mechanism", "dynamics")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,3 +30,18 @@ class HrmFlags(StudyFlags, ReasonerFlags):
     """Saved probes of z_H, whose directions are erased in place of new ones."""
     sae: tuple[Path, ...] = ()
     """Saved autoencoders of z_H or z_L, to use in place of fitting them."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConjectureFlags(StudyFlags):
+    """The flags of the study of how training shapes features."""
+
+    runs: tuple[Path, ...] = ()
+    """For conjecture: training runs with one-step, full and penalised objectives, 3 seeds of each."""
+
+    def conflict(self) -> str | None:
+        if not self.runs:
+            return "study conjecture compares training runs. Name their folders with --runs."
+        if unused := [name for name in ("model", "paper", "dtype", "mesh") if name in self.given]:
+            return f"{typed(unused[0])} does not apply to study conjecture."
+        return None

@@ -5,12 +5,12 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import curves
 from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import Bench
+from experiments.hrm.figures import curves
 from experiments.hrm.protocol import HARMLESS, HURTS
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section

@@ -7,12 +7,13 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import curves
+from analysis.effects.claims import Sample
 from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.figures import curves
 from experiments.hrm.protocol import HARMLESS, HELPS, HURTS
 from experiments.hrm.view import Setup, View
 from experiments.output.report import Report, Section
@@ -79,10 +80,11 @@ def _scored(bench: Bench, puzzles: Grids, edits: list[iv.Edit], donor: np.ndarra
     """Sweeps, and adds the share of cells that match the donor's solution."""
     result = bench.sweep(puzzles, edits, by_step=True)
     theirs = xr.DataArray(puzzles.solution[donor], dims=("example", "at_cell"))
+    is_scored = xr.DataArray(puzzles.labels[donor] != 0, dims=theirs.dims)
     answers = {str(name): x for name, x in result.items() if "answer" in str(name)}
     return result.assign(
         {
-            n.replace("answer", "donor_agreement"): (x == theirs).mean("at_cell")
+            n.replace("answer", "donor_agreement"): (x == theirs).where(is_scored).mean("at_cell")
             for n, x in answers.items()
         }
     )
@@ -107,7 +109,9 @@ def report(view: View) -> Report:
     stop = {"at_step": at["both"][-1]}
     soon = {name: change(x, "cell_accuracy_by_step").sel(stop) for name, x in spans.items()}
     late, single = spans["late"].sel(stop), iv.grid_of(pairs, "patch", "site", "step")
-    overwritten = late.givens_overwritten_by_step - late.baseline_givens_overwritten_by_step
+    overwritten: Sample = "this task has no givens"
+    if "givens_overwritten" in late:
+        overwritten = late.givens_overwritten_by_step - late.baseline_givens_overwritten_by_step
     givens = int((view.data.question > 0).sum(1).max())
     after = f"after step {stop['at_step']}"
     # At step 0 every puzzle has the same states.

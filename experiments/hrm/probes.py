@@ -7,14 +7,15 @@ import numpy as np
 import xarray as xr
 
 import analysis
-from experiments.hrm import paper, targets
+from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.hrm.view import Setup
 from experiments.study.suite import Results
+from hrm_jax.sudoku.task import VIOLATIONS
 
 AS_PAPER = "linear, split by cell"
 # The probes whose weights the paper compares.
-COMPARED = (*targets.VIOLATIONS, "correct")
+COMPARED = (*VIOLATIONS, "correct")
 _GROUPS = 10
 
 
@@ -46,8 +47,32 @@ def run(bench: Bench) -> Results:
     merged = merged.assign(reason=merged.reason.fillna("not fitted").astype(str))
     merged = merged.sel(target=list(bench.probe_targets()))
     weights = {"weights": _weights(bench)} if bench.is_sudoku else {}
-    results = Results.of({"scores": merged}, split=bench.split(), **weights)
+    results = Results.of(
+        {"scores": merged}, split=bench.split(), mistakes=_mistakes(bench), **weights
+    )
     return dataclasses.replace(results, fitted=fitted)
+
+
+def _mistakes(bench: Bench) -> xr.Dataset:
+    """Counts what the probe of the truth gives, on held-out cells that the model ends up with wrong.
+
+    Elsewhere the truth is also the model's own answer, so a probe that reads either will do.
+    """
+    labels, test, last = bench.labels(), bench.held_out(), bench.last
+    (own, *_, truth), counts = labels, []
+    answers, solution = (labels[name][test, last] for name in (own, truth))
+    is_wrong = (labels["correct"][test, last] == 0) & (solution >= 0)
+    for state in STATES:
+        read = bench.probes(state).top(bench.activations(state), truth, 1, test)[:, last, :, 0]
+        # With two classes, a wrong answer is the one that is not the truth.
+        gives_own = read != solution if truth in bench.binary else read == answers
+        counts.append([(is_wrong & x).sum(1) for x in (read == solution, gives_own)])
+    by_kind = np.swapaxes(counts, 0, 1)
+    found = {
+        name: (("site", "example"), x) for name, x in zip(("truth", "own"), by_kind, strict=True)
+    }
+    coords = {"site": STATES, "example": np.flatnonzero(test)}
+    return xr.Dataset(found | {"wrong": ("example", is_wrong.sum(1))}, coords)
 
 
 def _weights(bench: Bench) -> xr.Dataset:

@@ -6,17 +6,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.figures.of_estimates import curves
+from analysis import Ratio
+from analysis.effects.claims import Sample
 from analysis.figures.panels import Curve
 from analysis.statistics import PERCENT
-from experiments.hrm import paper, probe_geometry, targets
+from experiments.hrm import paper, probe_geometry
 from experiments.hrm.bench import STATES
+from experiments.hrm.figures import curves
 from experiments.hrm.probes import AS_PAPER, paper_steps
 from experiments.hrm.protocol import HELPS, MARGIN
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import number, shown
 from experiments.study.verdicts import Claim, conclude
+from hrm_jax.sudoku.task import VIOLATIONS
 
 
 class _Scores:
@@ -59,18 +62,18 @@ def report(view: View) -> Report:
         }
         for target in scores.targets
     }
-    if view.is_sudoku:
-        published = Curve(paper.PROBE_STEPS, paper.PROBES["row violation"])
-        panels["Paper: row violation"] = {paper.LABEL: published}
+    for target in paper.PROBES if view.is_sudoku else ():
+        panels[target][paper.LABEL] = Curve(paper.PROBE_STEPS, paper.PROBES[target])
     sections = [
         Section(
             "Accuracy by step (Figure 5a)",
             "Linear probes on each state as it leaves a step, scored on puzzles that they never "
             "saw. All targets but the last describe the puzzle or the model's own answer at that "
-            "step. As the answer improves, a constant guess does too.",
+            "step. A constant guess always gives the class that was commonest in training.",
             curves(panels, "Step", "Accuracy (%)"),
         ),
         _as_published(view, scores),
+        _on_mistakes(view["mistakes"], scores.targets[-1]),
         *(_controls(view, scores, state) for state in STATES),
     ]
     claims, test = _claims(view, scores), view["split"].held_out.values
@@ -84,7 +87,7 @@ def report(view: View) -> Report:
 def _claims(view: View, scores: _Scores) -> list[Claim]:
     last, names = view.last, scores.targets
     own, truth = names[0], names[-1]
-    judged = [*targets.VIOLATIONS, "correct"] if view.is_sudoku else ["correct"]
+    judged = [*VIOLATIONS, "correct"] if view.is_sudoku else ["correct"]
     what = "violations and correctness" if view.is_sudoku else "correctness"
     # The probes that the paper's own claims are judged on.
     linear = AS_PAPER if view.protocol.name == "paper" else "linear"
@@ -99,6 +102,17 @@ def _claims(view: View, scores: _Scores) -> list[Claim]:
             *(scores(score, target, step, site=site) for score in ("accuracy", "majority"))
         )
 
+    def rise(score: str, target: str) -> np.ndarray | str:
+        return _less(*(scores(score, target, step, linear) for step in (last, 0)))
+
+    def truth_less_own(state: str) -> Sample:
+        some = view["mistakes"].sel(site=state)
+        some = some.isel(example=some.wrong.values > 0)
+        return (
+            Ratio(100 * (some.truth - some.own), some.wrong) if some.wrong.size else "no mistakes"
+        )
+
+    guess = "a constant"
     return [
         Claim(
             f"The answer's {own} and '{names[1]}' are read from z_H after step 0 (accuracy, %).",
@@ -106,6 +120,7 @@ def _claims(view: View, scores: _Scores) -> list[Claim]:
             above=95,
             within=PERCENT,
             paper="98.5 and 99.6",
+            controls={guess: {t: scores("majority", t, 0, linear) for t in names[:2]}},
         ),
         Claim(
             f"At the last step, {what} are read with high accuracy (%).",
@@ -113,15 +128,14 @@ def _claims(view: View, scores: _Scores) -> list[Claim]:
             above=80,
             within=PERCENT,
             paper="83.5 to 90.1",
+            controls={guess: {t: scores("majority", t, last, linear) for t in judged}},
         ),
         Claim(
             "That accuracy rises from the first step to the last.",
-            {
-                t: _less(*(scores("accuracy", t, step, linear) for step in (last, 0)))
-                for t in judged
-            },
+            {t: rise("accuracy", t) for t in judged},
             **HELPS,
             paper="+12.4 to +15.8",
+            controls={guess: {t: rise("majority", t) for t in judged}},
         ),
         Claim(
             "An MLP gains under a point of accuracy over a linear probe, averaged over targets.",
@@ -149,11 +163,33 @@ def _claims(view: View, scores: _Scores) -> list[Claim]:
             above=5,
         ),
         Claim(
-            f"Both states hold the {truth}: its probe beats a constant guess.",
-            {state: over_guess(truth, last, state) for state in STATES},
-            **HELPS,
+            f"z_H holds the {truth}: where the model is wrong, its probe gives the truth more "
+            "often than the model's own answer.",
+            {"": truth_less_own("z_H")},
+            above=0,
         ),
     ]
+
+
+def _on_mistakes(counts: xr.Dataset, truth: str) -> Section:
+    def share(values: xr.DataArray) -> str:
+        return number(100 * int(values.sum()) / total if total else None, signed=False)
+
+    total = int(counts.wrong.sum())
+    rows = [
+        {
+            "State": state,
+            "Gives the truth (%)": share(own.truth),
+            "Gives the answer (%)": share(own.own),
+        }
+        for state, own in ((state, counts.sel(site=state)) for state in STATES)
+    ]
+    text = (
+        f"Where the model is right, a probe of the {truth} need only read its answer. These are the "
+        f"{total:,} held-out cells, in {int((counts.wrong > 0).sum())} puzzles, that it ends up "
+        "with wrong."
+    )
+    return Section("The truth, or the model's answer?", text, table=pd.DataFrame(rows))
 
 
 def _as_published(view: View, scores: _Scores) -> Section:
@@ -182,7 +218,7 @@ def _as_published(view: View, scores: _Scores) -> Section:
 
 def _controls(view: View, scores: _Scores, site: str) -> Section:
     def cell(score: str, target: str, probe: str = "linear") -> str:
-        if score == "auc" and not targets.binary([target.removeprefix("shuffled ")]):
+        if score == "auc" and target.removeprefix("shuffled ") not in view.binary:
             return "many classes"
         return scores.shown(score, target, view.last, probe=probe, site=site)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from analysis import AutoencoderRecipe, ProbeRecipe
-from experiments.hrm.flags import HRM_STUDIES
+from experiments.hrm.flags import FURTHER_STUDIES, HRM_STUDIES
 from interventions.extend import ceil_div
 
 # The paper's own line between a change that matters and one that does not, in points.
@@ -32,6 +32,8 @@ class Protocol:
         controls: Random draws in each control.
         sae_updates: None for the paper's 50 epochs.
         sae_sweep: Multiples of the main autoencoder's size, and of its sparsity, to try too.
+        edit_updates: For each learned edit.
+        long_run: The steps that `dynamics` runs, and shares out among restarts.
     """
 
     name: str
@@ -42,6 +44,8 @@ class Protocol:
     mlp: ProbeRecipe
     sae_updates: int | None
     sae_sweep: tuple[float, ...] = (0.5, 2)
+    edit_updates: int = 200
+    long_run: int = 128
 
     def autoencoder(self, width: int, vectors: int) -> AutoencoderRecipe:
         """Returns the main recipe. At width 512 it has the paper's 2,048 features and k = 64."""
@@ -55,13 +59,13 @@ class Protocol:
 
 
 def _puzzles(*counts: int) -> dict[str, int]:
-    """Returns the puzzles of each study in order, and then those for the dictionary."""
-    return dict(zip([*HRM_STUDIES, "dictionary"], counts, strict=True))
+    """Returns the puzzles of each study in order, with those for the dictionary after the paper's."""
+    return dict(zip([*HRM_STUDIES, "dictionary", *FURTHER_STUDIES], counts, strict=True))
 
 
 DEFAULT = Protocol(
     "default",
-    _puzzles(512, 256, 256, 96, 512, 192, 512, 320, 192, 512),
+    _puzzles(512, 256, 256, 96, 512, 192, 512, 320, 192, 512, 1024, 384),
     top=10,
     controls=5,
     linear=ProbeRecipe(),
@@ -70,17 +74,19 @@ DEFAULT = Protocol(
 )
 QUICK = Protocol(
     "quick",
-    _puzzles(32, 16, 16, 8, 64, 16, 64, 16, 16, 64),
+    _puzzles(32, 16, 16, 8, 64, 16, 64, 16, 16, 64, 32, 16),
     top=3,
     controls=2,
     linear=ProbeRecipe(updates=60, rows=512),
     mlp=ProbeRecipe(hidden=32, updates=60, rows=512, lr=0.02),
     sae_updates=100,
     sae_sweep=(),
+    edit_updates=10,
+    long_run=16,
 )
 PAPER = Protocol(
     "paper",
-    _puzzles(500, 5000, 1000, 500, 200, 250, 500, 500, 300, 1000),
+    _puzzles(500, 5000, 1000, 500, 200, 250, 500, 500, 300, 1000, 4096, 2048),
     top=50,
     controls=10,
     linear=ProbeRecipe(),

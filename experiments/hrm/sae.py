@@ -11,7 +11,7 @@ import xarray as xr
 import analysis
 import interventions as iv
 from analysis import features, geometry, pooled
-from experiments.hrm import paper, targets
+from experiments.hrm import paper
 from experiments.hrm.bench import STATES, Bench
 from experiments.study.suite import Results
 
@@ -23,7 +23,7 @@ FeatureSets = dict[str, list[list[int]]]
 def run(bench: Bench) -> Results:
     """For each state: fits a range of autoencoders, then surveys and ablates the main one."""
     test, labels = bench.held_out("dictionary"), bench.labels("dictionary")
-    labels = {name: labels[name] for name in targets.binary(list(labels))}
+    labels, classes = {name: labels[name] for name in bench.binary}, _classes(bench, labels)
     sweeps, others, fitted = {}, {}, {}
     for state in STATES:
         activations = bench.activations(state, "dictionary")
@@ -37,15 +37,50 @@ def run(bench: Bench) -> Results:
             scores = scores.assign(features=autoencoder.features, dead=dead, mean_cosine=overlap)
             quality.append(scores.expand_dims(autoencoder=[name]))
         main = fitted[f"{state}-{quality[0].autoencoder.item()}"]
-        survey = features.survey(main, activations, ~test, labels)
-        sets = _feature_sets(bench, survey)
+        survey = features.survey(main, activations, ~test, labels | classes)
+        by_class = _best_of_each(main, activations, test, classes, survey)
+        sets = _feature_sets(bench, survey, sorted(set(by_class.feature.values.tolist())))
         sweeps[state] = bench.sweep(bench.puzzles("sae"), _edits(bench, state, main, sets))
         others[f"{state}_activity"] = _activity(sets, survey)
         others[f"{state}_quality"] = xr.concat(quality, "autoencoder")
         others[f"{state}_survey"] = survey
-        others[f"{state}_specialised"] = _specialised(main, activations, test, labels, survey)
+        others[f"{state}_specialised"] = _specialised(
+            main, activations, test, labels | classes, survey
+        )
+        others[f"{state}_classes"] = by_class
     results = Results.of(sweeps, **others, split=bench.split("dictionary"))
     return dataclasses.replace(results, fitted=fitted)
+
+
+def _classes(bench: Bench, labels: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns a yes-or-no target for each digit or token of the model's own answer."""
+    name, answers = next(iter(labels.items()))
+    wanted = bench.puzzles("dictionary")
+    return {
+        f"{name} {bench.model.spell(token)!r}": np.where(
+            answers < 0, -1, answers == token - wanted.token_offset
+        ).astype(np.int8)
+        for token in np.unique(wanted.labels[wanted.labels > 0]).tolist()
+    }
+
+
+def _best_of_each(
+    autoencoder: analysis.Autoencoder,
+    activations: analysis.Activations,
+    test: np.ndarray,
+    classes: dict[str, np.ndarray],
+    survey: xr.Dataset,
+) -> xr.Dataset:
+    """Chooses the feature most correlated with each class, and measures it on other puzzles."""
+    chosen = survey.correlation.sel(target=list(classes)).argmax("feature").values  # type: ignore[union-attr]
+    h = features.activity(autoencoder, activations, test, chosen.tolist())
+    h = h.reshape(test.sum(), -1, len(chosen))
+    truth = [values[test].reshape(test.sum(), -1) for values in classes.values()]
+    r = [pooled.correlation(h[..., n], own, own >= 0) for n, own in enumerate(truth)]
+    return xr.Dataset(
+        {"r": (("target", "example"), np.array(r)), "feature": ("target", chosen)},
+        {"target": list(classes), "example": np.flatnonzero(test)},
+    )
 
 
 def _autoencoders(bench: Bench, state: str) -> Iterator[tuple[str, analysis.Autoencoder]]:
@@ -58,7 +93,9 @@ def _autoencoders(bench: Bench, state: str) -> Iterator[tuple[str, analysis.Auto
     main = bench.protocol.autoencoder(width, int(train.sum()) * steps * cells)
     size, k = main.features, main.k or 1
     variants: list[tuple[int, int | None, float]] = [(size, k, 0), (size, None, L1)]
-    if state == "z_H":
+    if bench.is_twin:
+        del variants[1:]
+    elif state == "z_H":
         variants.append((size, None, WEAK_L1))
         for factor in bench.protocol.sae_sweep:
             other = round(factor * size)
@@ -73,7 +110,7 @@ def _autoencoders(bench: Bench, state: str) -> Iterator[tuple[str, analysis.Auto
         )
 
 
-def _feature_sets(bench: Bench, survey: xr.Dataset) -> FeatureSets:
+def _feature_sets(bench: Bench, survey: xr.Dataset, of_classes: list[int]) -> FeatureSets:
     """Returns the sets of features that each condition removes, one set at a time."""
     rng, draws, mean = (
         np.random.default_rng(bench.seed),
@@ -97,6 +134,11 @@ def _feature_sets(bench: Bench, survey: xr.Dataset) -> FeatureSets:
         "matched together": [
             features.matched_features(mean, top.tolist(), rest, rng) for _ in range(draws)
         ],
+        "classes together": [of_classes],
+        "matched to classes": [
+            features.matched_features(mean, of_classes, np.setdiff1d(order, of_classes), rng)
+            for _ in range(draws)
+        ],
     }
 
 
@@ -116,7 +158,7 @@ def _edits(
 ) -> list[iv.Edit]:
     edits = [iv.zero(state)]
     for name, chosen in sets.items():
-        if state == "z_L" and name in ("top", "random"):
+        if state == "z_L" and name in ("top", "random", "classes together", "matched to classes"):
             continue
         # The paper edits everywhere. Ours edit what the autoencoder saw: cells that a step wrote.
         how: dict[str, Any] = {"position": bench.cells, "step": slice(min(1, bench.last), None)}

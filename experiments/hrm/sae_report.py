@@ -6,16 +6,16 @@ import xarray as xr
 
 import analysis
 from analysis.effects.claims import Sample
-from analysis.figures.of_estimates import dots
 from analysis.statistics import COSINE, NOT_NEGATIVE, POINTS
 from experiments.hrm import paper
 from experiments.hrm.bench import STATES
+from experiments.hrm.figures import dots
 from experiments.hrm.protocol import HARMLESS, HURTS, MARGIN
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section
-from experiments.output.wording import number, shown
+from experiments.output.wording import NONE, number, shown
 from experiments.study.points import change
-from experiments.study.verdicts import Claim, conclude
+from experiments.study.verdicts import Claim, along, conclude
 
 _PUBLISHED = {
     "zero": "The whole state, zeroed",
@@ -32,6 +32,8 @@ _ERROR_KEPT = {
     "top together": "All top features",
     "random together": "As many random features",
     "matched together": "Others as active as all the top",
+    "classes together": "Each class's best feature, together",
+    "matched to classes": "Others as active as those",
 }
 _RATES = {
     "Never": 0,
@@ -87,6 +89,18 @@ def report(view: View) -> Report:
             within=(-3, 3),
         ),
         Claim(
+            "Each class of the answer, such as a digit, has a feature of its own (correlation).",
+            along(view["z_H_classes"].r, "target", ""),
+            above=0.8,
+            digits=2,
+            within=COSINE,
+        ),
+        Claim(
+            "Removing those features together hurts more than others that are as active.",
+            {"": gap("classes together", "matched to classes")},
+            **HURTS,
+        ),
+        Claim(
             "A random feature's effect is just that of reconstructing.",
             {"": gap("random", "reconstruction")},
             **HARMLESS,
@@ -110,6 +124,7 @@ def report(view: View) -> Report:
         _error_kept(view, changes),
         _quality(view),
         _firing(view),
+        _by_class(view),
         *(_specialisation(view[f"{state}_specialised"], state) for state in STATES),
     ]
     quality, test = view["z_H_quality"].isel(autoencoder=0), view["split"].held_out.values
@@ -158,7 +173,7 @@ def _error_kept(view: View, changes: dict[str, dict[str, np.ndarray]]) -> Sectio
     names = _ERROR_KEPT | {edit: _PUBLISHED[edit] for edit in ("reconstruction", "zero")}
     rows = [
         {"Removed": name}
-        | {state: shown(changes[state][edit]) for state in STATES}
+        | {s: shown(changes[s][edit]) if edit in changes[s] else NONE for s in STATES}
         | {
             f"Share of activity in {state} (%)": number(
                 view[f"{state}_activity"].share.to_series().get(edit), signed=False
@@ -169,7 +184,7 @@ def _error_kept(view: View, changes: dict[str, dict[str, np.ndarray]]) -> Sectio
     ]
     text = (
         "Here only the features' own part is subtracted, from the cells and from step 1 on, so "
-        "removing none changes nothing. No other feature is as active as a top one, so a matched "
+        "removing none changes nothing. A matched "
         "control is a random set whose mean activations add up to as much. Changes are in points."
     )
     return Section("With the reconstruction error kept", text, table=pd.DataFrame(rows))
@@ -213,6 +228,27 @@ def _firing(view: View) -> Section:
         columns[f"Ours: {state}"] = counted(np.bincount(bins, minlength=len(_RATES)))
     text = "Features of the main autoencoders, by the share of cells in which they are active."
     return Section("Dead and busy features (A.11)", text, table=pd.DataFrame(columns))
+
+
+def _by_class(view: View) -> Section:
+    rows = [
+        {"Target": target}
+        | {
+            column: cell
+            for state in STATES
+            for own in [view[f"{state}_classes"].sel(target=target)]
+            for column, cell in (
+                (f"Feature of {state}", own.feature.item()),
+                (f"r in {state}", shown(own.r, 2, COSINE)),
+            )
+        }
+        for target in view["z_H_classes"].target.values
+    ]
+    text = (
+        "For each class of the model's own answer, the feature most correlated with it, chosen on "
+        "the training puzzles and measured on the others. The paper has only yes-or-no targets."
+    )
+    return Section("A feature for each class", text, table=pd.DataFrame(rows))
 
 
 def _specialisation(special: xr.Dataset, state: str) -> Section:

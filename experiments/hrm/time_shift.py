@@ -4,11 +4,12 @@ import pandas as pd
 import xarray as xr
 
 import interventions as iv
-from analysis.figures.of_estimates import curves, matrices
+from analysis.figures.of_estimates import matrices
 from analysis.figures.panels import Curve
 from analysis.statistics import POINTS
 from experiments.commands import solve
 from experiments.hrm.bench import Bench
+from experiments.hrm.figures import curves
 from experiments.hrm.protocol import HARMLESS
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section

@@ -6,10 +6,11 @@ import xarray as xr
 
 from analysis import Groups, Ratio, geometry
 from analysis.effects.claims import Sample
-from analysis.figures.of_estimates import curves, paths
+from analysis.figures.of_estimates import paths
 from analysis.figures.panels import Curve
-from analysis.statistics import COSINE, NOT_NEGATIVE
+from analysis.statistics import COSINE, NOT_NEGATIVE, PERCENT
 from experiments.hrm.bench import STATES, Bench
+from experiments.hrm.figures import STYLES, curves
 from experiments.hrm.view import View
 from experiments.output.report import Report, Section
 from experiments.output.wording import NONE, shown
@@ -23,7 +24,7 @@ _PUBLISHED = {"cosine": ("Over 0.99", NONE), "update": ("About 0", "1.5"), "norm
 
 
 def run(bench: Bench) -> Results:
-    """Measures each state's mean over the cells, as it leaves each step."""
+    """Measures each state's mean over the cells, as it leaves each step, and the answer's changes."""
     bench.require("trajectories", steps=2)
     unedited = bench.unedited("trajectories")
     pooled = np.stack([unedited[state].values for state in STATES], 1)
@@ -39,6 +40,13 @@ def run(bench: Bench) -> Results:
     coords = {"example": unedited.example.values, "site": STATES, "step": np.arange(bench.steps)}
     solved = {"solved": ("example", unedited.solved.values)}
     states = xr.Dataset({"pooled": ((*axes, "width"), pooled)}, coords)
+    answers = unedited.answer_by_step.values
+    scored = bench.puzzles("trajectories").labels[:, None] != 0
+    changed = ((answers[:, 1:] != answers[:, :-1]) & scored).sum(-1).astype(float)
+    measures["cells_changed"] = (
+        ("example", "step"),
+        np.pad(changed, ((0, 0), (1, 0)), constant_values=np.nan),
+    )  # type: ignore[assignment]
     return Results.of({"scores": xr.Dataset(measures, coords | solved)}, states=states)
 
 
@@ -60,9 +68,10 @@ def report(view: View) -> Report:
         ends = plane[members, -1]
         spread[members] = np.linalg.norm(ends - ends.mean(0), axis=1)
     last = high.sel(step=view.last)
+    moves = 100.0 * (last.cells_changed.values > 0)
     claims = [
         Claim(
-            f"Solved puzzles settle: their cosine at step {middle} is over 0.99.",
+            f"In solved puzzles, the mean of z_H over cells has a cosine over 0.99 at step {middle}.",
             {"": high.cosine.sel(step=middle)[solved] if solved.any() else missing},
             above=0.99,
             paper="Over 0.99",
@@ -70,7 +79,7 @@ def report(view: View) -> Report:
             within=COSINE,
         ),
         Claim(
-            "Failed puzzles keep moving: their last update is over a tenth of their state.",
+            "In failed puzzles, that mean's last update is over a tenth of its size.",
             {"": missing if solved.all() else Ratio(last["update"][~solved], last.norm[~solved])},
             above=0.1,
             paper="About 0.22",
@@ -78,7 +87,7 @@ def report(view: View) -> Report:
             within=NOT_NEGATIVE,
         ),
         Claim(
-            "The last update is smaller in solved puzzles than in failed ones.",
+            "That update is smaller in solved puzzles than in failed ones.",
             {"": contrast(last["update"].values)},
             below=0,
             paper="About -1.5",
@@ -86,7 +95,7 @@ def report(view: View) -> Report:
             within=NOT_NEGATIVE,
         ),
         Claim(
-            "The last state is longer in solved puzzles.",
+            "That mean ends longer in solved puzzles.",
             {"": contrast(last.norm.values)},
             above=0,
             paper="About +2.7",
@@ -101,6 +110,18 @@ def report(view: View) -> Report:
             digits=2,
             within=NOT_NEGATIVE,
         ),
+        Claim(
+            "Failed puzzles keep moving: most change their answer in the last step (%).",
+            {"": missing if solved.all() else moves[~solved]},
+            above=50,
+            within=PERCENT,
+        ),
+        Claim(
+            "Solved puzzles do so less often (points).",
+            {"": contrast(moves)},
+            below=0,
+            within=(-100, 100),
+        ),
     ]
     panels = {
         f"{state}: {title.lower()}": {
@@ -114,7 +135,7 @@ def report(view: View) -> Report:
         for measure, title in _TITLES.items()
     }
     rows = [
-        {"z_H at the last step": title}
+        {"Mean of z_H, at the last step": title}
         | {f"Paper: {n.lower()}": text for n, text in zip(groups, _PUBLISHED[measure], strict=True)}
         | {
             f"Ours: {name.lower()}": shown(last[measure][members], 3, _RANGES[measure])
@@ -122,21 +143,35 @@ def report(view: View) -> Report:
         }
         for measure, title in _TITLES.items()
     ]
+    counts = scores.cells_changed.dropna("step")
+    changing = {
+        title: {name: Curve.of(values[own], within) for name, own in groups.items() if own.any()}
+        for title, values, within in (
+            ("Puzzles whose answer changes (%)", 100.0 * (counts > 0), PERCENT),
+            ("Cells that change", counts, NOT_NEGATIVE),
+        )
+    }
     drawn = np.arange(len(solved)) < _MOST_PATHS
     sections = [
         Section(
             "Paths of z_H (Figure 3)",
-            f"The first {drawn.sum()} puzzles, in the top two principal components of all. These "
+            f"Its mean over the cells, in the first {drawn.sum()} puzzles, in the top two principal components of all. These "
             f"hold {shares[:2].sum():.0%} of the variance; the paper's hold 57%. A dot is step 0 "
             "and a cross the last step.",
-            paths({name: plane[x & drawn] for name, x in groups.items()}, ["PC 1", "PC 2"]),
+            paths({name: plane[x & drawn] for name, x in groups.items()}, ["PC 1", "PC 2"], STYLES),
         ),
         Section(
             "Settling (Figure 8)",
-            "Sizes grow with the square root of the width, so compare the paper's with ours only "
-            "at its width of 512.",
+            "As in the paper, each state is first averaged over the cells, so moves of single "
+            "cells can cancel. Sizes grow with the square root of the width, so compare the "
+            "paper's with ours only at its width of 512.",
             curves(panels, "Step"),
             table=pd.DataFrame(rows),
+        ),
+        Section(
+            "Changes in the answer",
+            "Counted cell by cell, so nothing cancels.",
+            curves(changing, "Step"),
         ),
     ]
     finding = f"The model solves {solved.sum()} of {len(solved)} puzzles."

@@ -1,16 +1,17 @@
 """A run's puzzles, protocol and steps, which a study and its report both go by."""
 
 import dataclasses
+import functools
 
+import numpy as np
 import xarray as xr
 
 from experiments.hrm.protocol import PROTOCOLS, Protocol
 from experiments.study.suite import Datasets
-from hrm_jax import maze, sudoku
+from hrm_jax import sudoku, tasks
 from hrm_jax.grids import Grids
 
 _PAPERS_LAST_STEP = 15
-_TASKS: dict[str, type[Grids]] = {"sudoku": sudoku.Puzzles, "maze": maze.Mazes}
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +28,18 @@ class Setup:
         return isinstance(self.data, sudoku.Puzzles)
 
     @property
+    def task(self) -> type[tasks.Task]:
+        """That of the puzzles."""
+        return tasks.of_puzzles(self.data)
+
+    @functools.cached_property
+    def binary(self) -> list[str]:
+        """The targets of probes that have two classes, and so a direction."""
+        one = self.data[0]
+        targets = self.task.targets(one, one.solution[:, None].astype(np.int8))
+        return [name for name, target in targets.items() if target.is_binary]
+
+    @property
     def last(self) -> int:
         """The step after which a run is scored."""
         return self.steps - 1
@@ -37,11 +50,10 @@ class Setup:
 
     def to_dataset(self, count: int) -> xr.Dataset:
         """Returns it as it is stored, with the first `count` puzzles."""
-        axes, data = ("example", "cell"), self.data[:count]
-        task = next(name for name, kind in _TASKS.items() if isinstance(data, kind))
+        arrays = self.data[:count].arrays()
         return xr.Dataset(
-            {"question": (axes, data.question), "solution": (axes, data.solution)},
-            attrs={"task": task, "protocol": self.protocol.name, "steps": self.steps},
+            {name: (("example", "cell")[: x.ndim], x) for name, x in arrays.items()},
+            attrs={"task": self.task.name, "protocol": self.protocol.name, "steps": self.steps},
         )
 
 
@@ -55,7 +67,9 @@ class View(Setup):
     def of(cls, datasets: Datasets) -> "View":
         """Reads the setup from the dataset "puzzles"."""
         puzzles, about = datasets["puzzles"], datasets["puzzles"].attrs
-        data = _TASKS[about["task"]](puzzles.question.values, puzzles.solution.values)
+        data = tasks.BY_NAME[about["task"]].puzzles(
+            **{str(n): x.values for n, x in puzzles.items()}
+        )
         return cls(data, PROTOCOLS[about["protocol"]], int(about["steps"]), datasets)
 
     def __getitem__(self, name: str) -> xr.Dataset:

@@ -17,13 +17,14 @@ import xarray as xr
 from experiments.cli import terminal
 from experiments.output.folders import FORMAT_VERSION
 from experiments.output.report import Report
-from interventions.extend import require_still_locked, storable
+from interventions.extend import require_still_locked, storable, write_whole
 
 # Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?(e[-+]?\d+)?\Z)(\s*[=+@\uff1d\uff0b\uff20\uff0d-]|[\t\r])")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?")
 # The attribute that lists the coordinates which mix numbers and text. NetCDF has no such type.
 _MIXED = "mixed_coordinates"
+FIGURES = "figures"
 # A table, whole or in parts.
 Rows: TypeAlias = pd.DataFrame | Iterable[pd.DataFrame]
 
@@ -142,6 +143,15 @@ def write_report(folder: Path, manifest: Mapping[str, Any], report: Report) -> N
         if report.verdicts is not None:
             write_summary(scratch / "verdicts.csv", report.verdicts)
         (scratch / "report.html").write_text(report.html(manifest), encoding="utf-8")
+
+
+def write_figures(folder: Path, report: Report) -> None:
+    """Saves each of a report's plots in `figures/`, as a PDF that is named after its heading."""
+    plots = {x.heading: x.figure for x in report.sections if hasattr(x.figure, "pdf")}
+    for heading, plot in plots.items():
+        (folder / FIGURES).mkdir(exist_ok=True)
+        name = "-".join(re.findall(r"[a-z0-9_]+", heading.partition(" (")[0].lower()))
+        write_whole(folder / FIGURES / f"{name}.pdf", plot.pdf())  # type: ignore[union-attr]
 
 
 def with_file_rows(rows: pd.DataFrame, result: xr.Dataset) -> pd.DataFrame:

@@ -21,9 +21,13 @@ Fitted = TypeVar("Fitted", analysis.Probes, analysis.Autoencoder)
 
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """The finished sweeps and fits in a study's output folder. With no folder, nothing is kept."""
+    """The finished sweeps and fits in a study's output folder. With no folder, nothing is kept.
+
+    `prefix` starts the names of fits and scores, so that another model's can lie beside them.
+    """
 
     folder: Path | None = None
+    prefix: str = ""
 
     @property
     def shelf(self) -> iv.Shelf | None:
@@ -42,7 +46,7 @@ class Cache:
         """Returns a small dataset that comes from activations, which are too large to keep."""
         if not self.folder:
             return compute()
-        path = self.folder / CHUNKS / f"{name.replace(' ', '-')}.safetensors"
+        path = self.folder / CHUNKS / f"{self.prefix}{name.replace(' ', '-')}.safetensors"
         with contextlib.suppress(iv.InputError, FileNotFoundError):
             return xr.Dataset.from_dict(sealed.unseal(path, FORMAT_VERSION, "scores")[0])
         values = compute().to_dict()
@@ -55,7 +59,7 @@ class Cache:
     ) -> Fitted:
         # Labels and splits count by their values, and all else by its description.
         key = digest(jax.tree.map(lambda x: x if isinstance(x, np.ndarray) else repr(x), arguments))
-        path = self.folder and self.folder / CHUNKS / f"{name}-{key[:16]}.safetensors"
+        path = self.folder and self.folder / CHUNKS / f"{self.prefix}{name}-{key[:16]}.safetensors"
         with contextlib.suppress(iv.InputError):
             if path:
                 return kind.load(path)

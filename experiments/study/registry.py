@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from experiments.cli.shared_flags import StudyFlags
-from experiments.hrm.flags import HRM_STUDIES, HrmFlags
+from experiments.hrm.flags import FURTHER_STUDIES, HRM_STUDIES, ConjectureFlags, HrmFlags
 from experiments.ioi.flags import IoiFlags
 from experiments.rhyme.flags import RhymeFlags
 
@@ -22,7 +22,8 @@ class Entry(NamedTuple):
 
 
 ENTRIES = (
-    Entry(("all", *HRM_STUDIES), HrmFlags, "experiments.hrm.command"),
+    Entry(("all", *HRM_STUDIES, *FURTHER_STUDIES), HrmFlags, "experiments.hrm.command"),
+    Entry(("conjecture",), ConjectureFlags, "experiments.hrm.conjecture"),
     Entry(("rhyme",), RhymeFlags, "experiments.rhyme.command"),
     Entry(("ioi",), IoiFlags, "experiments.ioi.command"),
 )

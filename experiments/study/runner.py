@@ -83,6 +83,8 @@ def run(
         try:
             with _output_of(name, main, manifest, alone) as output:
                 reports[name] = _run_one(name, bench, output)
+                if suite.subfolders:
+                    files.write_figures(output.folder, reports[name])
                 if output is not main:
                     files.write_report(output.folder, manifest, reports[name])
         except Exception as error:

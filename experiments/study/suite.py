@@ -79,7 +79,8 @@ class Suite:
 
     Attributes:
         noun: What one of the studies is called, in the terminal and in `verdicts.csv`.
-        subfolders: Each study has an output folder of its own. Otherwise they share one.
+        subfolders: Each study has an output folder of its own, with its figures as files.
+            Otherwise they share one.
     """
 
     title: ClassVar[str]

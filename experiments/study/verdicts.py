@@ -14,7 +14,7 @@ from analysis.statistics import POINTS, Range
 from experiments.output import wording
 from experiments.output.report import METHOD, Report, Section
 
-UNTESTED = "Not tested"
+UNTESTED, _TWIN = "Not tested", "Untrained twin"
 
 
 def stated_rule(unit: str, margin: str) -> str:
@@ -64,11 +64,29 @@ def conclude(
             "Range": _range(by_text[row.claim]),
             "Paper": by_text[row.claim].paper or unpublished,
             "Ours": _ours(row._asdict(), by_text[row.claim]),
-            "Verdict": row.verdict,
+            "Verdict": _verdict(row),
         }
         for row in judged[judged.decides].itertuples()
     ]
     return Report(title, findings, pd.DataFrame(rows), sections, judged)
+
+
+def beside_twin(report: Report, twin: Report) -> Report:
+    """Adds an untrained twin's figure for each claim. One that the twin meets cannot hold."""
+    assert report.verdicts is not None
+    assert twin.verdicts is not None
+    judged = claims.against(report.verdicts, twin.verdicts, "the twin")
+    means = twin.verdicts.set_index(["claim", "sample"])["mean"].rename("twin_mean")
+    table = report.table.drop(columns="Verdict")
+    table[_TWIN] = table.Claim.map(twin.table.set_index("Claim").Ours).fillna(wording.NONE)
+    table["Verdict"] = list(map(_verdict, judged[judged.decides].itertuples()))
+    judged = judged.join(means, ["claim", "sample"])
+    return dataclasses.replace(report, table=table, verdicts=judged)
+
+
+def _verdict(row: Any) -> str:
+    is_met = row.verdict == claims.UNINFORMATIVE
+    return f"{row.verdict} (met by {row.met_by})" if is_met else row.verdict
 
 
 def _range(claim: Claim) -> str:

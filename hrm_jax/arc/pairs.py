@@ -152,7 +152,9 @@ def encode(
     for name, rows in chosen.items():
         for number, pair in enumerate(getattr(tasks[name], split)):
             if max(*pair.input.shape, *pair.output.shape) > side:
-                raise InputError(f"Task {name!r} does not fit this model's canvas of {side}x{side}.")
+                raise InputError(
+                    f"Task {name!r} does not fit this model's canvas of {side}x{side}."
+                )
             for row in rows:
                 variant = identifiers.variant(row)[1]
                 canvases[:, len(about)] = [canvas.paint(variant.apply(x), side) for x in pair]

@@ -32,7 +32,9 @@ def vote(result: xr.Dataset, pairs: Pairs, k: Sequence[int] = (1, 2)) -> xr.Data
         raise InputError("vote needs a finished result for all of these pairs, in their order.")
     variants = list(map(Variant.parse, pairs.fields["variant"]))
     by_task: dict[str, dict[int, list[int]]] = collections.defaultdict(dict)
-    for example, (task, pair) in enumerate(zip(pairs.fields["task"], pairs.fields["pair"], strict=True)):
+    for example, (task, pair) in enumerate(
+        zip(pairs.fields["task"], pairs.fields["pair"], strict=True)
+    ):
         by_task[task].setdefault(pair, []).append(example)
 
     def grid(example: int, tokens: np.ndarray) -> tuple[object, ...]:

@@ -137,7 +137,7 @@ class Minibatches:
         def find(model: Model) -> list[Any]:
             call = self._call(model, self.params)
             with jax.default_matmul_precision(self._precision):
-                return call.sources(call.terms, self._bound, call.own[:1])[1]
+                return call.sources(call.terms, call.bound(call.terms), call.own[:1])[1]
 
         return jax.jit(find)(self.model)
 
@@ -163,7 +163,9 @@ class Minibatches:
 
         with jax.default_matmul_precision(self._precision):
             carry = call.mapped((), call.own, (), advance, None, rows)
-            banks = call.sources(call.terms, self._bound, rows)[0] if self._holds_banks else []
+            # Binding also adds the donors to this call's pool.
+            bound = call.bound(call.terms)
+            banks = call.sources(call.terms, bound, rows)[0] if self._holds_banks else []
         return Held(
             carry,
             [

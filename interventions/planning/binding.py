@@ -165,9 +165,9 @@ class Binder:
             case "project_out":
                 op = ops.ProjectOut(given["basis"])
             case "knock_out":
-                if site.axes[-1] != "key" or any(
-                    x is None for x in values_of(term.where.get("key"))
-                ):
+                span = site.spans_in(term.where).get("key")
+                keys = values_of(term.where.get(span.name if span else "key"))
+                if site.axes[-1] != "key" or any(x is None for x in keys):
                     raise InputError("knock_out takes an attention pattern, and the key to block.")
                 op = ops.KnockOut(for_values(_blocked_keys, masks["key"], examples.count))
                 masks["key"] = for_values(_all_keys, masks["key"])
@@ -183,16 +183,20 @@ class Binder:
 
     def _masks(self, term: Term) -> dict[str, Any]:
         """Returns what a term selects on each axis of its site."""
-        axes = dict.fromkeys([*self._layout.sizes[term.site], *term.where])
+        spans = self._layout.site(term.site).spans_in(term.where)
+        names = {axis: axis for axis in [*self._layout.sizes[term.site], *term.where]}
+        for axis, span in spans.items():
+            names[axis] = names.pop(span.name)
         return {
-            axis: for_values(self._mask, term.site, axis, axis in term.swept, term.where.get(axis))
-            for axis in axes
+            axis: for_values(self._mask, term.site, name, name in term.swept, term.where.get(name))
+            for axis, name in names.items()
             if axis != AMONG
         }
 
-    def _find_mask(self, site: str, axis: str, is_swept: bool, selector: Any) -> Any:
-        swept = frozenset([axis] if is_swept else [])
-        return compact(self._layout.masks(site, {axis: selector}, swept)[axis])
+    def _find_mask(self, site: str, name: str, is_swept: bool, selector: Any) -> Any:
+        swept = frozenset([name] if is_swept else [])
+        (axis,) = self._layout.site(site).spans_in([name]) or [name]
+        return compact(self._layout.masks(site, {name: selector}, swept)[axis])
 
 
 def steps_in(mask: Any) -> Int[np.ndarray, "selected"]:

@@ -110,8 +110,10 @@ class Layout:
 
     def size(self, site: str, axis: str) -> int:
         """Returns the length of one axis of a site."""
-        self.site(site)
-        if axis not in (sizes := self.sizes[site]):
+        spans, sizes = self.site(site).spans, self.sizes[site]
+        if axis not in sizes:
+            sizes = {**sizes, **{span.name: sizes[span.axis] - span.start for span in spans}}
+        if axis not in sizes:
             raise InputError(f"Site {site!r} has no axis {axis!r}. It has: {', '.join(sizes)}.")
         if positions := self.ragged(axis):
             return int(positions.lengths[: positions.count].max())
@@ -195,8 +197,9 @@ class Layout:
         """
         for axis in where.keys() - {AMONG}:
             self.size(site, axis)
-        masks = {}
-        for axis, size in self.sizes[site].items():
+        masks, spans = {}, self.site(site).spans_in(where)
+        sizes = {span.name: self.size(site, span.name) for span in spans.values()}
+        for axis, size in {**self.sizes[site], **sizes}.items():
             if positions := self.ragged(axis):
                 selection = positions.select(where.get(axis), swept=axis in swept, argument=axis)
                 masks[axis] = selection.mask
@@ -211,6 +214,9 @@ class Layout:
                     self.scored_rows(site, where[axis])
                 if axis in where:
                     masks[axis][self.indices(site, axis, where[axis])] = True
+        for axis, span in spans.items():
+            own = masks.pop(span.name)
+            masks[axis] = np.pad(own, [(0, 0)] * (own.ndim - 1) + [(span.start, 0)])
         return masks
 
     def joint_mask(self, site: str, chosen: Any) -> tuple[tuple[str, ...], Bool[np.ndarray, "..."]]:
@@ -226,8 +232,12 @@ class Layout:
         for member in chosen.members:
             selectors = zip(chosen.axes, member, strict=True)
             mask[np.ix_(*(self.indices(site, *pair) for pair in selectors))] = True
-        axes = tuple(axis for axis in self.sizes[site] if axis in chosen.axes)
-        return axes, (mask ^ chosen.inverted).transpose(list(map(chosen.axes.index, axes)))
+        mask, named = mask ^ chosen.inverted, list(chosen.axes)
+        for axis, span in self.site(site).spans_in(named).items():
+            mask = np.pad(mask, [(span.start * (name == span.name), 0) for name in named])
+            named[named.index(span.name)] = axis
+        axes = tuple(axis for axis in self.sizes[site] if axis in named)
+        return axes, mask.transpose(list(map(named.index, axes)))
 
     def label(self, site: str, axis: str, selector: Any) -> Label:
         """Returns a selection as results show it: a number, "all", or numbers with spaces."""

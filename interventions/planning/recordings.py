@@ -41,7 +41,13 @@ def resolve(
     site, positions = layout.site(request.site), layout.positions
     picks: dict[str, int | tuple[int, ...]] = {}
     coords, ragged, counts = {}, {}, {}
-    for axis in dict.fromkeys([*layout.sizes[request.site], *request.where]):
+    # From here on, an axis that is selected by one of its spans goes by that name.
+    spans = site.spans_in([*request.where, *request.mean])
+    starts = {span.name: span.start for span in spans.values()}
+    site = dataclasses.replace(
+        site, axes=tuple(spans[x].name if x in spans else x for x in site.axes)
+    )
+    for axis in dict.fromkeys([*site.loops, *site.axes, *request.where]):
         size = layout.size(request.site, axis)
         selector = request.where.get(axis)
         selector = selector.values if isinstance(selector, Each) else selector
@@ -50,7 +56,7 @@ def resolve(
             selector = [0] if axis == SCORED else "prompt"
             if (positions.extents > positions.lengths).any():
                 positions.corrections.add(PROMPT_ONLY)
-        if selection := _by_example(request, axis, selector, layout):
+        if selection := _by_example(request, axis, selector, layout, starts.get(axis, 0)):
             ragged[axis] = layout.register(selection)
             counts[axis] = _counts(selection, layout.examples.count, references)
             indices = tuple(range(counts[axis].max()))
@@ -58,8 +64,9 @@ def resolve(
                 single = axis not in request.mean
             labels = _labels(selector, len(indices))
         else:
-            indices = labels = tuple(layout.indices(request.site, axis, selector).tolist())
-        if axis in request.where or axis in ragged or len(indices) < size:
+            labels = tuple(layout.indices(request.site, axis, selector).tolist())
+            indices = tuple(starts.get(axis, 0) + label for label in labels)
+        if axis in (*request.where, *ragged, *starts) or len(indices) < size:
             picks[axis] = indices[0] if single else indices
         if not single:
             coords[axis] = labels
@@ -102,14 +109,16 @@ def resolve(
     )
 
 
-def _by_example(request: Record, axis: str, selector: Any, layout: Layout) -> Selection | None:
+def _by_example(
+    request: Record, axis: str, selector: Any, layout: Layout, start: int
+) -> Selection | None:
     """Returns a record's selection in each sequence, or None on an axis that they all share."""
     if isinstance(selector, PerExample) and not (layout.ragged(axis) or layout.pads(axis)):
         own = layout.indices_by_example(request.site, axis, selector)
         pool: list[Any] = [
-            own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()
+            start + own[owner] if owner >= 0 else [] for owner in layout.examples.owners().tolist()
         ]
-        return selection_of(pool, layout.size(request.site, axis), selector.name, False)
+        return selection_of(pool, start + layout.size(request.site, axis), selector.name, False)
     if not (positions := layout.positions):
         return None
     if axis == "position" and axis in request.mean:

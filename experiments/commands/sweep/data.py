@@ -70,7 +70,9 @@ def read(spec: Spec, model: Any, skip: Sequence[dict[str, Any]] = ()) -> Data:
     if stray := [name for name in _FOR_DECODERS if name in spec.model_fields_set]:
         raise iv.InputError(f"{stray[0]} is a setting for decoders, and this model is not one.")
     # Models that differ in their rows are each checked against the first one's identifiers.
-    task = dataclasses.replace(task_of(spec, next(iter(spec.models().values()))), config=model.config)
+    task = dataclasses.replace(
+        task_of(spec, next(iter(spec.models().values()))), config=model.config
+    )
     whole = functools.partial(tasks.read, task)
     puzzles = whole(spec.data, spec.limit, keep=list(dict.fromkeys(keep)))
     donors = functools.partial(whole, limit=spec.limit)

@@ -108,7 +108,9 @@ class Several:
 def _deferred(spec: Spec, source: Any, target: Target) -> Deferred:
     how: dict[str, Any] = {"dtype": spec.dtype, "config": spec.config, "mesh": spec.mesh}
     how["devices"] = target.devices
-    if loading.is_reasoner(source) and loading.has_large_table((task := data.task_of(spec, source)).config):
+    if loading.is_reasoner(source) and loading.has_large_table(
+        (task := data.task_of(spec, source)).config
+    ):
         how["rows"] = task.read(spec.data, spec.limit).identifier
     load = functools.partial(convert.load, source, **how)
     return Deferred(load, functools.partial(convert.outline, source, memory=target.memory, **how))

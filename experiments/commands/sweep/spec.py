@@ -119,5 +119,7 @@ class Spec(Settings):
             could_be_hub = name == "model" and _HUB_ID.fullmatch(value)
             return str(path) if path.exists() or path.parent.exists() or not could_be_hub else value
 
-        given = self.model_dump(include={"model", "config", "data", "identifiers", "out"}, exclude_none=True)
+        given = self.model_dump(
+            include={"model", "config", "data", "identifiers", "out"}, exclude_none=True
+        )
         return self.model_copy(update={name: located(name, x) for name, x in given.items()})

@@ -95,7 +95,7 @@ class Reader:
         return iv.record(typed("A record's site", site, str), name=name or None, mean=mean, **where)
 
     def _every_key(self) -> list[str]:
-        axes = [axis for site in self.sites.values() for axis in (*site.loops, *site.axes)]
+        axes = [axis for site in self.sites.values() for axis in _selectors_of(site)]
         return axes + [key for keys in _EDITS.values() for key in keys]
 
     def _site(self, table: dict[str, Any], own: Iterable[str], what: str) -> tuple[Any, list[str]]:
@@ -108,7 +108,7 @@ class Reader:
         for name in [site] if isinstance(site, str) else site.values or ():
             if name not in self.sites:
                 raise iv.InputError(f"There is no site {name!r}. {iv.suggest(name, self.sites)}")
-            axes += [*self.sites[name].loops, *self.sites[name].axes]
+            axes += _selectors_of(self.sites[name])
         known(table, [*own, *axes, "name"], what)
         return site, axes
 
@@ -195,3 +195,7 @@ class Reader:
             raise iv.InputError(f"{key} needs an array of numbers from numpy.save; {path} is not.")
         self.loaded[value] = array
         return array
+
+
+def _selectors_of(site: iv.Site) -> list[str]:
+    return [*site.loops, *site.axes, *(span.name for span in site.spans)]

@@ -1,0 +1,337 @@
+"""The report of the mechanism study."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import analysis
+from analysis import Ratio
+from analysis.effects.claims import Sample
+from analysis.statistics import NOT_NEGATIVE, PERCENT, UNBOUNDED
+from experiments.hrm import setting
+from experiments.hrm.figures import dots
+from experiments.hrm.mechanism import NEURONS, PLANTED, RANK, STACKS
+from experiments.hrm.view import View
+from experiments.output import wording
+from experiments.output.report import Report, Section
+from experiments.output.wording import shown
+from experiments.study.verdicts import Claim, conclude
+from hrm_jax.sudoku.board import UNIT_KINDS
+from hrm_jax.sudoku.rules import SHARES_UNIT
+
+_CIRCUIT, _DRAWN = 40, 24
+_SHARE = {"within": UNBOUNDED, "digits": 0}
+
+
+class _Model:
+    """One model's datasets. An edit's effect is the percentage of a pair's gap that it closes."""
+
+    def __init__(self, view: View, prefix: str = "") -> None:
+        self.has = lambda name: prefix + name in view.datasets
+        self.get = lambda name: view[prefix + name]
+        self.pairs = self.get("pairs")
+        self.gap = self.get("heads").baseline_margin.values - self.pairs.corrupt_margin.values
+
+    def effects(self, name: str) -> dict[str, np.ndarray]:
+        """Returns each condition's fall in the margin, by pair."""
+        result = self.get(name)
+        fall = (result.baseline_margin - result.margin).transpose(..., "example")
+        if name == "heads":
+            heads = fall.stack(both=("site", "head")).transpose("both", ...)
+            return {f"{x.site.item()[0]}, head {x['head'].item()}": x.values for x in heads}
+        return dict(zip(map(str, result.edit.values), fall.values, strict=True))
+
+    def share(self, effect: np.ndarray, unit: int | None = None) -> Ratio:
+        """Returns an effect as a percentage of the gap, in all pairs or in one kind of unit."""
+        own = slice(None) if unit is None else self.pairs.unit.values == unit
+        return Ratio(100 * effect[own], self.gap[own])
+
+    def specialists(self) -> dict[str, Sample]:
+        """For each kind of unit: its best head's effect there, less that in other pairs.
+
+        The head is chosen on every other pair, and measured on the rest.
+        """
+        effects, unit = self.effects("heads"), self.pairs.unit.values
+        chooses, found = np.arange(len(unit)) % 2 == 0, dict[str, Sample]()
+        scale = 100 / (abs(self.gap.mean()) or 1)
+        for number, kind in enumerate(UNIT_KINDS):
+            own = unit == number
+            best = max(effects, key=lambda head: effects[head][own & chooses].sum())
+            values = scale * effects[best]
+            found[f"{kind} ({best})"] = analysis.Groups(
+                values[own & ~chooses], values[~own & ~chooses]
+            )
+        return found
+
+    def setting(self, edit: str, metric: str = "success") -> np.ndarray:
+        """Returns a score of one way to set a digit, in percent."""
+        result = self.get("setting")
+        return 100.0 * result[metric].isel(condition=list(result.edit.values).index(edit)).values
+
+    def followed(self) -> dict[str, np.ndarray]:
+        """Returns the percentage of forking cells that follow each edit's choice, and no edit's."""
+        forks = self.get("forks")
+        by_edit = zip(map(str, forks.edit.values), 100 * forks.followed.values.T, strict=True)
+        return {"no edit": 100 * forks.baseline_followed.values, **dict(by_edit)}
+
+
+def report(view: View) -> Report:
+    """Tests which parts rule a digit out, and whether an edit can put one in."""
+    ours = _Model(view)
+    claims = _claims(ours)
+    sections = [
+        _setting(ours),
+        _heads(ours),
+        _attention(ours),
+        _attribution(ours),
+        _neurons_and_subspaces(ours),
+        *([_circuit(ours)] if ours.has("circuits") else []),
+    ]
+    if (known := PLANTED + "pairs") in view.datasets:
+        claims += _planted_claims(_Model(view, known.removesuffix("pairs")))
+    finding = (
+        f"On {len(ours.gap):,} held-out pairs, one given puts its digit {ours.gap.mean():.2f} further "
+        "behind in a cell's log-probabilities after the first step. Effects are percentages of that gap."
+    )
+    return conclude("The mechanism", [finding], claims, sections)
+
+
+def _claims(ours: _Model) -> list[Claim]:
+    neurons, subspaces = ours.effects("neurons"), ours.effects("subspaces")
+    learned, followed = ours.setting(setting.LEARNED), ours.followed()
+    return [
+        Claim(
+            "A given rules its digit out of a peer in the first step (log-probability).",
+            {"": ours.gap},
+            above=1,
+            within=UNBOUNDED,
+            digits=2,
+        ),
+        Claim(
+            "Rows, columns and boxes each have a head that matters more for them (%).",
+            ours.specialists(),
+            above=10,
+            **_SHARE,
+        ),
+        Claim(
+            f"{NEURONS} neurons chosen for the digit do more than those of another digit (%).",
+            {"": ours.share(neurons["its digit's"] - neurons["the next digit's"])},
+            above=10,
+            **_SHARE,
+        ),
+        Claim(
+            f"{_CIRCUIT} edges carry most of the gap (%).",
+            {"": _kept(ours, "absolute")},
+            above=50,
+            **_SHARE,
+        ),
+        Claim(
+            f"A subspace of z_L of rank {RANK} carries over half of it to the answer (%).",
+            {"": ours.share(subspaces["z_L, learned"])},
+            above=50,
+            **_SHARE,
+        ),
+        Claim(
+            "It carries more than such a subspace of z_H (%).",
+            {"": ours.share(subspaces["z_L, learned"] - subspaces["z_H, learned"])},
+            above=10,
+            **_SHARE,
+        ),
+        Claim(
+            "A learned edit of rank 9 sets a blank, and clears the digit from its peers (%).",
+            {"": learned},
+            above=80,
+            within=PERCENT,
+        ),
+        Claim(
+            "The probe's directions, at the same length, do not (%).",
+            {"": ours.setting(setting.PROBE)},
+            below=80,
+            within=PERCENT,
+        ),
+        Claim(
+            "The learned edit succeeds more often than they do (points).",
+            {"": learned - ours.setting(setting.PROBE)},
+            above=10,
+        ),
+        Claim(
+            "Where the digit decides between two solutions, the other cells follow it (points).",
+            {"": followed[setting.LEARNED] - followed["no edit"]},
+            above=10,
+        ),
+    ]
+
+
+def _kept(model: _Model, ranking: str) -> Sample:
+    if not model.has("circuits") or _CIRCUIT not in (curve := model.get("circuits")).edges:
+        return "there is no such circuit"
+    own = curve.objective.sel(ranking=ranking).isel(
+        {curve.edges.dims[0]: curve.edges.values.tolist().index(_CIRCUIT)}
+    )
+    return Ratio(100 * (own - curve.empty).values, (curve.full - curve.empty).values)
+
+
+def _planted_claims(known: _Model) -> list[Claim]:
+    heads, bases = known.effects("heads"), known.get("bases")
+    best = known.get("ranking").score.sel(stack="L").argmax("neuron").values  # type: ignore[union-attr]
+    digits = np.unique(known.pairs.digit)
+    inside = (bases.basis.sel(state="z_L").values @ bases.ruled_out.values.T) ** 2
+    return [
+        Claim(
+            "Planted model: each unit's own head is found (%).",
+            {x: known.share(heads[f"L, head {n}"], n) for n, x in enumerate(UNIT_KINDS)},
+            above=80,
+            **_SHARE,
+        ),
+        Claim(
+            "Planted model: each digit's own neuron ranks first (% of pairs).",
+            {"": 100.0 * np.isin(known.pairs.digit, digits[best[digits - 1] == digits - 1])},
+            above=80,
+            within=PERCENT,
+        ),
+        Claim(
+            f"Planted model: its subspace is found, with {inside.sum() / RANK:.0%} of it in the "
+            "learned one, which carries the gap (%).",
+            {"": known.share(known.effects("subspaces")["z_L, learned"])},
+            above=50,
+            **_SHARE,
+        ),
+        Claim(
+            "Planted model: the learned edit sets a blank, and clears its peers (%).",
+            {"": known.setting(setting.LEARNED)},
+            above=80,
+            within=PERCENT,
+        ),
+    ]
+
+
+def _estimates(samples: Mapping[str, Sample]) -> dict[str, analysis.Estimate]:
+    rows = analysis.compare(samples, tests=1)
+    return {
+        str(name): analysis.Estimate(*row[["mean", "low", "high"]]) for name, row in rows.iterrows()
+    }
+
+
+def _setting(ours: _Model) -> Section:
+    result = ours.get("setting")
+    edits = list(map(str, result.edit.values))
+    success = {"no edit": 100.0 * result.baseline_success.values} | {
+        x: ours.setting(x) for x in edits
+    }
+    followed = ours.followed()
+    rows = [
+        {
+            "Edit": edit,
+            "Both (%)": shown(success[edit], within=PERCENT),
+            "Cell set (%)": shown(ours.setting(edit, "cell_set"), within=PERCENT),
+            "Peers clear (%)": shown(ours.setting(edit, "peers_clear"), within=PERCENT),
+            "Cells changed": shown(ours.setting(edit, "cells_changed") / 100, within=NOT_NEGATIVE),
+            "Forking cells that follow (%)": shown(followed[edit], within=PERCENT)
+            if edit in followed
+            else wording.NONE,
+        }
+        for edit in edits
+    ]
+    text = (
+        f"In each of {result.sizes['example']:,} held-out puzzles, a random blank is to take a "
+        "candidate that is not its solution. One of nine vectors, each as long as a cell's state, is "
+        f"added to that cell's z_H after every update of the last two of {setting.STEPS} steps. It "
+        "succeeds if the cell then answers with the digit and none of its 20 peers does. The last "
+        "column is from puzzles whose blank decides between two solutions, with the edit kept on to "
+        "the last step: of the other cells in which those differ, the share that take the chosen "
+        f"one's digit. With no edit it is {followed['no edit'].mean():.1f}%."
+    )
+    estimates = {name: analysis.mean_interval(x, within=PERCENT) for name, x in success.items()}
+    figure = dots({"Ours": estimates}, "Cell set and peers clear (%)")
+    return Section("Setting a digit", text, figure, table=pd.DataFrame(rows))
+
+
+def _heads(ours: _Model) -> Section:
+    effects = ours.effects("heads")
+    panels = {
+        f"Shared {kind}": _estimates({head: ours.share(x, unit) for head, x in effects.items()})
+        for unit, kind in enumerate(UNIT_KINDS)
+    }
+    text = (
+        "A pair differs in one given, which shares exactly one unit with the cell. One head's output "
+        "at that cell is taken from the other puzzle, in all its layers and cycles of the first step."
+    )
+    return Section("Which head rules the digit out", text, dots(panels, "Gap closed (%)"))
+
+
+def _attention(ours: _Model) -> Section:
+    boards, cells = ours.get("boards"), ours.pairs.cell.values
+    weights = {
+        f"{stack}, head {head}": own.values
+        for stack in STACKS
+        for head, own in enumerate(boards.attention.sel(stack=stack).transpose("head", ...))
+    }
+    units = dict(zip(UNIT_KINDS, SHARES_UNIT[:, cells], strict=True))
+    rows = [
+        {"Head": head}
+        | {
+            f"On its {kind} (%)": shown(100 * (x * own).sum(1), within=PERCENT)
+            for kind, own in units.items()
+        }
+        for head, x in weights.items()
+    ]
+    first = {head: x[0] for head, x in weights.items()}
+    figure = analysis.plot_boards(
+        first, "Attention", marks=boards.question.values, framed=cells[:1]
+    )
+    text = (
+        "The framed cell's attention in the first held-out pair, averaged over the cycles of the "
+        "first step. The table is over all pairs; even attention would put 10% on each unit."
+    )
+    return Section("Attention on the board", text, figure, table=pd.DataFrame(rows))
+
+
+def _attribution(ours: _Model) -> Section:
+    boards, first = ours.get("boards"), ours.pairs.isel(example=0)
+    title = f"What rules {int(first.digit)} out"
+    figure = analysis.plot_boards(
+        {title: -boards.attribution.values},
+        "Share in the margin",
+        marks=boards.question.values,
+        framed=[int(first.cell)],
+    )
+    row, column = np.add(divmod(int(first.source), 9), 1)
+    text = (
+        "For the same cell: the gradient's estimate of how far the digit would catch up if each "
+        f"given were blank. By the rules, only that in row {row}, column {column} rules it out."
+    )
+    return Section("Attribution on the board", text, figure)
+
+
+def _neurons_and_subspaces(ours: _Model) -> Section:
+    effects = {f"neurons: {name}": x for name, x in ours.effects("neurons").items()}
+    effects |= ours.effects("subspaces")
+    estimates = _estimates({name: ours.share(x) for name, x in effects.items()})
+    text = (
+        f"At the cell alone. For each digit, {NEURONS} neurons of both stacks were chosen by "
+        f"attribution. Subspaces of rank {RANK} were learned by DAS in the two states that enter "
+        "the step's last update of z_H."
+    )
+    return Section("Neurons and subspaces", text, dots({"Ours": estimates}, "Gap closed (%)"))
+
+
+def _circuit(ours: _Model) -> Section:
+    curve: xr.Dataset = ours.get("circuits")
+    random = [name for name in curve.ranking.values if name.startswith("random")]
+    table = pd.DataFrame(
+        {
+            "Edges": curve.edges.values,
+            "Best (%)": np.round(100 * curve.faithfulness.sel(ranking="absolute").values),
+            "Random (%)": np.round(
+                100 * curve.faithfulness.sel(ranking=random).mean("ranking").values
+            ),
+        }
+    ).astype(int)
+    scores = ours.get("edge_scores")
+    text = (
+        f"The strongest of the first step's {scores.sizes['edge']:,} edges, by EAP-IG. The table "
+        "has the share of the gap that circuits keep on other pairs."
+    )
+    return Section("Edges", text, analysis.draw_circuit(scores, _DRAWN), table=table)
