@@ -84,7 +84,7 @@ class Task(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def draw(puzzle: Grids, answer: Answer | None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each cell's mark and kind in an answer to a set of one puzzle, or as it is set."""
+        """Returns each cell's mark and kind, in an answer to one puzzle or else in its question."""
 
     @staticmethod
     @abc.abstractmethod

@@ -52,7 +52,8 @@ class Claim:
 
     `within` is the range that the values can take, such as (-100, 100) for a change in points.
     With it, a sample in which hardly any example changes can still get a verdict. `controls`
-    gives, by name, the same samples for something that should not meet it, such as a constant guess.
+    gives, by name, the same samples for something that should not meet it, such as a constant
+    guess.
     """
 
     text: str

@@ -26,8 +26,9 @@ def curves(
 ) -> Plot:
     """Plots curves by name, in panels by title. A name has one style in all panels.
 
-    A number in place of a curve is a level to compare with, and is drawn in grey. `styles` fixes some
-    names' places in `STYLES`, and each of `shared` lists the titles of panels with the same axes.
+    A number in place of a curve is a level to compare with, and is drawn in grey. `styles` fixes
+    some names' places in `STYLES`, and each of `shared` lists the titles of panels with the same
+    axes.
     """
     figure, axes = panels_for(len(panels), columns=2 if len(panels) in (2, 4) else 3)
     is_curve = {n: isinstance(x, Curve) for lines in panels.values() for n, x in lines.items()}

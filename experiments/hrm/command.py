@@ -114,8 +114,8 @@ class HrmSuite(Suite):
         controls = (
             "Every claim is also judged on an untrained twin: the same architecture with random "
             "weights, on fewer puzzles. If the twin's means lie in the range too, or a constant "
-            "guess's do, a claim that would hold is uninformative. An untrained model has little to "
-            "lose, so that is the fate of most claims that an edit changes nothing."
+            "guess's do, a claim that would hold is uninformative. An untrained model has little "
+            "to lose, so that is the fate of most claims that an edit changes nothing."
         )
         return [self.about, stated_rule("puzzle", margin), controls]
 

@@ -22,9 +22,10 @@ ABOUT = (
 )
 RULE = (
     "Each claim is a difference from the one-step runs, with the training run as the unit. "
-    "Intervals are Welch's, which takes runs to be normal, widened by Bonferroni's rule so that all "
-    "hold at once with 95% confidence. A claim holds if its interval lies inside the range, does "
-    "not hold if it lies wholly outside, and is otherwise inconclusive. A verdict needs 3 runs of each."
+    "Intervals are Welch's, which takes runs to be normal, widened by Bonferroni's rule so that "
+    "all hold at once with 95% confidence. A claim holds if its interval lies inside the range, "
+    "does not hold if it lies wholly outside, and is otherwise inconclusive. A verdict needs 3 "
+    "runs of each."
 )
 # Each measure's title and decimals, and the side of the one-step runs that the conjecture expects.
 _MEASURES = {
@@ -65,19 +66,20 @@ def report(datasets: Datasets) -> Report:
         for x in controls.control.values
     ]
     text = (
-        f"One part of z_H is removed as it enters step {STEP}, and its effect is the KL divergence of "
-        "that step's answer. A feature is subtracted; a channel or a component is set to its mean. "
-        "The counts are effective numbers: n if n parts matter equally and the rest not at all. "
-        "Density is mean |z| over rms z, about the cells' mean: 0.8 for noise. The variance is that "
-        "which the autoencoder's few active features explain on other puzzles. The last measure is "
-        "the effect of the violation probes' directions, over that of random ones of equal variance."
+        f"One part of z_H is removed as it enters step {STEP}, and its effect is the KL "
+        "divergence of that step's answer. A feature is subtracted; a channel or a component is "
+        "set to its mean. The counts are effective numbers: n if n parts matter equally and the "
+        "rest not at all. Density is mean |z| over rms z, about the cells' mean: 0.8 for noise. "
+        "The variance is that which the autoencoder's few active features explain on other "
+        "puzzles. The last measure is the effect of the violation probes' directions, over that "
+        "of random ones of equal variance."
     )
     sections = [
         Section("Every run", text, _by_run(groups), table=pd.DataFrame(rows)),
         Section(
             "Matching the accuracy",
-            "Each run's checkpoints, on puzzles that are used for nothing else. The line is the best "
-            "of the weakest run, and each run gives its checkpoint that is nearest to it.",
+            "Each run's checkpoints, on puzzles that are used for nothing else. The line is the "
+            "best of the weakest run, and each run gives its checkpoint that is nearest to it.",
             _training(datasets["training"], names, runs.attrs["level"]),
         ),
     ]
@@ -85,9 +87,10 @@ def report(datasets: Datasets) -> Report:
     findings = [
         f"The matched checkpoints have {float(runs.cell_accuracy.min()):.1f} to "
         f"{float(runs.cell_accuracy.max()):.1f}% of cells right on the test puzzles.",
-        f"As a positive control, a planted model with a channel for each fact has "
-        f"{float(plain.causal_channels):.1f} causal channels and a density of {float(plain.density):.2f}. "
-        f"The same model in rotated axes has {float(rotated.causal_channels):.1f} and {float(rotated.density):.2f}.",
+        "As a positive control, a planted model with a channel for each fact has "
+        f"{float(plain.causal_channels):.1f} causal channels and a density of "
+        f"{float(plain.density):.2f}. The same model in rotated axes has "
+        f"{float(rotated.causal_channels):.1f} and {float(rotated.density):.2f}.",
     ]
     return conclude("The conjecture", findings, claims, sections)
 

@@ -74,7 +74,8 @@ def report(view: View) -> Report:
             digits=3,
         ),
         Claim(
-            "The start decides the outcome: some restarts solve a puzzle and others fail (% of puzzles).",
+            "The start decides the outcome: some restarts solve a puzzle and others fail (% of "
+            "puzzles).",
             {"": 100.0 * (widest.any("sample") & ~widest.all("sample"))},
             above=10,
             within=PERCENT,
@@ -102,11 +103,12 @@ def report(view: View) -> Report:
         claims += _planted(view["planted"])
         sections.append(_map(view["map"].hamming, view.steps))
     findings = [
-        f"After {steps} steps the model has solved {solved.sum()} of {len(solved)} puzzles, and the "
-        "two groups go by that.",
+        f"After {steps} steps the model has solved {solved.sum()} of {len(solved)} puzzles, and "
+        "the two groups go by that.",
         "The published figures here are not the HRM study's, and are for other models: [1] arXiv "
-        "2601.10679, whose gain adds relabelled puzzles and other checkpoints; [2] a public draft, "
-        "git.blackhao.com/rrm.git; [3] arXiv 2609.04963. We took them from abstracts and summaries.",
+        "2601.10679, whose gain adds relabelled puzzles and other checkpoints; [2] a public "
+        "draft, git.blackhao.com/rrm.git; [3] arXiv 2609.04963. We took them from abstracts and "
+        "summaries.",
     ]
     return conclude("Dynamics", findings, claims, sections)
 
@@ -144,10 +146,10 @@ def _kinds(orbits: xr.Dataset, groups: dict[str, np.ndarray], steps: int) -> Sec
         for name, own in groups.items()
     ]
     text = (
-        f"Of both states in all cells, over the last {steps // 4} of {steps} steps. A fixed point or "
-        "a cycle returns to within 0.1% of the state's size. Any other orbit is settling if a small "
-        "change shrinks by a factor of e in those steps, wandering if it grows by as much, and "
-        "otherwise drifting. An exponent is the log of that growth in one step."
+        f"Of both states in all cells, over the last {steps // 4} of {steps} steps. A fixed point "
+        "or a cycle returns to within 0.1% of the state's size. Any other orbit is settling if a "
+        "small change shrinks by a factor of e in those steps, wandering if it grows by as much, "
+        "and otherwise drifting. An exponent is the log of that growth in one step."
     )
     return Section("Kinds of orbit", text, table=pd.DataFrame(rows))
 
@@ -183,8 +185,8 @@ def _restarts(view: View, one_run: np.ndarray) -> Section:
     panel = {label: Curve(counts, *mean_interval(x, within=PERCENT)) for label, x in lines.items()}
     text = (
         f"Puzzles solved, in percent, of {len(one_run)}. Each restart adds noise of deviation "
-        f"{float(runs[0].scale):g} to both starting states; that did best on the other puzzles. A vote "
-        "takes the commonest whole answer, and the halting head breaks ties."
+        f"{float(runs[0].scale):g} to both starting states; that did best on the other puzzles. A "
+        "vote takes the commonest whole answer, and the halting head breaks ties."
     )
     figure = curves({"The same steps in all": panel}, "Runs", "Solved (%)")
     return Section("Restarts at equal compute", text, figure, table=pd.DataFrame(rows))

@@ -37,7 +37,7 @@ class ConjectureFlags(StudyFlags):
     """The flags of the study of how training shapes features."""
 
     runs: tuple[Path, ...] = ()
-    """For conjecture: training runs with one-step, full and penalised objectives, 3 seeds of each."""
+    """For conjecture: training runs that differ in their objective, with 3 seeds of each."""
 
     def conflict(self) -> str | None:
         if not self.runs:

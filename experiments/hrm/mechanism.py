@@ -28,7 +28,7 @@ _CELL = iv.field("cell")
 
 
 def margin(output: Output, puzzle: Any) -> Float[Array, ""]:
-    """Returns how far a pair's digit is behind the mean of all nine in its cell, in log-probability."""
+    """Returns how far a pair's digit is behind the mean log-probability of all nine in its cell."""
     digits = output.log_probs[puzzle.fields["cell"], 2:]
     return digits.mean() - digits[puzzle.fields["digit"] - 1]
 
@@ -113,7 +113,7 @@ def _boards(bench: Bench, pairs: MinimalPairs) -> xr.Dataset:
 
 
 def _neurons(bench: Bench, choosing: MinimalPairs, tested: MinimalPairs) -> dict[str, xr.Dataset]:
-    """Ranks the cell's neurons for each digit, and patches the best: its own, and another digit's."""
+    """Ranks the neurons for each digit, and patches a pair's own best, and another digit's."""
     sites, rng = [f"{stack}.mlp_post" for stack in STACKS], np.random.default_rng(bench.seed)
     edit = iv.patch(sites, donor=choosing.corrupt, neuron=iv.each, cell=_CELL)
     scores = -_attributed(bench, choosing.clean, edit).transpose("example", "site", "neuron").values
@@ -163,7 +163,7 @@ def _edges(bench: Bench, choosing: MinimalPairs, tested: MinimalPairs) -> dict[s
 
 
 def _like_corrupt(output: Output, puzzle: Any) -> Float[Array, ""]:
-    """Returns minus the squared distance of the cell's centred log-probabilities from the donor's."""
+    """Returns minus the squared distance of the cell's centred scores from the donor's."""
     gap = (output.log_probs[puzzle.fields["cell"]] - puzzle.fields["wanted"])[2:]
     return -gap.var()
 

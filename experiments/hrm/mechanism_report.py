@@ -92,8 +92,9 @@ def report(view: View) -> Report:
     if (known := PLANTED + "pairs") in view.datasets:
         claims += _planted_claims(_Model(view, known.removesuffix("pairs")))
     finding = (
-        f"On {len(ours.gap):,} held-out pairs, one given puts its digit {ours.gap.mean():.2f} further "
-        "behind in a cell's log-probabilities after the first step. Effects are percentages of that gap."
+        f"On {len(ours.gap):,} held-out pairs, one given puts its digit {ours.gap.mean():.2f} "
+        "further behind in a cell's log-probabilities after the first step. Effects are "
+        "percentages of that gap."
     )
     return conclude("The mechanism", [finding], claims, sections)
 
@@ -236,12 +237,13 @@ def _setting(ours: _Model) -> Section:
     ]
     text = (
         f"In each of {result.sizes['example']:,} held-out puzzles, a random blank is to take a "
-        "candidate that is not its solution. One of nine vectors, each as long as a cell's state, is "
-        f"added to that cell's z_H after every update of the last two of {setting.STEPS} steps. It "
-        "succeeds if the cell then answers with the digit and none of its 20 peers does. The last "
-        "column is from puzzles whose blank decides between two solutions, with the edit kept on to "
-        "the last step: of the other cells in which those differ, the share that take the chosen "
-        f"one's digit. With no edit it is {followed['no edit'].mean():.1f}%."
+        "candidate that is not its solution. One of nine vectors, each as long as a cell's "
+        "state, is added to that cell's z_H after every update of the last two of "
+        f"{setting.STEPS} steps. It succeeds if the cell then answers with the digit and none of "
+        "its 20 peers does. The last column is from puzzles whose blank decides between two "
+        "solutions, with the edit kept on to the last step: of the other cells in which those "
+        "differ, the share that take the chosen one's digit. With no edit it is "
+        f"{followed['no edit'].mean():.1f}%."
     )
     estimates = {name: analysis.mean_interval(x, within=PERCENT) for name, x in success.items()}
     figure = dots({"Ours": estimates}, "Cell set and peers clear (%)")
@@ -255,8 +257,9 @@ def _heads(ours: _Model) -> Section:
         for unit, kind in enumerate(UNIT_KINDS)
     }
     text = (
-        "A pair differs in one given, which shares exactly one unit with the cell. One head's output "
-        "at that cell is taken from the other puzzle, in all its layers and cycles of the first step."
+        "A pair differs in one given, which shares exactly one unit with the cell. One head's "
+        "output at that cell is taken from the other puzzle, in all its layers and cycles of the "
+        "first step."
     )
     return Section("Which head rules the digit out", text, dots(panels, "Gap closed (%)"))
 

@@ -54,7 +54,7 @@ def run(bench: Bench) -> Results:
 
 
 def _mistakes(bench: Bench) -> xr.Dataset:
-    """Counts what the probe of the truth gives, on held-out cells that the model ends up with wrong.
+    """Counts what the probe of the truth gives, on held-out cells that the model gets wrong.
 
     Elsewhere the truth is also the model's own answer, so a probe that reads either will do.
     """

@@ -185,9 +185,9 @@ def _on_mistakes(counts: xr.Dataset, truth: str) -> Section:
         for state, own in ((state, counts.sel(site=state)) for state in STATES)
     ]
     text = (
-        f"Where the model is right, a probe of the {truth} need only read its answer. These are the "
-        f"{total:,} held-out cells, in {int((counts.wrong > 0).sum())} puzzles, that it ends up "
-        "with wrong."
+        f"Where the model is right, a probe of the {truth} need only read its answer. These are "
+        f"the {total:,} held-out cells, in {int((counts.wrong > 0).sum())} puzzles, that it ends "
+        "up with wrong."
     )
     return Section("The truth, or the model's answer?", text, table=pd.DataFrame(rows))
 

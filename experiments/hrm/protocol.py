@@ -59,7 +59,7 @@ class Protocol:
 
 
 def _puzzles(*counts: int) -> dict[str, int]:
-    """Returns the puzzles of each study in order, with those for the dictionary after the paper's."""
+    """Returns the puzzles of the paper's studies, of the dictionary, and of the further ones."""
     return dict(zip([*HRM_STUDIES, "dictionary", *FURTHER_STUDIES], counts, strict=True))
 
 

@@ -172,7 +172,8 @@ def _probe_directions(bench: Bench, puzzles: Any) -> Vectors:
 def _forks(bench: Bench, pairs: MinimalPairs, added: dict[str, Vectors]) -> xr.Dataset:
     """Blanks the given in which a pair differs, and writes the corrupt one's digit by an edit.
 
-    Either digit there leaves a unique solution, so this shows whether other cells follow the choice.
+    Either digit there leaves a unique solution, so this shows whether other cells follow the
+    choice.
     """
     source, rows = pairs.clean.fields["source"], np.arange(len(pairs.clean))
     forks = (pairs.clean.solution != pairs.corrupt.solution) & (np.arange(81) != source[:, None])

@@ -24,7 +24,7 @@ _PUBLISHED = {"cosine": ("Over 0.99", NONE), "update": ("About 0", "1.5"), "norm
 
 
 def run(bench: Bench) -> Results:
-    """Measures each state's mean over the cells, as it leaves each step, and the answer's changes."""
+    """Measures each state's mean over the cells after each step, and the answer's changes."""
     bench.require("trajectories", steps=2)
     unedited = bench.unedited("trajectories")
     pooled = np.stack([unedited[state].values for state in STATES], 1)
@@ -71,7 +71,8 @@ def report(view: View) -> Report:
     moves = 100.0 * (last.cells_changed.values > 0)
     claims = [
         Claim(
-            f"In solved puzzles, the mean of z_H over cells has a cosine over 0.99 at step {middle}.",
+            "In solved puzzles, the mean of z_H over cells has a cosine over 0.99 at step "
+            f"{middle}.",
             {"": high.cosine.sel(step=middle)[solved] if solved.any() else missing},
             above=0.99,
             paper="Over 0.99",
@@ -155,9 +156,9 @@ def report(view: View) -> Report:
     sections = [
         Section(
             "Paths of z_H (Figure 3)",
-            f"Its mean over the cells, in the first {drawn.sum()} puzzles, in the top two principal components of all. These "
-            f"hold {shares[:2].sum():.0%} of the variance; the paper's hold 57%. A dot is step 0 "
-            "and a cross the last step.",
+            f"Its mean over the cells, in the first {drawn.sum()} puzzles, in the top two "
+            f"principal components of all. These hold {shares[:2].sum():.0%} of the variance; the "
+            "paper's hold 57%. A dot is step 0 and a cross the last step.",
             paths({name: plane[x & drawn] for name, x in groups.items()}, ["PC 1", "PC 2"], STYLES),
         ),
         Section(

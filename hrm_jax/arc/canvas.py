@@ -13,7 +13,7 @@ Canvas = UInt8[np.ndarray, "cell"]
 
 
 def paint(grid: Grid, side: int, top: int = 0, left: int = 0) -> Canvas:
-    """Places a grid. END fills the row below it and the column to its right, but not their corner."""
+    """Places a grid. END fills the row below and the column to the right, but not their corner."""
     canvas, bottom, right = np.zeros((side, side), np.uint8), top + len(grid), left + grid.shape[1]
     canvas[top:bottom, left:right] = grid + BLACK
     canvas[bottom : bottom + 1, left:right] = canvas[top:bottom, right : right + 1] = END

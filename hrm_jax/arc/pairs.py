@@ -30,8 +30,8 @@ def metrics(
 ) -> dict[str, Array | Labelled]:
     """Returns the standard metrics, and the tokens themselves as `answer`.
 
-    Training ignores the solution's padding, so whatever the model puts there counts in none of them,
-    unless it makes the cropped grid larger.
+    Training ignores the solution's padding, so whatever the model puts there counts in none of
+    them, unless it makes the cropped grid larger.
     """
     board, scored = output.logits.argmax(-1), jnp.asarray(pair.solution != canvas.PAD)
     wrong = (board != pair.solution) & scored
@@ -112,7 +112,7 @@ def read(
         identifiers: The names of its rows, or their file. A built folder has its own.
         limit: Read no more than this many tasks.
         split: "test" for the test pairs, or "train" for the demonstrations.
-        variants: How many rows of each task to use, if it has so many. The first is the task itself.
+        variants: The most rows of each task to use. The first is the task itself.
     """
     tasks = {name: x for name, x in files.read_tasks(path).items() if getattr(x, split)}
     if limit is not None:
@@ -142,7 +142,7 @@ def encode(
     split: Split = "test",
     variants: int = 1,
 ) -> Pairs:
-    """Puts each pair of some tasks at the origin of a canvas, under each of their first variants."""
+    """Puts each pair of some tasks at the origin of a canvas, under their first variants."""
     check_number("variants", variants, 1, MOST_PUZZLES)
     chosen = {name: identifiers.rows(name)[:variants] for name in tasks}
     count = sum(len(getattr(tasks[name], split)) * len(rows) for name, rows in chosen.items())

@@ -18,7 +18,7 @@ _PUZZLES_AT_ONCE = 256
 
 
 def peers(cell: ArrayLike, unit: str | None = None) -> Int[np.ndarray, "*cell peer"]:
-    """Returns the 20 cells that share a unit with a cell, or the 8 of its "row", "column" or "box"."""
+    """Returns the 20 cells that share a unit with one, or the 8 in its "row", "column" or "box"."""
     cells = np.asarray(cell)
     if cells.dtype.kind not in "iu" or ((cells < 0) | (cells >= CELLS)).any():
         raise InputError(f"A cell is a number from 0 to 80, in row order; not {cell!r:.60}.")
@@ -75,7 +75,7 @@ def minimal_pairs(puzzles: Puzzles, *, seed: int = 0) -> MinimalPairs:
         for own in np.unique(owner[solved.count == 1]):
             tried = np.flatnonzero((owner == own) & (solved.count == 1))
             digits = block[own, source[tried]]
-            # By try, unit and cell: where the digit moves to, among cells that share just that unit.
+            # By try, unit and cell: where the digit moves to, if it shares just that unit.
             shares = SHARES_UNIT[:, source[tried]].swapaxes(0, 1)
             moved = (solved.board[tried] == digits[:, None]) & (shares.sum(1) == 1)
             if len(choices := np.argwhere(shares & moved[:, None])):

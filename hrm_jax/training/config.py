@@ -1,5 +1,6 @@
 """The settings of a training run. The defaults are upstream's recipe for Sudoku."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -106,7 +107,7 @@ class Run(Settings):
         microbatch: If set, a device works on this many slots at a time. It bounds memory
             and changes the result only by rounding.
         init: "sudoku" starts the learned positions and the attention heads so that a cell
-            attends to its row, column and box.
+            attends to its row, column and box; "neighbours", to the four cells beside it.
         save_every: Updates between checkpoints.
     """
 
@@ -114,7 +115,7 @@ class Run(Settings):
     batch: PositiveInt = 768
     microbatch: PositiveInt | None = None
     seed: NonNegativeInt = 0
-    init: Literal["random", "sudoku"] = "random"
+    init: Literal["random", "sudoku", "neighbours"] = "random"
     save_every: PositiveInt = 2000
     model: Config = Config()
     data: Data = Data()
@@ -142,4 +143,10 @@ class Run(Settings):
             )
         if self.init == "sudoku" and model.cells != 81:
             raise ValueError('init = "sudoku" needs 81 cells')
+        is_square = math.isqrt(model.cells or 2) ** 2 == model.cells
+        if self.init == "neighbours" and not (learned and is_square and model.head_width >= 12):
+            raise ValueError(
+                'init = "neighbours" needs attention, positions = "learned", a square of cells and '
+                "heads of at least 12 channels"
+            )
         return self

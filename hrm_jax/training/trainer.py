@@ -19,7 +19,7 @@ from hrm_jax.grids import Grids
 from hrm_jax.training.config import Run
 from hrm_jax.training.losses import Batch, supervise
 from hrm_jax.training.optimizers import schedule, sign_sgd_rows, weight_optimizer
-from hrm_jax.training.start import attend_to_units
+from hrm_jax.training.start import attend_to_neighbours, attend_to_units
 from interventions import InputError
 from interventions.extend import hosts
 
@@ -91,6 +91,8 @@ class Trainer:
         model = build(run.model, rngs)
         if run.init == "sudoku":
             attend_to_units(model, rngs.params())
+        if run.init == "neighbours":
+            attend_to_neighbours(model, rngs.params())
         weights = nnx.state(model, nnx.Param)
         batch = self.batch(0)
         free = jnp.ones(run.batch, bool)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+import analysis
 from analysis import Claim, Groups, Ratio, compare, corrected_interval, judge, mean_interval, pooled
 from interventions import InputError
 
@@ -159,3 +160,28 @@ def test_scores_by_class_cover_with_a_rare_class_in_19_examples(name, positions,
     for within in ((0, 1), (-np.inf, np.inf)):
         _, low, high = np.array([mean_interval(statistic(*x), within=within) for x in samples]).T
         assert np.mean((low > truth) | (high < truth)) <= 0.07
+
+
+def test_a_claim_that_a_control_meets_too_is_uninformative():
+    rng = np.random.default_rng(0)
+    high, low = 90 + rng.normal(size=(2, 40)), {"a": [50.0, 52], "b": [95.0, 96]}
+    samples = dict(zip("ab", high, strict=True))
+
+    def judged(above, **controls):
+        claim = analysis.Claim("High.", samples, above=above, controls=controls)
+        return tuple(analysis.judge([claim]).loc[0, ["verdict", "met_by"]])
+
+    # Two examples are too few for a verdict of its own, but not to meet a claim.
+    assert judged(40, guess=low) == ("uninformative", "guess")
+    assert judged(80, guess=low, unfitted={"a": "it has no value"}) == ("holds", "")
+    assert judged(94, guess={"a": [99.0]}) == ("does not hold", "guess")
+
+
+def test_runs_get_welchs_interval():
+    first, second = np.array([1.0, 2, 6]), np.array([9.0, 10, 10.5, 12])
+    row = analysis.compare({"": analysis.Runs(first, second)}, tests=2).iloc[0]
+    squares = np.array([first.var(ddof=1) / 3, second.var(ddof=1) / 4])
+    freedom = squares.sum() ** 2 / (squares**2 / [2, 3]).sum()
+    arm = scipy.stats.t.isf(0.05 / 4, freedom) * np.sqrt(squares.sum())
+    assert [row.low, row.high] == pytest.approx([3 - 10.375 - arm, 3 - 10.375 + arm])
+    assert "2, of 3" in analysis.compare({"": analysis.Runs(first[:2], second)}).reason.item()

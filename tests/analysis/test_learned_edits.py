@@ -1,5 +1,7 @@
 """Learned edits recover what was planted, and their controls do not."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,3 +176,16 @@ def test_a_minibatch_and_its_gradient_are_those_of_run(name):
 def test_mistakes_are_named(learnable, options, message):
     with pytest.raises(iv.InputError, match=message):
         analysis.fit_edit(MODEL, BASES, learnable, **options)
+
+
+def test_a_subspace_is_learned_from_donors_that_are_other_arrays():
+    model, data = toy(6)
+    learnable = analysis.das("h_exit", 4, donor=toy(6, seed=1)[1], step=4)
+    recipe = analysis.EditRecipe(updates=2)
+    learnable = dataclasses.replace(learnable, penalty=lambda params: params["basis"].sum())
+    fitted = analysis.fit_edit(
+        model, data, learnable, objective=lambda out, _: out.sum(), controls=(), recipe=recipe
+    )
+    # At full rank, the patch is the donor's run.
+    donors = iv.run(model, toy(6, seed=1)[1]).sum((1, 2))
+    np.testing.assert_allclose(fitted.scores.objective.sel(run="learned"), donors, atol=1e-4)

@@ -12,12 +12,14 @@ import xarray as xr
 
 import analysis
 from experiments.cli import main
-from experiments.hrm import command, protocol, targets
+from experiments.hrm import command, protocol
+from experiments.hrm.flags import HRM_STUDIES
 from experiments.hrm.view import View
 from experiments.output import files
 from experiments.output.report import Report
 from experiments.study.suite import Study
 from hrm_jax import sudoku
+from hrm_jax.sudoku.task import Sudoku
 from interventions.running.rows import worker
 from tests.support import DATA, assert_each_condition_matches
 
@@ -53,14 +55,15 @@ def whole(tmp_path_factory):
 @pytest.mark.slow
 def test_every_study_writes_its_files_and_joins_one_report(whole):
     page = words(whole)
-    for name in command.STUDIES:
+    for name in HRM_STUDIES:
+        assert all(x.read_bytes()[:4] == b"%PDF" for x in (whole / name / "figures").iterdir())
         assert {path.name for path in (whole / name).iterdir()} >= FILES
         verdicts = pd.read_csv(whole / name / "verdicts.csv")
         assert all(claim in page for claim in verdicts.claim)
         assert (verdicts.low.notna() | verdicts.reason.notna()).all()
         assert list(rows_of(whole / name))[:4] == ["example", "edit", "site", "step"]
     assert not re.search(r"\bnan\b", page, re.IGNORECASE)
-    assert set(pd.read_csv(whole / "verdicts.csv").study) == set(command.STUDIES)
+    assert set(pd.read_csv(whole / "verdicts.csv").study) == set(HRM_STUDIES)
 
 
 @pytest.mark.slow
@@ -98,13 +101,26 @@ def test_a_verdict_can_be_recomputed_from_the_rows(whole):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", command.STUDIES)
+@pytest.mark.parametrize("name", HRM_STUDIES)
 def test_a_report_needs_only_the_stored_results(whole, name, tmp_path):
     report = command.STUDIES[name].report(View.of(files.read_results(whole / name)))
     files.write_summary(tmp_path / "verdicts.csv", report.verdicts)
     assert (tmp_path / "verdicts.csv").read_text() == (whole / name / "verdicts.csv").read_text()
     page = words(whole / name)
     assert all(text in page for text in (*report.findings, *(s.text for s in report.sections)))
+
+
+@pytest.mark.slow
+def test_no_claim_that_the_twin_meets_holds(whole):
+    verdicts = pd.read_csv(whole / "verdicts.csv")
+    verdicts["inside"] = verdicts.twin_mean.between(verdicts.above, verdicts.below, "neither")
+    met = verdicts.groupby(["study", "claim"]).inside.transform("all")
+    assert met.any()
+    assert verdicts.met_by[met].str.contains("the twin").all()
+    assert "holds" not in set(verdicts.verdict[met])
+    stored = files.read_results(whole / "ablation")
+    twin, own = (stored[name].baseline_cell_accuracy.mean() for name in ("untrained_zero", "zero"))
+    assert twin < 0.3 < 0.7 < own
 
 
 @pytest.mark.slow
@@ -176,12 +192,17 @@ def test_one_studys_failure_loses_nothing_else(tmp_path, monkeypatch, capsys):
         "trajectories": working,
     }
     monkeypatch.setattr(command.HrmSuite, "studies", studies)
+    monkeypatch.setattr(command, "HRM_STUDIES", list(studies))
     assert study("all", "--limit", 1, "--steps", 2, "--out", tmp_path) == 1
     assert "freeze: It failed: RuntimeError: <b>out of luck" in words(tmp_path)
     assert "It needs at least 2 puzzles, and has 1" in words(tmp_path)
     assert "This is not the paper's model" in words(tmp_path)
     assert (tmp_path / "time-shift" / "results.nc").exists()
-    assert {path.name for path in (tmp_path / "trajectories").iterdir()} == {*FILES, ".lock"}
+    assert {path.name for path in (tmp_path / "trajectories").iterdir()} == {
+        *FILES,
+        ".lock",
+        "figures",
+    }
     assert json.loads((tmp_path / "manifest.json").read_text())["sources"]["data"] == "generated"
 
 
@@ -213,7 +234,7 @@ def test_violation_targets_are_by_unit():
     puzzles = sudoku.read("bundled", 1)
     answer = puzzles.solution[0].astype(np.int8)
     answer[0] = answer[8]
-    found = targets.labels(puzzles, answer[None, None])
+    found = {n: x.classes for n, x in Sudoku.targets(puzzles, answer[None, None]).items()}
     assert np.flatnonzero(found["row violation"]).tolist() == [0, 8]
     assert np.flatnonzero(found["correct"] == 0).tolist() == [0]
     column, box = (np.flatnonzero(found[f"{unit} violation"]) for unit in ("column", "box"))

@@ -117,6 +117,6 @@ def test_a_bad_maze_is_named_by_its_line(line, message, tmp_path):
 def test_a_file_of_the_other_task_is_called_that(tmp_path):
     (mazes := tmp_path / "mazes.csv").write_text(maze.to_csv(maze.generate(1, 9, 4, seed=0)))
     with pytest.raises(InputError, match="holds mazes, and this model is for Sudoku"):
-        tasks.read(Config(), mazes)
+        tasks.read(tasks.of(Config()), mazes)
     with pytest.raises(InputError, match="holds Sudoku, and this model is for mazes"):
-        tasks.read(Config(vocab=6), DATA / "hrm-trained" / "puzzles.csv")
+        tasks.read(tasks.of(Config(task="maze")), DATA / "hrm-trained" / "puzzles.csv")

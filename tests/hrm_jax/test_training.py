@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import convert
+import interventions as iv
 from convert import upstream, weights
 from hrm_jax import sudoku
 from hrm_jax.training import Run, Trainer
@@ -193,3 +195,30 @@ def test_a_model_trains_at_the_precision_that_it_is_swept_at(monkeypatch):
     monkeypatch.setattr(trainer, "_update", update)
     with pytest.raises(LookupError, match="highest"):
         trainer.advance(trainer.start(), 1)
+
+
+def test_a_full_gradient_over_a_span_is_that_of_the_plain_steps():
+    model, (batch, _) = convert.load(DATA / "trm-attention"), reference("trm-attention")
+    example = jax.tree.map(lambda x: x[0], batch)
+    objective = Objective(gradient="full", span=2, sparsity=0.5, halt_weight=0)
+
+    def ours(model):
+        return supervise(model, model.init(example), example, False, objective)[2]["loss"]
+
+    def plain(model):
+        def step(carry, number):
+            carry = model.step(carry, example, number, iv.Tap())
+            log_p = model.readout(carry, example, iv.Tap()).log_probs
+            z = carry.z_H[model.config.first_cell :]
+            z -= z.mean(0)
+            spread = abs(z).sum(1) / jnp.linalg.norm(z, axis=1) / z.shape[1] ** 0.5
+            right = log_p[np.arange(len(z)), example.labels].mean(where=example.labels != 0)
+            return carry, 0.5 * spread.mean() - right
+
+        return jax.lax.scan(step, model.init(example), np.arange(2))[1].mean()
+
+    found, wanted = (jax.jit(jax.value_and_grad(loss))(model) for loss in (ours, plain))
+    found, wanted = ((x, weights.flatten(nnx.state(g, nnx.Param))) for x, g in (found, wanted))
+    chex.assert_trees_all_close(found, wanted, rtol=1e-3, atol=1e-5)
+    with pytest.raises(ValueError, match="needs gradient"):
+        Objective(span=2)
