@@ -84,11 +84,12 @@ def orbits(
             progress(int(rows[-1]) + 1, examples.count)
     growth, move, distance = (np.concatenate(x)[: examples.count] for x in zip(*parts, strict=True))
 
-    is_closed = distance < tolerance
+    # A chaotic orbit can come back by chance, or through rounding.
+    folds = window * growth[:, 0]
+    is_closed = (distance < tolerance) & (folds < 1)[:, None]
     period = np.where(is_closed.any(1), is_closed.argmax(1) + 1, 0)
     # A state that spirals in comes back near itself before it stops. A cycle's moves stay large.
     period[(period > 1) & (distance[:, 0] < 10 * tolerance)] = 0
-    folds = window * growth[:, 0]
     kind = np.select([period == 1, period > 1, folds < -1, folds < 1], KINDS[:4], KINDS[4])
     return xr.Dataset(
         {

@@ -92,6 +92,8 @@ def _test(sample: Sample, tests: int, within: Range) -> dict[str, Any]:
         raise InputError("A ratio needs a numerator and a denominator for each example.")
     groups = parts if isinstance(sample, Groups | Runs) else parts[:1]
     row: dict[str, Any] = {"examples": sum(map(len, groups)), "usable": False}
+    if isinstance(sample, Ratio) and not row["examples"]:
+        return row | {"reason": "no examples"}
     if not all(np.isfinite(part.astype(float)).all() for part in parts):
         return row | {"reason": "some examples have no value"}
 

@@ -100,7 +100,7 @@ def report(view: View) -> Report:
         _basins(view["basins"]),
     ]
     if "planted" in view.datasets:
-        claims += _planted(view["planted"])
+        claims.append(_planted(view["planted"]))
         sections.append(_map(view["map"].hamming, view.steps))
     findings = [
         f"After {steps} steps the model has solved {solved.sum()} of {len(solved)} puzzles, and "
@@ -113,25 +113,14 @@ def report(view: View) -> Report:
     return conclude("Dynamics", findings, claims, sections)
 
 
-def _planted(found: xr.Dataset) -> list[Claim]:
-    kinds, errors = {}, {}
+def _planted(found: xr.Dataset) -> Claim:
+    right = {}
     for r, (kind, exponent) in planted.LOGISTIC.items():
         own = found.isel(example=np.isclose(found.r, r))
-        kinds[f"r = {r}"] = 100.0 * (own.kind == kind).values
-        errors[f"r = {r}"] = own.exponent.values[:, 0] - exponent
-    return [
-        Claim(
-            "Logistic map: each known kind of orbit is found (%).", kinds, above=50, within=PERCENT
-        ),
-        Claim(
-            "Logistic map: so is each exponent (error).",
-            errors,
-            above=-0.2,
-            below=0.2,
-            within=UNBOUNDED,
-            digits=3,
-        ),
-    ]
+        is_near = abs(own.exponent.values[:, 0] - exponent) < 0.2
+        right[f"r = {r}"] = 100.0 * (is_near & (own.kind.values == kind))
+    text = "Logistic map: each known kind of orbit is found, and its exponent within 0.2 (%)."
+    return Claim(text, right, above=50, within=PERCENT)
 
 
 def _kinds(orbits: xr.Dataset, groups: dict[str, np.ndarray], steps: int) -> Section:

@@ -89,14 +89,22 @@ def report(view: View) -> Report:
         _neurons_and_subspaces(ours),
         *([_circuit(ours)] if ours.has("circuits") else []),
     ]
-    if (known := PLANTED + "pairs") in view.datasets:
-        claims += _planted_claims(_Model(view, known.removesuffix("pairs")))
     finding = (
         f"On {len(ours.gap):,} held-out pairs, one given puts its digit {ours.gap.mean():.2f} "
         "further behind in a cell's log-probabilities after the first step. Effects are "
         "percentages of that gap."
     )
-    return conclude("The mechanism", [finding], claims, sections)
+    findings = [finding]
+    if PLANTED + "pairs" in view.datasets:
+        claims += _planted_claims(_Model(view, PLANTED))
+        bases = view[PLANTED + "bases"]
+        inside = (bases.basis.sel(state="z_L").values @ bases.ruled_out.values.T) ** 2
+        findings.append(
+            "In the planted model, three heads copy the digits of a cell's units, and nine neurons "
+            f"rule them out. The learned subspace holds {inside.sum() / RANK:.0%} of the planted "
+            f"one, where a random one would hold {RANK / bases.sizes['width']:.0%}."
+        )
+    return conclude("The mechanism", findings, claims, sections)
 
 
 def _claims(ours: _Model) -> list[Claim]:
@@ -175,10 +183,9 @@ def _kept(model: _Model, ranking: str) -> Sample:
 
 
 def _planted_claims(known: _Model) -> list[Claim]:
-    heads, bases = known.effects("heads"), known.get("bases")
+    heads = known.effects("heads")
     best = known.get("ranking").score.sel(stack="L").argmax("neuron").values  # type: ignore[union-attr]
     digits = np.unique(known.pairs.digit)
-    inside = (bases.basis.sel(state="z_L").values @ bases.ruled_out.values.T) ** 2
     return [
         Claim(
             "Planted model: each unit's own head is found (%).",
@@ -193,8 +200,7 @@ def _planted_claims(known: _Model) -> list[Claim]:
             within=PERCENT,
         ),
         Claim(
-            f"Planted model: its subspace is found, with {inside.sum() / RANK:.0%} of it in the "
-            "learned one, which carries the gap (%).",
+            "Planted model: the learned subspace of z_L carries the gap (%).",
             {"": known.share(known.effects("subspaces")["z_L, learned"])},
             above=50,
             **_SHARE,

@@ -16,7 +16,7 @@ import xarray as xr
 
 from experiments.cli import terminal
 from experiments.output.folders import FORMAT_VERSION
-from experiments.output.report import Report
+from experiments.output.report import TWIN, Report
 from interventions.extend import require_still_locked, storable, write_whole
 
 # Text that a spreadsheet would run, in full-width signs too. A negative number is only a number.
@@ -59,7 +59,7 @@ def publish(
 def announce(folder: Path | None, report: Report) -> None:
     """Prints what was found."""
     if len(report.table):
-        terminal.show_table(report.table)
+        terminal.show_table(report.table.drop(columns=TWIN, errors="ignore"))
     terminal.say("\n".join(report.findings))
     if folder:
         terminal.say(f"Report: {folder / 'report.html'}")

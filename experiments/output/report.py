@@ -28,6 +28,8 @@ PROSE = (
     "Second line",
     "Why",
 )
+# A column of claims for which a terminal has no room.
+TWIN = "Untrained twin"
 METHOD = (
     "Intervals are Student's t, with each end moved out by a few pseudo-examples at the extreme "
     "on its side, to allow for rare and large changes. A yes-or-no share gets Clopper and "

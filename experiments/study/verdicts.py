@@ -12,9 +12,9 @@ import analysis
 from analysis.effects import claims
 from analysis.statistics import POINTS, Range
 from experiments.output import wording
-from experiments.output.report import METHOD, Report, Section
+from experiments.output.report import METHOD, TWIN, Report, Section
 
-UNTESTED, _TWIN = "Not tested", "Untrained twin"
+UNTESTED = "Not tested"
 
 
 def stated_rule(unit: str, margin: str) -> str:
@@ -78,7 +78,7 @@ def beside_twin(report: Report, twin: Report) -> Report:
     judged = claims.against(report.verdicts, twin.verdicts, "the twin")
     means = twin.verdicts.set_index(["claim", "sample"])["mean"].rename("twin_mean")
     table = report.table.drop(columns="Verdict")
-    table[_TWIN] = table.Claim.map(twin.table.set_index("Claim").Ours).fillna(wording.NONE)
+    table[TWIN] = table.Claim.map(twin.table.set_index("Claim").Ours).fillna(wording.NONE)
     table["Verdict"] = list(map(_verdict, judged[judged.decides].itertuples()))
     judged = judged.join(means, ["claim", "sample"])
     return dataclasses.replace(report, table=table, verdicts=judged)

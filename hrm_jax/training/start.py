@@ -49,11 +49,12 @@ def attend_to_neighbours(model: PuzzleModel, key: PRNGKeyArray) -> None:
 
     cells = waves(np.column_stack(np.divmod(np.arange(side**2), side)))
     positions = _POSITION_LENGTH * np.hstack([cells.real, cells.imag]) / np.sqrt(cells.shape[1])
-    queries, keys = np.zeros((2, config.width, config.heads, config.head_width), np.float32)
+    shifts = np.zeros((2, len(directions), config.heads, config.head_width))
     for head, turn in enumerate(waves(np.resize(_MOVES, (config.heads, 2)))):
         cos, sin = np.diag(turn.real), np.diag(turn.imag)
-        keys[:, head, : len(directions)] = own = _MATCH_GAIN * np.asarray(directions).T
-        queries[:, head, : len(directions)] = own @ np.block([[cos, sin], [-sin, cos]])
+        shift = np.block([[cos, sin], [-sin, cos]])
+        shifts[:, :, head, : len(directions)] = shift, np.eye(len(directions))
+    queries, keys = _MATCH_GAIN * jnp.einsum("dw,kdhc->kwhc", directions, shifts)
     _wire(model, directions, positions @ directions, queries, keys)
 
 
@@ -61,7 +62,7 @@ def _wire(
     model: PuzzleModel,
     directions: Float[Array, "direction width"],
     positions: Float[Array, "cell width"],
-    *matches: Float[Array | np.ndarray, "width head channel"],
+    *matches: Float[Array, "width head channel"],
 ) -> None:
     """Sets positions, queries and keys. At first nothing else uses the positions' directions."""
     config = model.config

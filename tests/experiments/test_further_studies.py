@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import convert
 import interventions as iv
 from experiments.cli import main
 from experiments.hrm import causal_features, dynamics, planted
@@ -49,7 +50,10 @@ def test_a_vote_takes_the_commonest_answer_and_then_the_most_confident():
 
 @pytest.mark.slow
 def test_the_mechanism_study_finds_the_planted_heads_and_neurons(tmp_path):
-    assert study("mechanism", "--steps", 4, "--out", tmp_path) == 0
+    # Studying a planted model lets it share its compiled programs with the control.
+    convert.save(planted.sudoku(seed=1)[0], model := tmp_path / "model")
+    tmp_path /= "out"
+    assert study("mechanism", "--model", model, "--steps", 4, "--out", tmp_path) == 0
     means = verdicts_in(tmp_path).groupby("claim")["mean"].min()
     assert (means.filter(regex="Planted model: each") > 80).tolist() == [True, True]
     stored = files.read_results(tmp_path)

@@ -14,7 +14,7 @@ from flax import nnx
 import convert
 import interventions as iv
 from convert import upstream, weights
-from hrm_jax import sudoku
+from hrm_jax import maze, sudoku
 from hrm_jax.training import Run, Trainer
 from hrm_jax.training.config import Objective, Optimizer
 from hrm_jax.training.losses import log_stablemax, supervise
@@ -222,3 +222,13 @@ def test_a_full_gradient_over_a_span_is_that_of_the_plain_steps():
     chex.assert_trees_all_close(found, wanted, rtol=1e-3, atol=1e-5)
     with pytest.raises(ValueError, match="needs gradient"):
         Objective(span=2)
+
+
+def test_each_head_can_start_on_one_neighbour():
+    sizes = {"task": "maze", "cells": 25, "width": 64, "heads": 4, "positions": "learned"}
+    run, mazes = tiny_run(model=TINY | sizes, init="neighbours"), maze.generate(1, 5, 4)
+    model = Trainer(run, mazes, jax.devices()[ONE]).start().model
+    first = iv.record("L.pattern", name="seen", step=0, cycle=0, l_cycle=0, layer=0, cell=12)
+    seen = iv.sweep(model, mazes, record=first, steps=1).seen.values[0]
+    assert (seen.argmax(1) - 1).tolist() == [7, 17, 11, 13]
+    assert (seen.max(1) > 0.5).all()
