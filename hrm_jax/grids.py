@@ -37,10 +37,10 @@ class Grids:
     # What is added to a cell's value to make its token. Token 0 is padding.
     token_offset: ClassVar[int]
     metrics: ClassVar[Any]
-    objective: ClassVar = staticmethod(solution_log_prob)
+    objective: ClassVar[Any] = staticmethod(solution_log_prob)
     # What a learned edit raises by default, and when it has succeeded.
-    likelihood: ClassVar = staticmethod(solution_log_prob)
-    success: ClassVar = staticmethod(gives_solution)
+    likelihood: ClassVar[Any] = staticmethod(solution_log_prob)
+    success: ClassVar[Any] = staticmethod(gives_solution)
 
     @property
     def tokens(self) -> Int[np.ndarray, "*example cell"]:

@@ -20,6 +20,7 @@ _FROM_UNEDITED = ("kl", "hamming_to_unedited")
 _RANGES: dict[str, Range] = {
     **dict.fromkeys(("solved", "cell_accuracy", "blank_accuracy", "donor_agreement"), SHARE),
     **dict.fromkeys(("connected", "optimal", "path_overlap", "stopped"), SHARE),
+    **dict.fromkeys(("colour_accuracy", "confidence", "passed"), SHARE),
     **dict.fromkeys(("hamming", "violations", "givens_overwritten", "steps_run"), NOT_NEGATIVE),
     **dict.fromkeys(
         (*_FROM_UNEDITED, "kl_to_reference", "hamming_to_reference", "length", "l0"), NOT_NEGATIVE
@@ -81,7 +82,7 @@ def level(result: xr.Dataset, metric: str, prefix: str = "") -> Measure:
     """Returns a metric's values. With the prefix "baseline_", they are the unedited run's."""
     if ratio := _normalised(result, metric, prefix):
         return ratio
-    return Measure(_per_example(result[prefix + metric]), range_of(result, metric))
+    return Measure(by_unit(result, _per_example(result[prefix + metric])), range_of(result, metric))
 
 
 def change(result: xr.Dataset, metric: str) -> Measure:
@@ -92,7 +93,18 @@ def change(result: xr.Dataset, metric: str) -> Measure:
     if metric.removesuffix("_by_step") not in _FROM_UNEDITED:
         within = least - most, most - least
     values = _per_example(result[metric]) - _per_example(result[f"baseline_{metric}"])
-    return Measure(values, within)
+    return Measure(by_unit(result, values), within)
+
+
+def by_unit(result: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
+    """Averages the examples that are not independent, such as the test inputs of one ARC task.
+
+    They share a label on the coordinate that the result's attribute `unit` names, if it has one.
+    """
+    unit = result.attrs.get("unit")
+    if unit not in values.coords or values[unit].dims != ("example",):
+        return values
+    return values.astype(float).groupby(unit).mean().rename({unit: "example"})
 
 
 def range_of(result: xr.Dataset, metric: str) -> Range:

@@ -117,8 +117,8 @@ class Solve(ReasonerFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Patch(Distributed):
-    """Map where a decoder carries the difference between pairs of prompts."""
+class OnPairs:
+    """The flags of every command that runs a decoder on pairs of prompts."""
 
     model: str
     """A decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma: a hub id, ID@REVISION or a folder."""
@@ -128,6 +128,28 @@ class Patch(Distributed):
     """The file's own names for any of those, such as corrupt=corrupted,foil=bad."""
     ids: bool = False
     """The answers and foils are token ids."""
+    chat: bool = False
+    """Put each prompt in the model's chat template."""
+    mid_word: bool = False
+    """Allow an answer that goes on with the prompt's last word or number."""
+    bos: bool = False
+    """Start each prompt with the tokenizer's BOS, if it adds none itself."""
+    skip_unaligned: bool = False
+    """Leave out pairs whose tokens do not line up, and list them in the report."""
+    limit: int | None = None
+    """Use only the first pairs of each file."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type to compute in."""
+    mesh: str | None = None
+    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
+    out: Path | None = None
+    """The folder for results; by default one under runs/."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Patch(Distributed, OnPairs):
+    """Map where a decoder carries the difference between pairs of prompts."""
+
     site: str | None = None
     """Such as resid_pre (the default), attn_out or mlp_out; or z, q, k or v for heads."""
     direction: Literal["denoise", "noise"] = "denoise"
@@ -154,34 +176,14 @@ class Patch(Distributed):
     """For path: let the MLPs on the way respond."""
     integrate: int = 0
     """For attribution: the points of integrated gradients."""
-    chat: bool = False
-    """Put each prompt in the model's chat template."""
-    mid_word: bool = False
-    """Allow an answer that goes on with the prompt's last word or number."""
-    bos: bool = False
-    """Start each prompt with the tokenizer's BOS, if it adds none itself."""
-    skip_unaligned: bool = False
-    """Leave out pairs whose tokens do not line up, and list them in the report."""
-    limit: int | None = None
-    """Use only the first pairs."""
     seed: int = 0
     """Kept in the manifest. Nothing in a patching grid is random."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type to compute in."""
-    mesh: str | None = None
-    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
-    out: Path | None = None
-    """The folder for results; by default one under runs/."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Circuit:
+class Circuit(OnPairs):
     """Score a decoder's edges on pairs of prompts, and test the circuits that they make."""
 
-    model: str
-    """A decoder, such as GPT-2, Pythia, Llama, Qwen or Gemma: a hub id, ID@REVISION or a folder."""
-    data: Path
-    """JSON Lines, JSON or CSV, with clean, corrupt, answer and perhaps foil."""
     test: Path | None = None
     """Other pairs to run the circuits on. By default each half of the data tests the other."""
     method: Literal["eap", "eap-ig", "exact", "mask"] = "eap-ig"
@@ -202,28 +204,8 @@ class Circuit:
     """How many random rankings to compare with."""
     draw: int = 50
     """How many edges the report draws."""
-    fields: Annotated[str | None, arg(metavar="FIELD=NAME,...")] = None
-    """The files' own names for their fields, such as corrupt=corrupted,foil=bad."""
-    ids: bool = False
-    """The answers and foils are token ids."""
-    chat: bool = False
-    """Put each prompt in the model's chat template."""
-    mid_word: bool = False
-    """Allow an answer that goes on with the prompt's last word or number."""
-    bos: bool = False
-    """Start each prompt with the tokenizer's BOS, if it adds none itself."""
-    skip_unaligned: bool = False
-    """Leave out pairs whose tokens do not line up, and list them in the report."""
-    limit: int | None = None
-    """Use only the first pairs of each file."""
     seed: int = 0
     """For the halves, the random rankings and the mask."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type to compute in."""
-    mesh: str | None = None
-    """Such as 2x4: two copies of the weights, each over four devices. By default, as they fit."""
-    out: Path | None = None
-    """The folder for results; by default one under runs/."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import pandas as pd
 import xarray as xr
 
+from analysis.effects import measures
 from analysis.figures.of_estimates import curves
 from analysis.figures.panels import Curve
 from analysis.statistics import PERCENT
@@ -32,17 +33,21 @@ _ROWS = {
 
 def headline(result: xr.Dataset) -> str:
     """Says in a sentence how the unedited model does."""
-    solved = wording.shown(result.baseline_solved, unit="%")
-    right = 100 * result.baseline_cell_accuracy.astype(float)
+    solved = wording.shown(_percent(result, "baseline_solved"), within=PERCENT, unit="%")
+    right = _percent(result, "baseline_cell_accuracy")
     cells = wording.shown(right, within=PERCENT, unit="%")
     count = f"{int(result.baseline_solved.sum())} of {result.sizes['example']} puzzles"
     return f"Unedited, the model solves {count}, {solved}, with {cells} of cells right."
 
 
+def _percent(result: xr.Dataset, name: str) -> xr.DataArray:
+    return 100 * measures.by_unit(result, result[name].astype(float))
+
+
 def progress_section(result: xr.Dataset) -> Section:
     """Shows the unedited answer getting better, or not, from step to step."""
     by_step = {
-        title: {"Unedited": Curve.of(100.0 * result[f"baseline_{metric}_by_step"], PERCENT)}
+        title: {"Unedited": Curve.of(_percent(result, f"baseline_{metric}_by_step"), PERCENT)}
         for metric, title in SHARES.items()
     }
     return Section(
@@ -78,12 +83,11 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
         ],
         columns=["Metric", "Mean [95% interval]"],
     )
-    is_arc = isinstance(puzzles, arc.Pairs)
     shown = range(min(len(puzzles), _BOARDS_IN_A_REPORT))
     pairs = [board for example in shown for board in answered(result, puzzles, example)]
     sections = [
         Section("Scores", f"Means over puzzles. {METHOD}", table=table),
-        *([progress_section(result)] if "solved_by_step" in result and not is_arc else []),
+        *([progress_section(result)] if "solved_by_step" in result else []),
         *stepping(result, puzzles),
         Section(
             "Answers",
@@ -99,14 +103,14 @@ def report(result: xr.Dataset, summary: pd.DataFrame, puzzles: Grids) -> Report:
 
 def _by_task(result: xr.Dataset, pairs: arc.Pairs) -> tuple[list[str], pd.DataFrame, Section]:
     """Returns ARC's findings, table and first section. A task's pairs are not independent."""
-    votes, task = arc.vote(result, pairs), xr.DataArray(pairs.fields["task"], dims="example")
+    votes = arc.vote(result, pairs)
     rows = {
         f"pass@{k}, {what} (%)": wording.shown(100.0 * votes[name].sel(k=k), within=PERCENT)
         for name, what in (("passed", "share of inputs"), ("all_passed", "all inputs"))
         for k in votes.k.values
     }
     for metric in ("solved", "colour_accuracy", "right_size"):
-        by_task = (100.0 * result[metric]).groupby(task.rename("task")).mean()
+        by_task = _percent(result, metric)
         rows[f"One attempt: {_ROWS[metric][0].lower()}"] = wording.shown(by_task, within=PERCENT)
     table = pd.DataFrame(rows.items(), columns=["Metric", "Mean [95% interval]"])
     count = len(set(zip(pairs.fields["task"], pairs.fields["pair"], strict=True)))

@@ -43,7 +43,8 @@ def measure(
     model: Reasoner, fitting: Grids, testing: Grids, protocol: Protocol, cache: Cache, seed: int
 ) -> xr.Dataset:
     """Finds features, components and probes on some puzzles, and removes each in others."""
-    where, both = {"step": STEP, "cell": "all"}, fitting + testing
+    where: dict[str, Any] = {"step": STEP, "cell": "all"}
+    both = fitting + testing
     train, width = np.arange(len(both)) < len(fitting), model.config.width
     found = analysis.collect(model, both, "z_H", where=where, steps=STEP + 1, by_step=True)
     states = found.activations["z_H"]
@@ -56,7 +57,10 @@ def measure(
         return ran.kl.mean("example").values.clip(0)
 
     def of_directions(rows: Any) -> np.ndarray:
-        params = {"direction": iv.each(np.float32(rows)), "mean": np.float32(moments.mean)}
+        params = {
+            "direction": iv.each(np.array(rows, np.float32)),
+            "mean": np.float32(moments.mean),
+        }
         return effects(iv.apply("z_H", _to_mean, params, **where))
 
     singly = iv.each(range(autoencoder.features), name="feature")
@@ -82,5 +86,6 @@ def measure(
 
     explained = features.reconstruction(autoencoder, states, ~train).variance_explained
     scores["variance_explained"] = 100 * float(explained.mean())
-    scores["density"] = float(jax.vmap(density)(states.read(np.flatnonzero(~train))[:, 0]).mean())
+    tested = jnp.asarray(states.read(np.flatnonzero(~train))[:, 0])
+    scores["density"] = float(jax.vmap(density)(tested).mean())
     return xr.Dataset(scores)

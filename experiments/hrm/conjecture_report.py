@@ -1,5 +1,7 @@
 """The report of the conjecture study."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -47,7 +49,8 @@ def report(datasets: Datasets) -> Report:
         Claim(
             f"{name.capitalize()}: {words}.",
             {"": Runs(groups[name][measure].values, groups[REFERENCE][measure].values)},
-            **{"above" if side > 0 else "below": 0},
+            above=0 if side > 0 else -np.inf,
+            below=0 if side < 0 else np.inf,
             within=UNBOUNDED,
             digits=digits,
         )
@@ -96,7 +99,11 @@ def report(datasets: Datasets) -> Report:
 
 
 def _figures(model: xr.Dataset) -> dict[str, str]:
-    shown = {"cell_accuracy": ("Cells right (%)", 1), "solved": ("Solved (%)", 1), **_MEASURES}
+    shown: dict[str, Any] = {
+        "cell_accuracy": ("Cells right (%)", 1),
+        "solved": ("Solved (%)", 1),
+        **_MEASURES,
+    }
     return {
         title: number(float(model[name]), digits, False)
         for name, (title, digits, *_) in shown.items()

@@ -85,7 +85,7 @@ def chosen(restarts: xr.Dataset, rule: str) -> xr.DataArray:
     score = restarts.confidence.astype(float) / 2
     if rule == "vote":
         score = score + alike(restarts)
-    return restarts.solved.isel(sample=score.argmax("sample"), drop=True)  # type: ignore[arg-type]
+    return restarts.solved.isel(sample=score.argmax("sample"), drop=True)
 
 
 def alike(restarts: xr.Dataset) -> xr.DataArray:
@@ -96,7 +96,7 @@ def alike(restarts: xr.Dataset) -> xr.DataArray:
 
 def _basin_map(bench: Bench, puzzles: Any, basins: xr.Dataset) -> xr.Dataset:
     """Moves the start of z_H over a plane, in the puzzle whose restarts are most evenly split."""
-    example = int(abs(basins.solved.mean(["scale", "sample"]) - 0.5).argmin("example"))  # type: ignore[arg-type]
+    example = int(abs(basins.solved.mean(["scale", "sample"]) - 0.5).argmin("example"))
     config, side = bench.model.config, min(_MAP_SIDE, bench.protocol.long_run // 3)
     shape = (2, config.first_cell + puzzles.question.shape[1], config.width)
     axes = np.random.default_rng(bench.seed).normal(size=shape)
@@ -111,7 +111,7 @@ def _basin_map(bench: Bench, puzzles: Any, basins: xr.Dataset) -> xr.Dataset:
 
 def _planted(bench: Bench) -> xr.Dataset:
     """Follows the logistic map, whose kinds of orbit and exponents are known."""
-    r = np.repeat(np.float32(list(planted.LOGISTIC)), _PLANTED_STARTS)
+    r = np.repeat(np.array(list(planted.LOGISTIC), np.float32), _PLANTED_STARTS)
     starts = np.random.default_rng(bench.seed).uniform(0.1, 0.9, len(r)).astype(np.float32)
-    found = analysis.dynamics.orbits(planted.Logistic(), {"r": r, "start": starts}, exponents=1)  # type: ignore[arg-type]
+    found = analysis.dynamics.orbits(planted.Logistic(), {"r": r, "start": starts}, exponents=1)
     return found[["exponent", "kind"]].assign(r=("example", r))

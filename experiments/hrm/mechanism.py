@@ -148,7 +148,9 @@ def _neurons(bench: Bench, choosing: MinimalPairs, tested: MinimalPairs) -> dict
 
 def _edges(bench: Bench, choosing: MinimalPairs, tested: MinimalPairs) -> dict[str, xr.Dataset]:
     options: dict[str, Any] = {"objective": margin, "out": bench.cache.shelf}
-    some, others = ([x[:_PAIRS_FOR_EDGES] for x in own] for own in (choosing, tested))
+    some, others = (
+        MinimalPairs(*(x[:_PAIRS_FOR_EDGES] for x in own)) for own in (choosing, tested)
+    )
     with terminal.spinner("Scoring edges"):
         try:
             scores = iv.score_edges(bench.model, *some, steps=1, **options)

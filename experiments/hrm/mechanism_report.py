@@ -1,6 +1,7 @@
 """The report of the mechanism study."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,7 @@ from hrm_jax.sudoku.board import UNIT_KINDS
 from hrm_jax.sudoku.rules import SHARES_UNIT
 
 _CIRCUIT, _DRAWN = 40, 24
-_SHARE = {"within": UNBOUNDED, "digits": 0}
+_SHARE: dict[str, Any] = {"within": UNBOUNDED, "digits": 0}
 
 
 class _Model:
@@ -184,7 +185,7 @@ def _kept(model: _Model, ranking: str) -> Sample:
 
 def _planted_claims(known: _Model) -> list[Claim]:
     heads = known.effects("heads")
-    best = known.get("ranking").score.sel(stack="L").argmax("neuron").values  # type: ignore[union-attr]
+    best = known.get("ranking").score.sel(stack="L").argmax("neuron").values
     digits = np.unique(known.pairs.digit)
     return [
         Claim(

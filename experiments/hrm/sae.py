@@ -72,7 +72,7 @@ def _best_of_each(
     survey: xr.Dataset,
 ) -> xr.Dataset:
     """Chooses the feature most correlated with each class, and measures it on other puzzles."""
-    chosen = survey.correlation.sel(target=list(classes)).argmax("feature").values  # type: ignore[union-attr]
+    chosen = survey.correlation.sel(target=list(classes)).argmax("feature").values
     h = features.activity(autoencoder, activations, test, chosen.tolist())
     h = h.reshape(test.sum(), -1, len(chosen))
     truth = [values[test].reshape(test.sum(), -1) for values in classes.values()]

@@ -162,7 +162,9 @@ def _probe_directions(bench: Bench, puzzles: Any) -> Vectors:
         seed=bench.seed,
     )
     # A digit that the model never answers has no direction, and so no edit.
-    seen = np.flatnonzero(probes.counts["digit"][0]) if probes.learned("digit", STEPS - 1) else []
+    seen: Any = (
+        np.flatnonzero(probes.counts["digit"][0]) if probes.learned("digit", STEPS - 1) else []
+    )
     nothing = np.zeros(bench.model.config.width)
     return np.array(
         [probes.direction("digit", STEPS - 1, d) if d in seen else nothing for d in range(1, 10)]

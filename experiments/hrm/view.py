@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -67,9 +68,8 @@ class View(Setup):
     def of(cls, datasets: Datasets) -> "View":
         """Reads the setup from the dataset "puzzles"."""
         puzzles, about = datasets["puzzles"], datasets["puzzles"].attrs
-        data = tasks.BY_NAME[about["task"]].puzzles(
-            **{str(n): x.values for n, x in puzzles.items()}
-        )
+        arrays: dict[str, Any] = {str(name): x.values for name, x in puzzles.items()}
+        data = tasks.BY_NAME[about["task"]].puzzles(**arrays)
         return cls(data, PROTOCOLS[about["protocol"]], int(about["steps"]), datasets)
 
     def __getitem__(self, name: str) -> xr.Dataset:

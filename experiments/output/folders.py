@@ -140,7 +140,8 @@ def _comparable(manifest: Manifest) -> dict[str, Any]:
         if isinstance(config := job.get(name), dict) and "family" not in config:
             # Its task shows in the data.
             job[name] = without_defaults(config | {"task": "sudoku"}, hrm_jax.Config)
-    for name, kind in {"data": Data, "objective": Objective}.items():
+    training: dict[str, Any] = {"data": Data, "objective": Objective}
+    for name, kind in training.items():
         if job.get("command") == "train" and isinstance(job.get(name), dict):
             job[name] = without_defaults(job[name], kind)
     # What `--full` asks of the rhyme study was its default size in 0.1.0.

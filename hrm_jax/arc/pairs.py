@@ -81,6 +81,8 @@ class Pairs(Grids):
 
     vocab: ClassVar[int] = 12
     token_offset: ClassVar[int] = 0
+    # Intervals are over this field, since the pairs of one task are not independent.
+    unit: ClassVar[str] = "task"
     metrics: ClassVar = staticmethod(metrics)
     objective: ClassVar = staticmethod(grid_log_prob)
     likelihood: ClassVar = staticmethod(grid_log_prob)

@@ -100,6 +100,7 @@ def sweep(
     packed = pack and can_pack(job)
     kernel = job.program.kernel.name if job.program.kernel else "plain"
     attrs = {"halt": int(halt), "packed": int(packed), "attention": kernel}
+    attrs |= {"unit": unit} if isinstance(unit := getattr(data, "unit", None), str) else {}
     return drive(job, PackedRunner if packed else Runner, out=out, progress=progress, attrs=attrs)
 
 

@@ -63,8 +63,8 @@ def read(spec: Spec, model: Any, skip: Sequence[dict[str, Any]] = ()) -> Data:
     used = list(columns_in([spec.conditions, spec.records, spec.baseline]))
     keep = [*spec.keep, *(name for name, is_position in used if not is_position)]
     if isinstance(model, llm_jax.Decoder):
-        if stray := [x for x in ("identifiers", "variants") if x in spec.model_fields_set]:
-            raise iv.InputError(f"{stray[0]} is a setting for ARC, and this model is a decoder.")
+        if for_arc := spec.model_fields_set & {"identifiers", "variants"}:
+            raise iv.InputError(f"{min(for_arc)} is a setting for ARC, not for a decoder.")
         positions = [name for name, is_position in used if is_position]
         return _prompts(spec, model, {"keep": keep, "positions": positions}, skip)
     if stray := [name for name in _FOR_DECODERS if name in spec.model_fields_set]:
