@@ -53,6 +53,7 @@ def run(bench: Bench) -> Results:
             dataclasses.replace(bench, model=model, sizes=sizes, cache=cache), is_studied=False
         )
         theirs["bases"]["ruled_out"] = ("rank", "width"), axes[planted.RULED_OUT]
+        theirs["vectors"]["planted"] = ("digit", "width"), axes[planted.DIGIT]
         found |= {PLANTED + name: x for name, x in theirs.items()}
     return Results(found, tabulated)
 
@@ -76,7 +77,7 @@ def _examine(bench: Bench, *, is_studied: bool) -> dict[str, xr.Dataset]:
         **_neurons(bench, choosing, tested),
         **_edges(bench, choosing, tested),
         **_subspaces(bench, pairs, is_tested),
-        **setting.run(bench, held_out, tested, is_studied),
+        **setting.run(bench, pairs, is_tested, is_studied=is_studied),
     }
 
 

@@ -10,12 +10,11 @@ import xarray as xr
 import analysis
 from analysis import Ratio
 from analysis.effects.claims import Sample
-from analysis.statistics import NOT_NEGATIVE, PERCENT, UNBOUNDED
+from analysis.statistics import PERCENT, UNBOUNDED
 from experiments.hrm import setting
 from experiments.hrm.figures import dots
 from experiments.hrm.mechanism import NEURONS, PLANTED, RANK, STACKS
 from experiments.hrm.view import View
-from experiments.output import wording
 from experiments.output.report import Report, Section
 from experiments.output.wording import shown
 from experiments.study.verdicts import Claim, conclude
@@ -23,6 +22,12 @@ from hrm_jax.sudoku.board import UNIT_KINDS
 from hrm_jax.sudoku.rules import SHARES_UNIT
 
 _CIRCUIT, _DRAWN = 40, 24
+_SCORES = {
+    "success": "The cell and its peers (%)",
+    "cell_set": "The cell (%)",
+    "followed": "Other cells that differ (%)",
+    "solved": "The whole solution (%)",
+}
 _SHARE: dict[str, Any] = {"within": UNBOUNDED, "digits": 0}
 
 
@@ -71,11 +76,9 @@ class _Model:
         result = self.get("setting")
         return 100.0 * result[metric].isel(condition=list(result.edit.values).index(edit)).values
 
-    def followed(self) -> dict[str, np.ndarray]:
-        """Returns the percentage of forking cells that follow each edit's choice, and no edit's."""
-        forks = self.get("forks")
-        by_edit = zip(map(str, forks.edit.values), 100 * forks.followed.values.T, strict=True)
-        return {"no edit": 100 * forks.baseline_followed.values, **dict(by_edit)}
+    def best_probe(self) -> np.ndarray:
+        """Returns the success of the probe's directions, at the length that suits them best."""
+        return max(map(self.setting, setting.PROBES), key=np.mean)
 
 
 def report(view: View) -> Report:
@@ -110,7 +113,7 @@ def report(view: View) -> Report:
 
 def _claims(ours: _Model) -> list[Claim]:
     neurons, subspaces = ours.effects("neurons"), ours.effects("subspaces")
-    learned, followed = ours.setting(setting.LEARNED), ours.followed()
+    learned = ours.setting(setting.LEARNED)
     return [
         Claim(
             "A given rules its digit out of a peer in the first step (log-probability).",
@@ -150,26 +153,20 @@ def _claims(ours: _Model) -> list[Claim]:
             **_SHARE,
         ),
         Claim(
-            "A learned edit of rank 9 sets a blank, and clears the digit from its peers (%).",
+            "A learned edit of rank 9 sets a blank, and its peers change accordingly (%).",
             {"": learned},
             above=80,
             within=PERCENT,
         ),
         Claim(
-            "The probe's directions, at the same length, do not (%).",
-            {"": ours.setting(setting.PROBE)},
-            below=80,
-            within=PERCENT,
+            "It succeeds more often than the probe's directions at their best length (points).",
+            {"": learned - ours.best_probe()},
+            above=0,
         ),
         Claim(
-            "The learned edit succeeds more often than they do (points).",
-            {"": learned - ours.setting(setting.PROBE)},
-            above=10,
-        ),
-        Claim(
-            "Where the digit decides between two solutions, the other cells follow it (points).",
-            {"": followed[setting.LEARNED] - followed["no edit"]},
-            above=10,
+            "It is within 10 points of writing the digit as a given.",
+            {"": learned - ours.setting(setting.GIVEN)},
+            above=-10,
         ),
     ]
 
@@ -186,6 +183,7 @@ def _kept(model: _Model, ranking: str) -> Sample:
 def _planted_claims(known: _Model) -> list[Claim]:
     heads = known.effects("heads")
     best = known.get("ranking").score.sel(stack="L").argmax("neuron").values
+    cosines = known.get("vectors").learned.values @ known.get("vectors").planted.values.T
     digits = np.unique(known.pairs.digit)
     return [
         Claim(
@@ -207,9 +205,9 @@ def _planted_claims(known: _Model) -> list[Claim]:
             **_SHARE,
         ),
         Claim(
-            "Planted model: the learned edit sets a blank, and clears its peers (%).",
-            {"": known.setting(setting.LEARNED)},
-            above=80,
+            "Planted model: each digit's learned vector is nearest to its planted one (%).",
+            {"": 100.0 * (cosines.argmax(1) == np.arange(9))},
+            above=50,
             within=PERCENT,
         ),
     ]
@@ -224,36 +222,25 @@ def _estimates(samples: Mapping[str, Sample]) -> dict[str, analysis.Estimate]:
 
 def _setting(ours: _Model) -> Section:
     result = ours.get("setting")
-    edits = list(map(str, result.edit.values))
-    success = {"no edit": 100.0 * result.baseline_success.values} | {
-        x: ours.setting(x) for x in edits
-    }
-    followed = ours.followed()
+    scores = {"no edit": {name: 100.0 * result[f"baseline_{name}"].values for name in _SCORES}}
+    for edit in map(str, result.edit.values):
+        scores[edit] = {name: ours.setting(edit, name) for name in _SCORES}
     rows = [
-        {
-            "Edit": edit,
-            "Both (%)": shown(success[edit], within=PERCENT),
-            "Cell set (%)": shown(ours.setting(edit, "cell_set"), within=PERCENT),
-            "Peers clear (%)": shown(ours.setting(edit, "peers_clear"), within=PERCENT),
-            "Cells changed": shown(ours.setting(edit, "cells_changed") / 100, within=NOT_NEGATIVE),
-            "Forking cells that follow (%)": shown(followed[edit], within=PERCENT)
-            if edit in followed
-            else wording.NONE,
-        }
-        for edit in edits
+        {"Edit": edit}
+        | {title: shown(own[name], within=PERCENT) for name, title in _SCORES.items()}
+        for edit, own in scores.items()
     ]
     text = (
-        f"In each of {result.sizes['example']:,} held-out puzzles, a random blank is to take a "
-        "candidate that is not its solution. One of nine vectors, each as long as a cell's "
-        "state, is added to that cell's z_H after every update of the last two of "
-        f"{setting.STEPS} steps. It succeeds if the cell then answers with the digit and none of "
-        "its 20 peers does. The last column is from puzzles whose blank decides between two "
-        "solutions, with the edit kept on to the last step: of the other cells in which those "
-        "differ, the share that take the chosen one's digit. With no edit it is "
-        f"{followed['no edit'].mean():.1f}%."
+        f"In each of {result.sizes['example']:,} held-out puzzles, one blank decides between two "
+        "solutions, and is to take a digit that the model would not answer by itself. One of nine "
+        "vectors, each as long as a cell's state, is added to that cell's z_H after every update. "
+        "It succeeds if the cell, and every peer in which the two solutions differ, end up as in "
+        f"the chosen one. The vectors were learned on {setting.STEPS} steps of other puzzles."
     )
-    estimates = {name: analysis.mean_interval(x, within=PERCENT) for name, x in success.items()}
-    figure = dots({"Ours": estimates}, "Cell set and peers clear (%)")
+    estimates = {
+        name: analysis.mean_interval(x["success"], within=PERCENT) for name, x in scores.items()
+    }
+    figure = dots({"Ours": estimates}, _SCORES["success"])
     return Section("Setting a digit", text, figure, table=pd.DataFrame(rows))
 
 

@@ -123,7 +123,7 @@ def _claims(view: View, scores: _Scores) -> list[Claim]:
             controls={guess: {t: scores("majority", t, 0, linear) for t in names[:2]}},
         ),
         Claim(
-            f"At the last step, {what} are read with high accuracy (%).",
+            f"At the last step, the probes for {what} have high accuracy (%).",
             {target: scores("accuracy", target, last, linear) for target in judged},
             above=80,
             within=PERCENT,

@@ -1,7 +1,8 @@
 """The mechanism study's second half: an edit that writes a chosen digit into a chosen blank.
 
-The edit adds one of nine vectors, so its rank is at most nine. Every vector, the controls' too, is
-as long as a cell's state. The digit is never the solution's, so the model has reason to resist it.
+A fork is a minimal pair with its one differing given left blank. Either digit there leaves a unique
+solution, so it is known what the peers should become. The chosen digit is one that the model would
+not answer by itself. The edit adds one of nine vectors, so its rank is at most nine.
 """
 
 import dataclasses
@@ -20,33 +21,23 @@ from experiments.hrm.bench import Bench
 from hrm_jax import Output, sudoku
 from hrm_jax.sudoku.rules import PEERS, MinimalPairs
 
-# The edit acts in the last two of so many steps.
-STEPS, _EDITED = 4, [2, 3]
-LEARNED, PROBE, GIVEN = "learned", "the probe's directions", "the digit as a given"
-_PUZZLES_FOR_A_PROBE = 128
+# An edit is learned on so many steps, and then kept on through all of the model's.
+STEPS = 3
+LEARNED, GIVEN = "learned", "the digit as a given"
+# The probe's directions are tried at several multiples of the length of a cell's state.
+PROBES = {f"the probe's directions x {length:g}": length for length in (0.5, 1, 2)}
+_PUZZLES_FOR_A_PROBE, _MOST_TESTED = 128, 256
 Vectors = Float[Any, "9 width"]
 
 
-def _place(puzzle: Any) -> tuple[Array, Array, Array]:
-    """Returns the chosen cell, the chosen digit's token, and the cell's peers."""
-    cell = puzzle.fields["cell"]
-    return cell, puzzle.fields["digit"] + 1, jnp.asarray(PEERS)[cell]
-
-
-def _objective(output: Output, puzzle: Any) -> Float[Array, ""]:
-    """Returns the log-probability that the cell has the digit, and that none of its peers does."""
-    (cell, token, peers), log_probs = _place(puzzle), output.log_probs
-    return log_probs[cell, token] + jnp.log1p(-0.9999 * jnp.exp(log_probs[peers, token])).sum()
-
-
 def _metrics(output: Output, puzzle: Any, unedited: Output) -> dict[str, Array]:
-    (cell, token, peers), answer = _place(puzzle), output.logits.argmax(-1)
-    is_set, are_clear = answer[cell] == token, (answer[peers] != token).all()
+    cell, forks = puzzle.fields["cell"], puzzle.fields["forks"]
+    is_right, peers = output.logits.argmax(-1) == puzzle.labels, jnp.asarray(PEERS)[cell]
     return {
-        "success": is_set & are_clear,
-        "cell_set": is_set,
-        "peers_clear": are_clear,
-        "cells_changed": (answer != unedited.logits.argmax(-1)).sum(),
+        "success": is_right[cell] & (is_right | ~forks)[peers].all(),
+        "cell_set": is_right[cell],
+        "followed": is_right.mean(where=forks),
+        "solved": is_right.all(),
     }
 
 
@@ -54,9 +45,9 @@ def _add(x: Array, params: dict[str, Array]) -> Array:
     return x + params["vectors"][params["digit"] - 1]
 
 
-def _edit(site: str, vectors: Vectors, steps: Any = tuple(_EDITED)) -> iv.Edit:
+def _edit(vectors: Vectors, site: str = "z_H_update") -> iv.Edit:
     params = {"vectors": vectors, "digit": iv.field("digit")}
-    return iv.apply(site, _add, params, cell=iv.field("cell"), step=steps)
+    return iv.apply(site, _add, params, cell=iv.field("cell"))
 
 
 def _full_length(weights: dict[str, Vectors], *_: Any) -> dict[str, Vectors]:
@@ -64,87 +55,78 @@ def _full_length(weights: dict[str, Vectors], *_: Any) -> dict[str, Vectors]:
     return {"vectors": vectors / jnp.sqrt((vectors**2).mean(1, keepdims=True))}
 
 
-def _choose(puzzles: Any, seed: int) -> tuple[Any, np.ndarray]:
-    """Gives each puzzle a blank and a wrong candidate for it. Also says which puzzles have any."""
-    is_wrong = puzzles.solution[..., None] != np.arange(1, 10)
-    options = sudoku.candidates(puzzles.question) & is_wrong
-    draws = np.random.default_rng(seed).random(options.shape) * options
-    cell, digit = np.divmod(draws.reshape(len(puzzles), -1).argmax(1), 9)
-    has_any = options.any((1, 2))
-    return puzzles.with_fields(cell=cell, digit=digit + 1)[has_any], has_any
-
-
-def _written(puzzles: Any, digits: Any) -> Any:
-    """Returns the puzzles with a digit, or 0, in each one's chosen cell."""
-    question = puzzles.question.copy()
-    question[np.arange(len(puzzles)), puzzles.fields["cell"]] = digits
-    return dataclasses.replace(puzzles, question=question)
+def _forks(bench: Bench, pairs: MinimalPairs) -> tuple[Any, Any]:
+    """Returns each pair's fork with its chosen solution, and the same with that digit given."""
+    cell, rows = pairs.clean.fields["source"], np.arange(len(pairs.clean))
+    is_cell = np.arange(81) == cell[:, None]
+    blank = dataclasses.replace(pairs.clean, question=pairs.clean.question * ~is_cell)
+    own = bench.sweep(blank).answer.values[rows, cell]
+    takes_clean = (own == pairs.corrupt.question[rows, cell])[:, None]
+    question, solution = (
+        np.where(takes_clean, *(getattr(x, part) for x in pairs)) for part in blank.arrays()
+    )
+    forks = (pairs.clean.solution != pairs.corrupt.solution) & ~is_cell
+    given = sudoku.Puzzles(question, solution)
+    given = given.with_fields(cell=cell, digit=solution[rows, cell].astype(int), forks=forks)
+    return dataclasses.replace(given, question=blank.question), given
 
 
 def run(
-    bench: Bench, held_out: Bool[np.ndarray, "example"], pairs: MinimalPairs, is_studied: bool
+    bench: Bench, pairs: MinimalPairs, held_out: Bool[np.ndarray, "pair"], *, is_studied: bool
 ) -> dict[str, xr.Dataset]:
-    """Learns the edit, and scores it on held-out puzzles beside its controls.
+    """Learns the edit, and scores it on held-out forks beside its controls.
 
     A model that is only a control is spared the fits on which no claim rests.
     """
-    puzzles, has_any = _choose(bench.puzzles("mechanism"), bench.seed)
-    held_out, rng, model = held_out[has_any], np.random.default_rng(bench.seed), bench.model
+    (forks, given), model = _forks(bench, pairs), bench.model
+    start = {
+        "vectors": 0.1 * np.random.default_rng(bench.seed).normal(size=(9, model.config.width))
+    }
     recipe = analysis.EditRecipe(updates=bench.protocol.edit_updates, batch=8)
-    start = {"vectors": 0.1 * rng.normal(size=(9, model.config.width))}
 
     def fit(name: str, learnable: analysis.Learnable) -> dict[str, Any]:
         with terminal.progress_bar(f"Learning to set a digit: {name}") as progress:
-            options: dict[str, Any] = {"steps": STEPS, "seed": bench.seed, "out": bench.cache.shelf}
             return analysis.fit_edit(
                 model,
-                puzzles,
+                forks,
                 learnable,
                 held_out=held_out,
-                objective=_objective,
                 controls=(),
                 recipe=recipe,
+                steps=STEPS,
+                seed=bench.seed,
                 progress=progress,
-                **options,
+                out=bench.cache.shelf,
             ).params
 
     def learned(site: str) -> Vectors:
         learnable = analysis.Learnable(
-            lambda params: _edit(site, params["vectors"]), start, _full_length, _full_length
+            lambda params: _edit(params["vectors"], site), start, _full_length, _full_length
         )
         return fit(site, learnable)["vectors"]
 
-    vectors, tested = learned("z_H_update"), puzzles[held_out]
-    unembedding = np.asarray(model.unembedding[...]).T[2:]
-    embedding = np.asarray(model.embedding[...])
-    controls = {
-        PROBE: _probe_directions(bench, puzzles[~held_out][:_PUZZLES_FOR_A_PROBE]),
-        "the answer head's directions": unembedding - unembedding.mean(0),
-        "the input's directions": embedding[2:] - embedding[1],
-        "random directions": start["vectors"],
-    }
-    scale = np.sqrt(model.config.width)
-    added = {LEARNED: vectors} | {
-        n: np.float32(scale * geometry.unit(x)) for n, x in controls.items()
-    }
-    edits = {name: _edit("z_H_update", own) for name, own in added.items()}
-    edits["learned, stopped a step early"] = _edit("z_H_update", vectors, _EDITED[:-1])
+    def along(directions: Vectors, length: float = 1) -> iv.Edit:
+        return _edit(np.float32(length * np.sqrt(model.config.width) * geometry.unit(directions)))
+
+    tested, vectors = np.flatnonzero(held_out)[:_MOST_TESTED], learned("z_H_update")
+    probed = _probe_directions(bench, pairs.clean[~held_out][:_PUZZLES_FOR_A_PROBE])
+    edits = {LEARNED: _edit(vectors)} | {name: along(probed, x) for name, x in PROBES.items()}
+    edits["random directions"] = along(start["vectors"])
     if is_studied:
-        edits["learned for z_H on entry"] = _edit("z_H", learned("z_H"))
-        edits["learned for z_L"] = _edit("z_L_update", learned("z_L_update"))
-        where: dict[str, Any] = {"cell": iv.field("cell"), "step": _EDITED}
-        donors = _written(puzzles, puzzles.fields["digit"])
-        basis = fit("DAS", analysis.das("z_H_update", 9, donor=donors, **where))["basis"]
+        edits["learned for z_L"] = _edit(learned("z_L_update"), "z_L_update")
+        cell = iv.field("cell")
+        basis = fit("DAS", analysis.das("z_H_update", 9, donor=given, cell=cell))["basis"]
         edits["DAS, from the digit as a given"] = iv.patch(
-            "z_H_update", donor=donors[held_out], basis=basis, **where
+            "z_H_update", donor=given[tested], basis=basis, cell=cell
         )
-    given = _written(tested, tested.fields["digit"])
-    edits[GIVEN] = iv.patch("input", donor=given, step=_EDITED)
+    edits[GIVEN] = iv.patch("input", donor=given[tested])
     named = [iv.compose(edit, name=name) for name, edit in edits.items()]
+    both = {"learned": vectors, "probed": probed}
     return {
-        "setting": bench.sweep(tested, named, steps=STEPS, metrics=_metrics),
-        "forks": _forks(bench, pairs, added),
-        "vectors": xr.Dataset({"vector": (("digit", "width"), vectors)}, {"digit": range(1, 10)}),
+        "setting": bench.sweep(forks[tested], named, metrics=_metrics),
+        "vectors": xr.Dataset(
+            {n: (("digit", "width"), x) for n, x in both.items()}, {"digit": range(1, 10)}
+        ),
     }
 
 
@@ -169,25 +151,3 @@ def _probe_directions(bench: Bench, puzzles: Any) -> Vectors:
     return np.array(
         [probes.direction("digit", STEPS - 1, d) if d in seen else nothing for d in range(1, 10)]
     )
-
-
-def _forks(bench: Bench, pairs: MinimalPairs, added: dict[str, Vectors]) -> xr.Dataset:
-    """Blanks the given in which a pair differs, and writes the corrupt one's digit by an edit.
-
-    Either digit there leaves a unique solution, so this shows whether other cells follow the
-    choice.
-    """
-    source, rows = pairs.clean.fields["source"], np.arange(len(pairs.clean))
-    forks = (pairs.clean.solution != pairs.corrupt.solution) & (np.arange(81) != source[:, None])
-    digit = pairs.corrupt.question[rows, source].astype(int)
-    chosen = pairs.corrupt.with_fields(cell=source, digit=digit, forks=forks)
-
-    def metrics(output: Output, puzzle: Any, unedited: Output) -> dict[str, Array]:
-        is_right = output.logits.argmax(-1) == puzzle.labels
-        return {"followed": is_right.mean(where=puzzle.fields["forks"])}
-
-    steps = slice(_EDITED[0], None)
-    throughout = {name: _edit("z_H_update", added[name], steps) for name in (LEARNED, PROBE)}
-    throughout[GIVEN] = iv.patch("input", donor=chosen, step=steps)
-    named = [iv.compose(edit, name=name) for name, edit in throughout.items()]
-    return bench.sweep(_written(chosen, 0), named, metrics=metrics)
