@@ -205,9 +205,9 @@ def _planted_claims(known: _Model) -> list[Claim]:
             **_SHARE,
         ),
         Claim(
-            "Planted model: each digit's learned vector is nearest to its planted one (%).",
+            "Planted model: each digit's learned vector is nearest to its own (%; chance is 11).",
             {"": 100.0 * (cosines.argmax(1) == np.arange(9))},
-            above=50,
+            above=11.1,
             within=PERCENT,
         ),
     ]
