@@ -113,6 +113,23 @@ def _follow(model: iv.Model, block: Any, *settings: int) -> Any:
     return jax.vmap(lambda example: _follow_one(model, example, *settings))(block)
 
 
+def _orthonormal(rows: Float[Array, "rank state"]) -> tuple[Array, Float[Array, "rank"]]:
+    """Returns orthonormal rows by Gram-Schmidt, and the length that each had beyond those before.
+
+    JAX's own QR can deadlock when every CPU core is a device.
+    """
+
+    def add(basis: Array, index: Array) -> tuple[Array, Array]:
+        rest = rows[index]
+        # Once is not enough in float32.
+        for _ in range(2):
+            rest -= (basis @ rest) @ basis
+        length = jnp.maximum(jnp.linalg.norm(rest), jnp.finfo(rows.dtype).tiny)
+        return basis.at[index].set(rest / length), length
+
+    return jax.lax.scan(add, jnp.zeros_like(rows), jnp.arange(len(rows)))
+
+
 def _follow_one(
     model: iv.Model, example: Any, seed: int, steps: int, window: int, count: int
 ) -> tuple[Float[Array, "rank"], Float[Array, "step"], Float[Array, "lag"]]:
@@ -130,9 +147,8 @@ def _follow_one(
 
     def with_vectors(held: tuple[Array, Array], number: Array) -> tuple[Any, Any]:
         after, push = jax.linearize(lambda state: step(state, number), held[0])
-        vectors, stretch = jnp.linalg.qr(jax.vmap(push)(held[1]).T)
-        growth = jnp.log(jnp.maximum(abs(jnp.diag(stretch)), jnp.finfo(after.dtype).tiny))
-        return (after, vectors.T), (growth, apart(after, held[0]), held[0])
+        vectors, stretch = _orthonormal(jax.vmap(push)(held[1]))
+        return (after, vectors), (jnp.log(stretch), apart(after, held[0]), held[0])
 
     early, aligning, last = jnp.split(jnp.arange(steps), [steps - 2 * window, steps - window])
     state, first_moves = jax.lax.scan(plain, start, early)

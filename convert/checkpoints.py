@@ -85,8 +85,11 @@ def _read(
         if holds_decoder(path):
             if rows is not None:
                 raise InputError(f"{source} is a decoder, so it has no rows to choose.")
-            read = native.read_decoder if ours else huggingface.read
-            return (read if values else huggingface.outline)(path, dtype, split)
+            if ours:
+                return (native.read_decoder if values else native.outline_decoder)(
+                    path, dtype, split
+                )
+            return (huggingface.read if values else huggingface.outline)(path, dtype, split)
         if dtype == "float16":
             raise InputError("There is no dtype 'float16' for HRM or TRM. Use bfloat16 or float32.")
         if ours:

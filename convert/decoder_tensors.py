@@ -1,6 +1,7 @@
 """Streams a checkpoint's tensors onto the devices as a decoder's weights, and back."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from convert import decoder_layouts, weights
-from convert.decoder_layouts import Tensor
+from convert import decoder_table, weights
+from convert.decoder_table import Tensor
 from convert.weight_files import FLOATS, Stored
 from interventions import InputError
 from interventions.extend import Split, hosts
@@ -26,18 +27,18 @@ def tensors(model: Decoder) -> Iterator[tuple[str, np.ndarray]]:
     On a CPU, only those that are fused or transposed are copied.
     """
     on_host = {name: np.asarray(weight[...]) for name, weight in model.weights.items()}
-    for tensor in decoder_layouts.table(model.config):
-        layer = ... if tensor.layer is None else tensor.layer
-        yield tensor.name, tensor.join([on_host[name][layer] for name in tensor.holds])
+    for tensor in decoder_table.table(model.config):
+        yield tensor.name, tensor.join([on_host[name][tensor.index] for name in tensor.holds])
 
 
 def assemble(
     config: Config, stored: Mapping[str, Stored], split: Split
 ) -> tuple[Config, dict[str, Array]]:
     """Checks every tensor, then reads them one at a time and sends them to the devices."""
-    names = decoder_layouts.standard_names(config, stored)
+    names = decoder_table.standard_names(config, stored)
     config, stored = _settle_head(config, {new: stored[old] for new, old in names.items()})
-    table, shapes = decoder_layouts.table(config), config.shapes() | config.layer_shapes()
+    table, shapes = decoder_table.table(config, stored), config.shapes() | config.layer_shapes()
+    stored = {name: stored[name] for name in decoder_table.without_spares(config, table, stored)}
     others = [
         f"not floats of 16 bits or more: {name} is {tensor.dtype}"
         for name, tensor in stored.items()
@@ -61,11 +62,17 @@ def assemble(
             )
         return part
 
+    def by_layer(name: str, dtype: np.dtype) -> Iterator[np.ndarray]:
+        """Yields a weight's value in each layer. Its experts may be stored one by one."""
+        for _, own in itertools.groupby(holders[name], lambda tensor: tensor.index[:1]):
+            parts = [read(tensor, name, dtype) for tensor in own]
+            yield np.stack(parts) if len(parts) > 1 else parts.pop().reshape(shapes[name])
+
     found, described = {}, outline(config, kinds, split)
     # Reading a tensor takes room for a copy of it, so the largest go while there is most room.
     for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
         like = described[name]
-        parts = (read(tensor, name, like.dtype) for tensor in holders[name])
+        parts = by_layer(name, like.dtype)
         found[name] = (_in_shards if like.sharding else _whole)(like, parts).block_until_ready()
     return config, {name: found[name] for name in shapes}
 
@@ -133,7 +140,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def _settle_head(config: Config, stored: dict[str, Stored]) -> tuple[Config, dict[str, Stored]]:
     """Follows transformers where a tied head is stored: it unties one that differs."""
     untied = config.model_copy(update={"tied": False})
-    names = {tensor.holds[0]: tensor.name for tensor in decoder_layouts.table(untied)}
+    names = {tensor.holds[0]: tensor.name for tensor in decoder_table.table(untied)}
     if config.tied and (head := stored.get(names["head"])):
         embedding = stored.setdefault(names["embedding"], head)
         if head is not embedding and not _same(head, embedding):

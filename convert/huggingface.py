@@ -12,7 +12,7 @@ from convert.decoder_config import CONFIG, read_json
 from convert.weight_files import FLOATS, SAFETENSORS
 from interventions import InputError
 from interventions.extend import Split
-from llm_jax import Decoder
+from llm_jax import Config, Decoder
 from llm_jax.vocabulary import VOCABULARY_FILES, Vocabulary
 
 _SHARD_BYTES = 4_000_000_000
@@ -25,10 +25,10 @@ def read(folder: Path, dtype: str, split: Split) -> Decoder:
     return Decoder(*decoder_tensors.assemble(config, stored, split), Vocabulary(folder.absolute()))
 
 
-def outline(folder: Path, dtype: str, split: Split) -> Decoder:
-    """Describes a decoder from config.json alone, which one of our checkpoints has too."""
+def outline(folder: Path, dtype: str, split: Split, config: Config | None = None) -> Decoder:
+    """Describes a decoder from config.json alone, or with our own checkpoint's `config`."""
     values = read_json(folder / CONFIG)
-    config = decoder_config.parse(values, folder / CONFIG, dtype)
+    config = config or decoder_config.parse(values, folder / CONFIG, dtype)
     said = [values.get("dtype"), values.get("torch_dtype")]
     stored = dict.fromkeys(config.shapes(), next((k for k in said if k in FLOATS), dtype))
     return Decoder(
@@ -39,6 +39,11 @@ def outline(folder: Path, dtype: str, split: Split) -> Decoder:
 def write(folder: Path, model: Decoder) -> None:
     """Writes a text-only checkpoint that transformers loads."""
     write_description(folder, model)
+    if model.config.looping != decoder_config.parse(read_json(folder / CONFIG), folder).looping:
+        raise InputError(
+            "transformers would not run the loops that this model was given. Save it in our own "
+            "format, or use the model that it was made from."
+        )
     shards: list[dict[str, np.ndarray]] = []
     shard_of, size, total = {}, _SHARD_BYTES, 0
     for name, tensor in decoder_tensors.tensors(model):
@@ -68,7 +73,11 @@ def write_description(folder: Path, model: Decoder) -> None:
     if tower := decoder_config.TEXT_TOWERS.get(values["model_type"]):
         theirs.architectures = [tower]
         theirs.eos_token_id = values.get("eos_token_id", theirs.eos_token_id)
-    (folder / CONFIG).write_text(theirs.to_json_string(), encoding="utf-8")
+    text = theirs.to_json_string()
+    if values["model_type"] in decoder_config.READ_AS:
+        changed = {"tie_word_embeddings": model.config.tied, "dtype": str(theirs.dtype)}
+        text = json.dumps(values | changed, indent=2) + "\n"
+    (folder / CONFIG).write_text(text, encoding="utf-8")
     for name in VOCABULARY_FILES:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)

@@ -78,13 +78,22 @@ def read_config(folder: Path) -> Config:
     return Config.checked(_description(folder).get("config"), folder / DESCRIPTION)
 
 
+def outline_decoder(folder: Path, dtype: str, split: Split) -> Decoder:
+    """Describes a decoder, without reading its weights."""
+    return huggingface.outline(folder, dtype, split, _decoder_config(folder, dtype))
+
+
+def _decoder_config(folder: Path, dtype: str) -> llm_jax.Config:
+    values = {**_description(folder).get("config", {}), "dtype": dtype}
+    return llm_jax.Config.checked(values, folder / DESCRIPTION)
+
+
 def read_decoder(folder: Path, dtype: str, split: Split) -> Decoder:
     """Returns a decoder, read a tensor at a time."""
     import orbax.checkpoint as ocp
 
     description, path = _description(folder), (folder / "weights").absolute()
-    values = {**description.get("config", {}), "dtype": dtype}
-    config, reader = llm_jax.Config.checked(values, folder / DESCRIPTION), _checkpointer()
+    config, reader = _decoder_config(folder, dtype), _checkpointer()
 
     def read_tensor(name: str) -> np.ndarray:
         with _reading(path):

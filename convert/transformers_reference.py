@@ -12,12 +12,13 @@ from jaxtyping import Float, Int
 from torch.overrides import TorchFunctionMode
 
 from convert.decoder_config import CONFIG, TEXT_TOWERS, read_json, text_config
+from convert.torch_ouro import Ouro
 
 
 class Trace(NamedTuple):
-    """The first block's input and then every block's output, and the last positions' logits."""
+    """Each block's input and output in the order that they run, and the last positions' logits."""
 
-    stream: Float[np.ndarray, "layer_plus_one position width"]
+    stream: Float[np.ndarray, "twice_the_blocks position width"]
     logits: Float[np.ndarray, "scored token"]
 
 
@@ -36,6 +37,8 @@ def run(
 
 def _load(folder: Path, dtype: str) -> Any:
     values = read_json(folder / CONFIG)
+    if values["model_type"] == "ouro":
+        return Ouro.load(folder, getattr(torch, dtype))
     kind: Any = transformers.AutoModelForCausalLM
     if values["model_type"] in TEXT_TOWERS:
         kind = transformers.AutoModelForImageTextToText
@@ -45,6 +48,7 @@ def _load(folder: Path, dtype: str) -> Any:
         folder,
         dtype=getattr(torch, dtype),
         attn_implementation="eager" if caps else "sdpa",
+        experts_implementation="eager",
         weights_only=True,
         trust_remote_code=False,
     )
@@ -54,20 +58,31 @@ def _load(folder: Path, dtype: str) -> Any:
 def _trace(model: Any, ids: Int[np.ndarray, "position"], scored: int, given: Trace | None) -> Trace:
     """Runs the model. Each block, and the head, reads the `given` stream if there is one."""
     stream: list[np.ndarray] = []
+    # Given a number, Gemma 4 would run its last layers on only those positions.
+    kept = scored if isinstance(model, Ouro) else torch.arange(len(ids))[-scored:]
 
     def visit(x: torch.Tensor) -> torch.Tensor:
         stream.append(x[0].double().numpy())
         return x if given is None else torch.from_numpy(given.stream[len(stream) - 1])[None]
 
-    (blocks,) = (m for m in model.get_decoder().children() if isinstance(m, torch.nn.ModuleList))
+    tokens = torch.tensor(ids)[None]
+    # Without these, HRM-Text's prompt would attend one way.
+    in_prompt = getattr(model.config, "prefix_lm", False)
+    more = {"token_type_ids": torch.ones_like(tokens)} if in_prompt else {}
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(
-            blocks[0].register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
-        )
-        for block in blocks:
+        for block in blocks_of(model):
+            before = block.register_forward_pre_hook(lambda _, args: (visit(args[0]), *args[1:]))
+            hooks.enter_context(before)
             hooks.enter_context(block.register_forward_hook(lambda _, args, x: visit(x)))
-        output = model(input_ids=torch.tensor(ids)[None], use_cache=False, logits_to_keep=scored)
-    return Trace(np.stack(stream), output.logits[0].double().numpy())
+        logits = model(input_ids=tokens, use_cache=False, logits_to_keep=kept, **more).logits
+    return Trace(np.stack(stream), logits[0].double().numpy())
+
+
+def blocks_of(model: Any) -> list[Any]:
+    """Returns the blocks of a text model, or of a multimodal one's text tower."""
+    body = model.model if isinstance(model, Ouro) else model.get_decoder()
+    stacks = (x for name, x in body.named_modules() if name.rpartition(".")[2] in ("layers", "h"))
+    return [block for stack in stacks for block in stack]
 
 
 class _InFloat64(TorchFunctionMode):

@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import jax
-from jaxtyping import Array, Int, PyTree
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
 
 from interventions.errors import InputError
 from interventions.tap import Tap
@@ -41,6 +42,10 @@ class Site:
         about: What it holds, in a few words.
         state: The part of the carry that it is a value of, if any. `reset` and `freeze` use it.
         spans: Further selectors, each of which stands in for one of `axes`.
+        only: In a model of sequences, where it is tapped, if that is not at every turn of its
+            loops. Each entry has, for each loop, some indices or None for all.
+        on_demand: Whether the model builds it only if `tap.watches` it, because it is large.
+        passed_on: Whether each token's value is computed from the one before, by `tap.token`.
     """
 
     loops: tuple[str, ...]
@@ -48,11 +53,37 @@ class Site:
     about: str = ""
     state: State | None = None
     spans: tuple[Span, ...] = ()
+    only: tuple[tuple[tuple[int, ...] | None, ...], ...] | None = None
+    on_demand: bool = False
+    passed_on: bool = False
 
     def __post_init__(self) -> None:
         # Lists would make it unhashable.
         for name in ("loops", "axes", "spans"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    def exists(self, sizes: Sequence[int]) -> Bool[np.ndarray, "*loops"]:
+        """Marks the turns at which it is tapped, given the length of each loop."""
+        exists = np.full(sizes, self.only is None)
+        for entry in self.only or ():
+            given = zip(entry, sizes, strict=True)
+            picks = [[i for i in own or range(size) if i < size] for own, size in given]
+            exists[np.ix_(*(np.array(own, int) for own in picks))] = True
+        return exists
+
+    @property
+    def where_it_is(self) -> str:
+        """`only`, in words."""
+
+        def words(loop: str, indices: tuple[int, ...]) -> str:
+            if indices == (-1,):
+                return f"the last {loop}"
+            is_a_stretch = len(indices) > 2 and indices[-1] - indices[0] == len(indices) - 1
+            listed = f"{indices[0]} to {indices[-1]}" if is_a_stretch else str(list(indices))[1:-1]
+            return f"{loop}{'s' * (len(indices) > 1)} {listed}"
+
+        entries = (reversed(list(zip(self.loops, x, strict=True))) for x in self.only or ())
+        return "; ".join(" of ".join(words(n, x) for n, x in entry if x) for entry in entries)
 
     def spans_in(self, names: Iterable[str]) -> dict[str, Span]:
         """Returns the spans among some selectors' names, by the axis that each stands in for."""
@@ -68,7 +99,9 @@ class Sites(dict[str, Site]):
 
     def __repr__(self) -> str:
         rows = [("site", "loops", "axes", "holds")]
-        rows += [(n, ", ".join(s.loops), ", ".join(s.axes), s.about) for n, s in self.items()]
+        for name, site in self.items():
+            about = site.about + (f" ({site.where_it_is})" if site.only else "")
+            rows.append((name, ", ".join(site.loops), ", ".join(site.axes), about))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -85,6 +118,7 @@ class Model(Protocol):
     More are optional. `check(examples)` refuses data that the model cannot take, `halts(output)`
     says whether to stop, for `sweep(..., halt=True)`, `lens(x)` decodes a state, `spell(token)`
     gives a token's text, and `most_steps` limits the steps of a model that has weights for each.
+    `lens_at(site)` gives the lens for one site, if they differ.
     """
 
     @property
@@ -111,6 +145,10 @@ class Causal(Model, Protocol):
 
     Its carry has a leading position axis, and its `step` works on any window of positions,
     through `tap.here` and `tap.recall`. That lets the engine skip and cache earlier positions.
+
+    Two more members are optional. With `attends_both_ways`, the tokens of a prompt see each other,
+    so the engine never parts them. `sparsity` is the model's weights over those that one token
+    uses, and packs run so many times more tokens at once.
     """
 
     def focus(self, step: Int[Array, ""]) -> "Causal":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from interventions import attention
 from interventions.errors import InputError
@@ -47,6 +47,18 @@ class Fusing(NamedTuple):
     watched: frozenset[str]
 
 
+class Stepwise(NamedTuple):
+    """A visitor's two halves, for a site whose value passes from token to token.
+
+    Attributes:
+        edit: Takes a site, one token's value, the loop indices and that token's index.
+        keep: Takes a site and all tokens' edited values, and returns what to keep.
+    """
+
+    edit: Callable[[str, Array, Coordinates, Int[Array, ""]], Array]
+    keep: Callable[[str, Array], Mapping[Any, PyTree]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tap:
     """Passes activations to a visitor. `Tap()` changes nothing and keeps nothing.
@@ -58,6 +70,9 @@ class Tap:
         at: The index of each loop around this scope, outermost first.
         kept: What the visitor has kept, with a leading axis for each `scan` that has ended.
         recalled: The same for the values that were passed to `recall` in a window.
+        watched: The sites that the visitor cares about, or None for all.
+        is_read: Whether the readout may get the carry that leaves this step. If not, a model can
+            skip what only the readout needs.
     """
 
     visit: Visitor = _pass_through
@@ -67,12 +82,34 @@ class Tap:
     window: Window | None = None
     fusing: Fusing | None = None
     recalled: dict[str, Array] = dataclasses.field(default_factory=dict)
+    watched: frozenset[str] | None = None
+    stepwise: Stepwise | None = None
+    is_read: Bool[Array, ""] | bool = True
 
     def __call__(self, site: str, x: Array) -> Array:
         """Returns `x` after any edits at `site`."""
         x, kept = self.visit(self.prefix + site, x, self.at)
-        self._keep(kept)
+        self.keep(kept)
         return x
+
+    def watches(self, site: str) -> bool:
+        """Says whether anything edits or records a site. If not, a model need not build it."""
+        is_listed = self.watched is None or self.prefix + site in self.watched
+        return is_listed and self.visit is not _pass_through
+
+    def token(self, site: str, x: Array, index: Int[Array, ""]) -> Array:
+        """Returns one token's value after any edits, inside a loop over this step's positions.
+
+        It is for a value that the next token's is computed from. Give them all to `tokens` after.
+        """
+        return self.stepwise.edit(self.prefix + site, x, self.at, index) if self.stepwise else x
+
+    def tokens(self, site: str, x: Array) -> None:
+        """Keeps the values that `token` returned, stacked on a leading axis."""
+        if self.stepwise:
+            self.keep(self.stepwise.keep(self.prefix + site, x))
+        else:
+            self(site, x)
 
     def here(self, x: ArrayLike) -> Array:
         """Returns the rows of a whole sequence's array that belong to this step's positions."""
@@ -90,6 +127,18 @@ class Tap:
             return x
         self._note_recalled({self.prefix + name: x})
         return self.window.recall(self.prefix + name, x, self.at)
+
+    def before(self, name: str, x: Array) -> Array:
+        """Returns the value that was recalled at the token before this step's first, or zeros.
+
+        `x` is one token's zeros. Only generation has such a token, and only whole rows or
+        generation can run a model that asks.
+        """
+        if self.window is None:
+            return x
+        first, own = self.window.positions[0], (len(self.window.positions), *x.shape)
+        every = self.window.recall(self.prefix + name, jnp.broadcast_to(x, own), self.at)
+        return jnp.where(first > 0, every[first - 1], x)
 
     def attention(
         self, site: str, q: Array, k: Array, v: Array, scale: float, visible: Array | None = None
@@ -115,11 +164,25 @@ class Tap:
         xs: PyTree = None,
         *,
         length: int | None = None,
+        start: int = 0,
+        when: Bool[Array, ""] | None = None,
+        rerun: bool = False,
     ) -> Carry:
-        """Runs `carry = body(carry, x, tap)` over `xs`; sites inside gain the loop axis `axis`."""
+        """Runs `carry = body(carry, x, tap)` over `xs`; sites inside gain the loop axis `axis`.
+
+        Args:
+            axis: The loop's name.
+            body: One turn.
+            carry: What enters the first.
+            xs: Arrays with a row for each turn.
+            length: The number of turns, if there are no `xs`.
+            start: The first turn's index. Above 0, it goes on from an earlier scan of that length.
+            when: Runs the whole scan only if this holds. See `when`.
+            rerun: Computes each turn again for gradients, in place of holding its activations.
+        """
         if length is None:
             length = len(jax.tree.leaves(xs)[0])
-        banks = self.window.banks if self.window else {}
+        banks = self._banks
 
         def iteration(state: tuple[Carry, Any], item: tuple[Array, Any]) -> tuple[Any, Any]:
             index, x = item
@@ -128,13 +191,51 @@ class Tap:
             carry = body(state[0], x, inner)
             return (carry, dict(banks)), (inner.kept, inner.recalled)
 
-        (carry, last_banks), (kept, recalled) = jax.lax.scan(
-            iteration, (carry, dict(banks)), (jnp.arange(length), xs)
-        )
-        banks.update(last_banks)
-        self._keep(kept)
-        self._note_recalled(recalled)
+        def run(carry: Carry, tap: Tap) -> Carry:
+            turn = jax.checkpoint(iteration, prevent_cse=False) if rerun else iteration
+            items = start + jnp.arange(length) if start else jnp.arange(length), xs
+            (carry, last_banks), found = jax.lax.scan(turn, (carry, dict(banks)), items)
+            banks.update(last_banks)
+            tap.kept.update(found[0])
+            tap.recalled.update(found[1])
+            return carry
+
+        own = dataclasses.replace(self, kept={}, recalled={})
+        carry = run(carry, own) if when is None else own.when(when, run, carry)
+        for ours, earlier in ((own.kept, self.kept), (own.recalled, self.recalled)):
+            for key in ours if start else ():
+                ours[key] = jax.tree.map(lambda *x: jnp.concatenate(x), earlier.pop(key), ours[key])
+        self.keep(own.kept)
+        self._note_recalled(own.recalled)
         return carry
+
+    def when(
+        self, condition: Bool[Array, ""], body: Callable[[Carry, "Tap"], Carry], carry: Carry
+    ) -> Carry:
+        """Runs `carry = body(carry, tap)` only if a condition on the loop indices holds.
+
+        Otherwise its sites keep NaN, or what an earlier `when` kept there. `Site.only` must say
+        where they are tapped.
+        """
+        banks = self._banks
+
+        def run(carry: Carry, entering: dict[str, Array], *_: Any) -> tuple[Any, ...]:
+            banks.update(entering)
+            inner = dataclasses.replace(self, kept={}, recalled={})
+            return body(carry, inner), dict(banks), inner.kept, inner.recalled
+
+        entering = dict(banks)
+        *_, kept, recalled = jax.eval_shape(run, carry, entering)
+        kept = {n: self.kept[n] if n in self.kept else _blank(x, jnp.nan) for n, x in kept.items()}
+        recalled = {n: self.recalled.get(n, _blank(x, 0)) for n, x in recalled.items()}
+        found = jax.lax.cond(condition, run, lambda *given: given, carry, entering, kept, recalled)
+        for ours, new in zip((banks, self.kept, self.recalled), found[1:], strict=True):
+            ours.update(new)
+        return found[0]
+
+    @property
+    def _banks(self) -> dict[str, Array]:
+        return self.window.banks if self.window else {}
 
     def _note_recalled(self, values: Mapping[str, Array]) -> None:
         if twice := sorted(self.recalled.keys() & values.keys()):
@@ -144,10 +245,20 @@ class Tap:
             )
         self.recalled.update(values)
 
-    def _keep(self, kept: Mapping[Any, PyTree]) -> None:
+    def keep(self, kept: Mapping[Any, PyTree]) -> None:
+        """Adds to `kept`. It is for a tap that wraps another, and not for model code."""
         if twice := sorted(map(str, self.kept.keys() & kept.keys())):
             raise InputError(
                 f"The model taps {', '.join(twice)} twice at the same coordinates. "
                 "Give each place its own site, or loop with tap.scan."
             )
         self.kept.update(kept)
+
+
+def _blank(like: PyTree, filler: float) -> PyTree:
+    """Returns arrays of some shapes. Those that are not floats hold 0."""
+
+    def full(x: jax.ShapeDtypeStruct) -> Array:
+        return jnp.full(x.shape, filler if jnp.issubdtype(x.dtype, jnp.floating) else 0, x.dtype)
+
+    return jax.tree.map(full, like)

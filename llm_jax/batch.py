@@ -61,14 +61,20 @@ class Batch(NamedTuple):
         """How many positions come before the padding."""
         return (self.branches != _PADDING).sum(-1)
 
-    def visible(self, tap: Tap, window: Int[Array, ""]) -> Bool[Array, "position key"]:
-        """Says which keys each of a step's queries sees. A window of 0 sets no limit."""
+    def visible(
+        self, tap: Tap, window: Int[Array, ""], both_ways: bool = False
+    ) -> Bool[Array, "position key"]:
+        """Says which keys each of a step's queries sees. A window of 0 sets no limit.
+
+        With `both_ways`, a token of the prompt also sees the prompt's later tokens.
+        """
         keys = jnp.arange(len(self.tokens))
         queries, places, branches = (
             tap.here(x)[:, None] for x in (keys, self.places, self.branches)
         )
         related = (self.branches == 0) | (self.branches == branches)
-        return (keys <= queries) & related & ((window == 0) | (places - self.places < window))
+        in_reach = (keys <= queries) | (self.branches == _PROMPT) if both_ways else keys <= queries
+        return in_reach & related & ((window == 0) | (places - self.places < window))
 
 
 class Text(NamedTuple):

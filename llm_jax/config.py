@@ -1,19 +1,26 @@
 """The architecture of a decoder. Every family is the same block with other settings."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from interventions.extend import Settings
+from llm_jax import weights
 from llm_jax.families import FEATURES, Family, Features
 
 DType = Literal["float32", "bfloat16", "float16"]
+# What only some layers may have. "global" is attention with `global_heads`, "own_kv" keys and
+# values that are not an earlier layer's, and "wide" an MLP with twice the neurons.
+Part = Literal["attention", "global", "linear", "own_kv", "mlp", "wide", "experts"]
+Layers = tuple[NonNegativeInt, ...]
+MOST_LOOPS = 1024
 
 
 class Rope(Settings):
     """A rotary embedding. The fields are named as in transformers' `rope_parameters`."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: PositiveFloat = 10000.0
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt = 8192
@@ -25,6 +32,60 @@ class Rope(Settings):
     attention_factor: PositiveFloat | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # For the proportional type: the share of the frequencies, from the fastest, that are not 0.
+    turning_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+
+
+class GlobalHeads(Settings):
+    """The heads of the layers without a window, where they differ from the others'."""
+
+    kv_heads: PositiveInt
+    head_width: Annotated[int, Field(gt=0, multiple_of=2)]
+    values_from_keys: bool = False
+
+
+class LinearAttention(Settings):
+    """The layers that have a gated delta rule in place of attention, and its sizes."""
+
+    layers: Layers
+    key_heads: PositiveInt
+    heads: PositiveInt
+    key_width: PositiveInt
+    head_width: PositiveInt
+    kernel: PositiveInt
+
+
+class Experts(Settings):
+    """The layers that have `count` experts, of which each token uses `chosen`.
+
+    `renormalises` says whether the chosen ones' probabilities are scaled to sum to 1.
+    """
+
+    layers: Layers
+    count: Annotated[int, Field(gt=0, le=4096)]
+    chosen: PositiveInt
+    neurons: PositiveInt
+    renormalises: bool = True
+
+
+class Looping(Settings):
+    """How layers are run again.
+
+    Attributes:
+        loops: How many times, by default.
+        before: How many layers run once, ahead of the loops.
+        after: How many run once behind them.
+        step_size: The share of a loop's change to the state that is kept.
+        exit_threshold: With an exit gate, the summed probability at which a token is read.
+        low_cycles: With two states, how often the low one is updated in a loop.
+    """
+
+    loops: Annotated[int, Field(gt=0, le=MOST_LOOPS)]
+    before: NonNegativeInt = 0
+    after: NonNegativeInt = 0
+    step_size: Annotated[float, Field(gt=0, le=1)] = 1.0
+    exit_threshold: Annotated[float, Field(ge=0)] = 1.0
+    low_cycles: Annotated[int, Field(gt=0, le=MOST_LOOPS)] = 1
 
 
 class Config(Settings):
@@ -41,6 +102,12 @@ class Config(Settings):
         local_rope: For the layers with a window, if it is not `rope`.
         biases: The projections that have a bias.
         tied: Whether the embedding is also the output head.
+        embedding_scale: What the embedding is multiplied by, besides any root of the width.
+        layers_sharing_kv: How many of the last layers take the keys and values of the latest
+            layer of their kind that has its own.
+        wide_mlps: Whether those layers have twice the neurons.
+        layer_input_width: Of a further embedding that each layer has of a token, if any.
+        both_ways: Whether each token of a prompt sees all the others.
         dtype: The type of activations. Weights are cast to it at use.
     """
 
@@ -65,12 +132,31 @@ class Config(Settings):
     scores_divided_by_depth: bool = False
     rotary_width: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
     parallel: bool = False
+    embedding_scale: PositiveFloat = 1.0
+    global_heads: GlobalHeads | None = None
+    layers_sharing_kv: NonNegativeInt = 0
+    wide_mlps: bool = False
+    layer_input_width: NonNegativeInt = 0
+    linear: LinearAttention | None = None
+    experts: Experts | None = None
+    looping: Looping | None = None
+    both_ways: bool = False
     dtype: DType = "float32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        groups = [(self.heads, own.kv_heads) for own in (self, self.global_heads) if own]
+        groups += [(self.linear.heads, self.linear.key_heads)] if self.linear else []
+        for heads, kv_heads in groups:
+            if heads % kv_heads:
+                raise ValueError(f"{heads} heads do not divide among {kv_heads} KV heads")
+        if self.experts and self.experts.chosen > self.experts.count:
+            raise ValueError(f"{self.experts.chosen} of {self.experts.count} experts are chosen")
+        if not self.looping and self.features.between_loops != "stream":
+            raise ValueError(f"{self.features.title} needs its number of loops")
+        for own in map(self.layers_with, ("attention", "global")):
+            if own and own[0] >= self.layers - self.layers_sharing_kv:
+                raise ValueError(f"layer {own[0]} has no earlier one to share keys and values with")
         if (self.rotary_width or 0) > self.head_width:
             raise ValueError(f"RoPE cannot turn {self.rotary_width} of {self.head_width} channels")
         if "gate" in self.biases and not self.features.gated_mlp:
@@ -83,7 +169,7 @@ class Config(Settings):
 
     @property
     def layers(self) -> int:
-        """How many blocks there are."""
+        """How many blocks there are. Those of two stacks count together."""
         return len(self.windows)
 
     @property
@@ -91,50 +177,52 @@ class Config(Settings):
         """The parts of the architecture that follow from its family."""
         return FEATURES[self.family]
 
+    def layers_with(self, part: Part) -> tuple[int, ...]:
+        """Returns the layers that have a part."""
+        every, first_sharing = range(self.layers), self.layers - self.layers_sharing_kv
+        linear = self.linear.layers if self.linear else ()
+        large = [n for n in every if self.global_heads and not self.windows[n]]
+        mixtures = self.experts.layers if self.experts else ()
+        replaced = mixtures if self.features.beside_experts == "nothing" else ()
+        wide = range(first_sharing, self.layers) if self.wide_mlps else ()
+        layers: dict[Part, Iterable[int]] = {
+            "attention": (n for n in every if n not in linear and n not in large),
+            "global": large,
+            "linear": linear,
+            "own_kv": range(first_sharing),
+            "mlp": (n for n in every if n not in replaced and n not in wide),
+            "wide": wide,
+            "experts": mixtures,
+        }
+        return tuple(layers[part])
+
+    @property
+    def layers_run(self) -> int:
+        """How many blocks a token goes through, counting each turn of a loop."""
+        if not (own := self.looping):
+            return self.layers
+        if self.features.between_loops == "two_states":
+            return own.loops * (own.low_cycles + 1) * self.layers // 2
+        return own.before + own.loops * (self.layers - own.before - own.after) + own.after
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the stream is a sum of each layer's heads and MLP, all of one kind, run once."""
+        return not (self.looping or self.linear or self.features.scales_stream)
+
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each of a block's weights. A matrix is [out, in]."""
-        width, queries, keys = (
-            self.width,
-            *(self.head_width * heads for heads in (self.heads, self.kv_heads)),
-        )
-        shapes: dict[str, tuple[int, ...]] = {
-            "q": (queries, width),
-            "k": (keys, width),
-            "v": (keys, width),
-            "o": (width, queries),
-            "gate": (self.neurons, width),
-            "up": (self.neurons, width),
-            "down": (width, self.neurons),
-        }
-        if not self.features.gated_mlp:
-            del shapes["gate"]
-        shapes |= {f"{name}_bias": shapes[name][:1] for name in self.biases}
-        shapes |= self._norm_shapes(["attn_norm", "mlp_norm"], width)
-        if self.features.norms_outputs:
-            shapes |= self._norm_shapes(["attn_out_norm", "mlp_out_norm"], width)
-        if self.features.norms_heads:
-            shapes |= self._norm_shapes(["q_norm", "k_norm"], self.head_width)
-        return shapes
+        return {name: x.shape for name, x in weights.table(self).items() if x.layers}
 
     def split_axes(self) -> dict[str, int]:
         """Returns the axis along which each large weight is split over devices.
 
         Each device then has whole heads and neurons, and a block needs two sums among them.
         """
-        axes = dict.fromkeys(["q", "k", "v", "gate", "up"], 1) | {"o": 2, "down": 2}
-        axes |= {"embedding": 1, "head": 1}
-        return {name: axis for name, axis in axes.items() if name in self.shapes()}
+        table = weights.table(self).items()
+        return {name: x.split + bool(x.layers) for name, x in table if x.split is not None}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Returns the shape of every weight. Those of the blocks are stacked."""
-        outside: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, self.width)}
-        if self.features.positions == "learned":
-            outside["position_embedding"] = (self.context, self.width)
-        if not self.tied:
-            outside["head"] = (self.vocab, self.width)
-        stacked = {name: (self.layers, *shape) for name, shape in self.layer_shapes().items()}
-        return outside | self._norm_shapes(["final_norm"], self.width) | stacked
-
-    def _norm_shapes(self, names: list[str], size: int) -> dict[str, tuple[int, ...]]:
-        biases = [f"{name}_bias" for name in names] if self.features.norm == "layer" else []
-        return dict.fromkeys(names + biases, (size,))
+        """Returns the shape of every weight. That of a block is stacked over the layers with it."""
+        table = weights.table(self).items()
+        return {name: (len(x.layers), *x.shape) if x.layers else x.shape for name, x in table}

@@ -35,6 +35,11 @@ def as_read_by_head(
 
     At `z`, a direction covers the heads that `where` selects, by default all, laid end to end.
     """
+    if config.looping or (config.features.scales_stream and site in _INSIDE):
+        raise InputError(
+            f"In this model, {site} has no one direct path to the logits. Add the direction with "
+            "an edit, and compare the predictions."
+        )
     if site not in (*_IN_THE_STREAM, *_INSIDE):
         raise InputError(
             f"{site!r} is not added to the residual stream, so a direction there promotes no "
@@ -44,7 +49,9 @@ def as_read_by_head(
     part, projection = _INSIDE.get(site, (None, None))
     matrix = None
     if projection:
-        matrix = weights[projection][...][_one_layer(config, site, where)].astype(jnp.float32)
+        matrix = weights[projection][...][_place(config, projection, site, where)].astype(
+            jnp.float32
+        )
         if site == "z" and not isinstance(where.get("head"), str | None):
             heads = np.ravel(np.arange(config.heads)[where["head"]])
             matrix = matrix.reshape(config.width, config.heads, -1)[:, heads]
@@ -56,6 +63,16 @@ def as_read_by_head(
         gain = weights[f"{part}_out_norm"][...][_one_layer(config, site, where)]
         x = _through_norm(config, x, gain)
     return _through_norm(config, x, weights["final_norm"][...])
+
+
+def _place(config: Config, projection: str, site: str, where: Mapping[str, Any]) -> int:
+    """Returns where the selected layer lies in a projection's stack."""
+    layer = _one_layer(config, site, where) % config.layers
+    if layer not in (layers := config.layers_with("attention" if projection == "o" else "mlp")):
+        raise InputError(f"There is no {site!r} in layer {layer}.")
+    if projection == "down" and layer in config.layers_with("experts"):
+        raise InputError(f"In layer {layer}, {site} is behind a gate, so it has no direct path.")
+    return layers.index(layer)
 
 
 def _one_layer(config: Config, site: str, where: Mapping[str, Any]) -> int:

@@ -1,7 +1,9 @@
-"""One decoder for every family in `families`, for one sequence. A step is a layer."""
+"""One decoder for every family in `families`, for one sequence. A step is a layer, or a loop."""
 
+import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +14,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from interventions import InputError, Site, Tap
 from interventions.extend import Sites, overview
-from llm_jax import direct_logits, strips
+from llm_jax import direct_logits, experts, layer_inputs, layers, loops, strips
 from llm_jax.batch import Batch
-from llm_jax.block import Block, Hidden, capped, in_place, norm
-from llm_jax.config import Config
+from llm_jax.block import Block, Hidden, capped, norm
+from llm_jax.config import MOST_LOOPS, Config
+from llm_jax.layers import STREAM, Carry, stream_of
 from llm_jax.sites import site_table
 from llm_jax.vocabulary import Vocabulary
+from llm_jax.weights import in_place
 
 _TOKENS_CAST_AT_ONCE = 2048
 # The deviation of an untrained matrix, as in transformers.
@@ -46,10 +50,23 @@ class Decoder(nnx.Module):
 
     @property
     def num_steps(self) -> int:
-        """A step is a layer."""
-        return self.config.layers
+        """A step is a layer, or in a looped model a loop."""
+        return self.config.looping.loops if self.config.looping else self.config.layers
 
-    most_steps = num_steps
+    @property
+    def most_steps(self) -> int:
+        """Loops can go on for longer than they did in training."""
+        return MOST_LOOPS if self.config.looping else self.config.layers
+
+    @property
+    def attends_both_ways(self) -> bool:
+        """Whether each token of a prompt sees all the others."""
+        return self.config.both_ways
+
+    @property
+    def sparsity(self) -> int:
+        """How many experts there are for each that a token uses."""
+        return own.count // own.chosen if (own := self.config.experts) else 1
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -60,6 +77,9 @@ class Decoder(nnx.Module):
         config = self.config
         heads = f"{config.heads} heads on {config.kv_heads} KV heads"
         sizes = f"{config.layers} layers, width {config.width}, {heads}, {config.dtype}"
+        if own := config.experts:
+            sizes += f", {own.chosen} of {own.count} experts"
+        sizes += f", {config.looping.loops} loops" if config.looping else ""
         return overview(self, f"{config.features.title}: {sizes}")
 
     __str__ = __repr__
@@ -69,8 +89,8 @@ class Decoder(nnx.Module):
         gain = float(self.config.features.norm != "rms_plus_one")
 
         def fresh(number: int, name: str, like: Array) -> Array:
-            if name.endswith(("norm", "bias")):
-                return jnp.full_like(like, gain * name.endswith("norm"))
+            if name.endswith(("norm", "bias", "gain")):
+                return jnp.full_like(like, gain * name.endswith("norm") + name.endswith("gain"))
             key = jax.random.fold_in(jax.random.key(seed), number)
             layout = getattr(like, "sharding", None)
             draw = jax.jit(
@@ -86,51 +106,86 @@ class Decoder(nnx.Module):
         """Returns one token as text."""
         return self.vocabulary.piece(token)
 
-    def init(self, example: Batch) -> Hidden:
+    def init(self, example: Batch) -> Carry:
+        """Returns what enters the first step: the embedded tokens, and any other state."""
+        x = self.embed(example)
+        others = layers.nothing_shared(self.config, x) | loops.start(self, x)
+        return {STREAM: x, **others} if others else x
+
+    def embed(self, example: Batch) -> Hidden:
         """Returns the embedded tokens, with their positions if those are learned."""
         config = self.config
         x = self._look_up("embedding", example.tokens)
         if config.features.scales_embedding:
             x = x * jnp.asarray(config.width**0.5, config.dtype)
+        if config.embedding_scale != 1:
+            x = (x.astype(jnp.float32) * config.embedding_scale).astype(x.dtype)
         if config.features.positions == "learned":
             x = x + self._look_up("position_embedding", example.places)
         return x
 
-    def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: Tap) -> Hidden:
+    def step(self, carry: Carry, example: Batch, index: Int[Array, ""], tap: Tap) -> Carry:
+        """Runs one layer, or one loop of a looped model."""
+        if self.config.looping:
+            return loops.step(self, carry, example, index, tap)
+        return self.layer(carry, example, index, tap)
+
+    def layer(self, carry: Carry, example: Batch, index: Int[Array, ""], tap: Tap) -> Carry:
         """Runs one block."""
-        block = self.block(layer)
-        x = tap("resid_pre", x)
-        attended = tap("attn_out", block.attention(x, example, tap))
-        if self.config.parallel:
-            return tap("resid_post", x + (attended + tap("mlp_out", block.mlp(x, tap))))
-        x = tap("resid_mid", x + attended)
-        return tap("resid_post", x + tap("mlp_out", block.mlp(x, tap)))
+        config, block = self.config, self.block(index)
+        x = tap("resid_pre", stream_of(carry))
+        attended, shared = layers.attention(block, x, example, carry, tap)
+        attended = tap("attn_out", attended)
+        if config.parallel:
+            x = x + (attended + tap("mlp_out", layers.mlp(block, x, tap)))
+        else:
+            x = tap("resid_mid", x + attended)
+            x = x + tap("mlp_out", layers.mlp(block, x, tap))
+        if config.layer_input_width:
+            x = x + layer_inputs.added(block, x, example, tap.here(self.embed(example)), tap)
+        if config.features.scales_stream:
+            x = x * block.weights["stream_gain"]
+        x = tap("resid_post", x)
+        return carry | shared | {STREAM: x} if isinstance(carry, dict) else x
 
     def block(self, layer: Int[Array, ""]) -> Block:
         """Returns one layer's attention and MLP."""
-        return Block(self.config, self._of_layer(layer), self.weights, layer)
+        return Block(self.config, self.weights, layer)
 
-    def focus(self, layer: Int[Array, ""]) -> "Decoder":
-        """Returns a decoder whose stacks hold only this layer, ready to use."""
-        ready = {name: weight[None] for name, weight in self._of_layer(layer).items()}
-        # One that is multiplied in strips is widened there.
-        for name in ready:
-            if (stack := self.weights[name][...]).ndim == 3 and strips.suits(stack):
-                ready[name] = jax.lax.dynamic_slice_in_dim(*in_place(stack, layer), 1)
+    def focus(self, step: Int[Array, ""]) -> "Decoder":
+        """Returns a decoder whose stacks hold only this step's layer, ready to use."""
+        ready = {name: weight[...] for name, weight in self.weights.items()}
+        own = self.block(step).weights
+        for name in () if self.config.looping else own:
+            # One that is multiplied in strips is widened there, and an expert's when it is used.
+            if (stack := ready[name]).ndim == 3 and strips.suits(stack):
+                ready[name] = jax.lax.dynamic_slice_in_dim(*in_place(stack, own.place(name)), 1)
+            elif name not in experts.MATRICES:
+                ready[name] = own[name][None]
         return Decoder(self.config, ready)
 
     def scored(self, example: Batch) -> Int[Array, "*example scored"]:
         """Returns the positions whose next token is scored."""
         return example.scored
 
-    def readout(self, x: Hidden, example: Batch, tap: Tap) -> Output:
+    def readout(self, carry: Carry, example: Batch, tap: Tap) -> Output:
         """Returns logits for the scored positions alone."""
-        return self.read(x[example.scored], tap)
+        return self.read(stream_of(carry)[example.scored], tap)
 
-    def read(self, x: Float[Array, "scored width"], tap: Tap) -> Output:
-        """Applies the final norm and the output head."""
+    def read(self, x: Carry, tap: Tap) -> Output:
+        """Applies the final norm and the output head to the carry at the scored positions."""
+        return self._output(self._for_head(tap("readout", stream_of(x))), tap)
+
+    def final_norm(self, x: Array) -> Array:
+        """Applies the norm that follows the last block."""
+        return norm(x, "final_norm", self.weights, self.config)
+
+    def _for_head(self, x: Array) -> Array:
+        """Applies the final norm, unless every loop ends with it."""
+        return self.final_norm(x) if self.config.features.between_loops == "stream" else x
+
+    def _output(self, x: Float[Array, "scored width"], tap: Tap) -> Output:
         config = self.config
-        x = norm(tap("readout", x), "final_norm", self.weights, config)
         head = self.weights["embedding" if config.tied else "head"][...]
         return Output(tap("logits", capped(_unembed(x, head), config.logit_cap)))
 
@@ -138,17 +193,28 @@ class Decoder(nnx.Module):
         """Returns what `read` gives a few tokens, without the others' logits."""
         config = self.config
         head = self._look_up("embedding" if config.tied else "head", tokens)
-        x = norm(x, "final_norm", self.weights, config)
+        x = self._for_head(x)
         return capped(jnp.dot(head, x, preferred_element_type=jnp.float32), config.logit_cap)
 
-    def lens(self, x: Float[Array, "*place width"]) -> Float[Array, "*place token"]:
-        """Returns the log-probabilities that the readout gives a residual from any layer."""
+    def lens(
+        self, x: Float[Array, "*place width"], site: str = "resid_post"
+    ) -> Float[Array, "*place token"]:
+        """Returns the log-probabilities that the readout gives a residual from any layer.
+
+        A state that has been through the final norm, at the end of a loop, is not normalised again.
+        """
         rows = x.reshape(-1, x.shape[-1]).astype(self.config.dtype)
+        if "resid" in site and self.config.features.between_loops != "stream":
+            rows = self.final_norm(rows)
         return self.read(rows, Tap()).log_probs.reshape(*x.shape[:-1], -1)
+
+    def lens_at(self, site: str) -> Callable[[Array], Array]:
+        """Returns the lens for one site."""
+        return functools.partial(self.lens, site=site) if self.config.looping else self.lens
 
     def check_lens(self, site: str) -> None:
         """Refuses the lens on what a part adds, which would pass for that part's attribution."""
-        if site in self.sites and not self.sites[site].state and site != "readout":
+        if site in self.sites and not (self.sites[site].state or re.search("resid|readout", site)):
             raise InputError(
                 f"{site!r} is one part's output, not the residual stream. The lens would scale it "
                 "by its own size, so a tiny output would look as decisive as a large one. For what "
@@ -183,14 +249,6 @@ class Decoder(nnx.Module):
     def _look_up(self, name: str, rows: Int[ArrayLike, "position"]) -> Hidden:
         table, indices = in_place(self.weights[name][...], rows)
         return table[indices].astype(self.config.dtype)
-
-    def _of_layer(self, layer: Int[Array, ""]) -> dict[str, Array]:
-        def pick(stack: Array) -> Array:
-            # The index is clamped, so a stack of one serves every layer.
-            one = jax.lax.dynamic_index_in_dim(*in_place(stack, layer), keepdims=False)
-            return one.astype(self.config.dtype)
-
-        return {name: pick(self.weights[name][...]) for name in self.config.layer_shapes()}
 
 
 def _unembed(

@@ -19,7 +19,7 @@ from llm_jax.prompts import Prompts
 Receiver = Literal["logits", "q", "k", "v"]
 # A smaller mean gap between the prompts' scores is rounding, and cannot be divided by.
 _SMALLEST_GAP = 1e-3
-_SOURCES = ("source_layer", "source_step", "source_position")
+_SOURCES = ("source_layer", "source_step", "source_loop", "source_position")
 _SWEEPING = ("record", "by_step", "pack", *RUN_OPTIONS)
 _ATTRIBUTING = ("objective", *RUN_OPTIONS)
 _OF_READING = "It belongs to read_pairs."
@@ -57,7 +57,8 @@ def patch(
 ) -> xr.Dataset:
     """Patches one prompt's activations into the other's run, a cell of a grid at a time.
 
-    The grid is layer by head at a site that has heads, and otherwise layer by position.
+    The grid is layer by head at a site that has heads, and otherwise layer by position. In a
+    looped model it is that for each loop.
 
     Args:
         model: A decoder.
@@ -113,6 +114,8 @@ def path_patch(
             only share its KV head are untouched.
         through_mlps: Let the MLPs on the way respond, as the study of IOI in GPT-2 did.
     """
+    if model.config.looping:
+        raise iv.InputError("path_patch is for layers that run once. For loops, use score_edges.")
     named = receivers.parsed(receiver, model.config) if receivers.is_named(receiver) else []
     if not named and receiver not in (kinds := get_args(Receiver)):
         raise iv.InputError(
@@ -134,7 +137,8 @@ def path_patch(
         layer, last = _receiver_layer(receiver_layer, model.config.layers)
         into = {"layer": layer, "head": _own_dimension(receiver_head, "receiver_head")}
         where = {"layer": iv.each(range(last)), **where}
-    frozen = map(iv.restore, ["z"] if through_mlps else ["z", "mlp_out"])
+    parts = ["z"] if through_mlps else ["z", "mlp_out", "layer_input_out"]
+    frozen = [iv.restore(site) for site in model.sites if site.rpartition(".")[2] in parts]
     where = _grid(model, "z", where)
     edit = sent = iv.compose(*frozen, iv.patch("z", donor=paired.donor, **where))
     if named:
@@ -239,10 +243,11 @@ def _grid(model: Decoder, site: Any, where: Mapping[str, Any]) -> dict[str, Any]
     sites = site.values if isinstance(site, Each) else site
     first = sites[0] if isinstance(sites, list | tuple) and sites else sites
     axes = model.sites[first].axes if first in model.sites else ()
+    loops = model.sites[first].loops if axes else ("layer",)
     if axes and "position" not in axes:
         raise iv.InputError(f"{first!r} is outside the layers, so it has no grid. Use sweep.")
-    across = next((axis for axis in axes if axis.endswith("head")), "position")
-    return {"layer": iv.each, "position": "all", across: iv.each, **where}
+    across = next((axis for axis in axes if axis.endswith(("head", "expert"))), "position")
+    return {**dict.fromkeys(loops, iv.each), "position": "all", across: iv.each, **where}
 
 
 def _exact(

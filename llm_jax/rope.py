@@ -17,6 +17,9 @@ def frequencies(rope: Rope, width: int) -> Float[np.ndarray, "pair"]:
     match rope.rope_type:
         case "default":
             return plain
+        case "proportional":
+            turns = np.arange(len(plain)) < int(rope.turning_share * width // 2)
+            return (turns * plain / rope.factor).astype(np.float32)
         case "linear":
             slowed = np.ones_like(plain)
         case "llama3":

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 from interventions import InputError
 from interventions.extend import known_as
 from llm_jax.batch import Batch, Target
+from llm_jax.layers import Carry, stream_of
 from llm_jax.model import Output
 
 Score = Float[Array, ""]
@@ -42,10 +43,9 @@ class Condensed(NamedTuple):
         return (self.logits - self.normaliser)[None]
 
 
-def condense(
-    read: Callable[[Array], Output], x: Float[Array, "scored width"], example: Batch
-) -> Condensed:
-    """Stands for `read(x)`, and holds the logits of only a few positions at a time."""
+def condense(read: Callable[[Array], Output], carry: Carry, example: Batch) -> Condensed:
+    """Stands for `read(carry)`, and holds the logits of only a few positions at a time."""
+    x = stream_of(carry)
     size = min(len(x), _PLACES_AT_ONCE)
 
     def part(start: Array | int, found: Condensed | None) -> Condensed:

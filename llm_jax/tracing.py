@@ -87,6 +87,11 @@ def causal_trace(
     """
     if not isinstance(model, Decoder):
         raise iv.InputError(f"causal_trace needs one decoder, not a {type(model).__name__}.")
+    if model.config.looping or model.config.layer_input_width:
+        raise iv.InputError(
+            "causal_trace needs layers that run once, and tokens that enter only at the first. "
+            "For this model, sweep restore with noise as the baseline."
+        )
     check_number("draws", draws, 1, _MOST_DRAWS)
     windows = _windows(model, site, window)
     facts = _facts(model, prompts, subject, answer)

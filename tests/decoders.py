@@ -67,6 +67,36 @@ FAMILIES |= {
     | {"rotary_pct": 0.67, "rotary_emb_base": 30, "tie_word_embeddings": True}
     | {"rope_scaling": {"rope_type": "yarn", "beta_fast": 2.0, **STRETCH}},
 }
+FAMILIES["mistral"] = SIZES | {"model_type": "mistral", "sliding_window": 3, "rope_theta": 40.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 10}
+QWEN3_5 = SIZES | {"layer_types": ["linear_attention", "full_attention"] * 2}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+QWEN3_5 |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
+QWEN3_5 |= {"rope_parameters": {"rope_theta": 30.0, "partial_rotary_factor": 0.5}}
+GEMMA4 = SIZES | {"model_type": "gemma4_text", "sliding_window": 4, "global_head_dim": 16}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 300}
+# Families whose layers differ from each other, or run more than once.
+MIXED = {
+    "qwen3-moe": SIZES | EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [1]},
+    "qwen3.5": QWEN3_5 | {"model_type": "qwen3_5_text"},
+    "qwen3.5-moe": QWEN3_5
+    | EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 14},
+    "gemma4-small": GEMMA4
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 6},
+    "gemma4-moe": GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 10}
+    | {"attention_bias": True, "use_bidirectional_attention": "vision"},
+    "hrm-text": SIZES
+    | {"model_type": "hrm_text", "num_hidden_layers": 2, "H_cycles": 2, "L_cycles": 2}
+    | {"num_attention_heads": 2, "num_key_value_heads": 2, "embedding_scale": 3.0}
+    | {"L_bp_cycles": [2, 2]},
+    "ouro": SIZES
+    | {"model_type": "ouro", "num_hidden_layers": 2, "total_ut_steps": 3}
+    | {"early_exit_threshold": 0.7},
+}
 CORPUS = ["When John and Mary went to the store, John gave a drink to Mary.\n\n= one two"] * 4
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}U:{{ m.content }}\n{% endfor %}"
@@ -97,11 +127,11 @@ def write_tokenizer(folder, *, bos=True):
 def write_checkpoint(folder, family="llama3", dtype="float32", **changes):
     """Writes random weights and a tokenizer without torch. No weight is 0 or 1."""
     folder.mkdir(exist_ok=True)
-    values = FAMILIES[family] | changes
+    values = (FAMILIES | MIXED)[family] | changes
     (folder / "config.json").write_text(json.dumps(values))
     config, rng = decoder_config.parse(values, family), np.random.default_rng(0)
     weights = {
-        name: 0.2 * rng.normal(size=shape) + name.endswith("norm")
+        name: 0.2 * rng.normal(size=shape) + name.endswith(("norm", "gain"))
         for name, shape in config.shapes().items()
     }
     _write_weights(folder, config, weights, dtype)

@@ -192,10 +192,11 @@ def stream(model: iv.Model, corpus: Corpus, site: str, **where: Any) -> Stream:
         )
     corpus.require_tokens_of(model)
     layer = step_axis(model.sites)
-    fit = [n for n, s in model.sites.items() if (s.loops, s.axes[0]) == ((layer,), "position")]
+    fit = [n for n, s in model.sites.items() if s.loops and s.axes[0] == "position"]
     if site not in fit:
         raise iv.InputError(f"A stream cannot read {site!r}. It reads: {', '.join(fit)}.")
-    axes = model.sites[site].axes[1:]
+    inner = model.sites[site].loops[1:]
+    axes = (*inner, *model.sites[site].axes[1:])
     if strange := where.keys() - {layer, *axes}:
         raise iv.InputError(
             f"A stream of {site} reads every token, and selects by {', '.join([layer, *axes])}; "
@@ -210,12 +211,22 @@ def stream(model: iv.Model, corpus: Corpus, site: str, **where: Any) -> Stream:
     ).shape[1:]
     lengths = {layer: model.num_steps} | dict(zip(axes, sizes, strict=True))
     chosen = {axis: _selected(axis, where.get(axis), n) for axis, n in lengths.items()}
+    if several := [axis for axis in inner if len(chosen[axis] or range(lengths[axis])) > 1]:
+        raise iv.InputError(f"A stream of a looped model reads one {several[0]}, as in layer=0.")
+    _require_tapped(model.sites[site], site, chosen, lengths)
     width = math.prod(len(chosen[axis] or range(lengths[axis])) for axis in axes)
     # One place gets one origin, however it was written.
     where = {axis: x[0] if len(x) == 1 else list(x) for axis, x in chosen.items() if x}
     layers = chosen.pop(layer) or tuple(range(model.num_steps))
     place = _Place(site, layers, tuple(chosen.values()))
     return Stream(model, corpus, Origin.of(model, site, where), where, width, place)
+
+
+def _require_tapped(site: iv.Site, name: str, chosen: Any, lengths: dict[str, int]) -> None:
+    """Refuses a selection with layers that lack the site."""
+    exists = site.exists([lengths[loop] for loop in site.loops])
+    if not exists[np.ix_(*(chosen[loop] or range(lengths[loop]) for loop in site.loops))].all():
+        raise iv.InputError(f"{name!r} is only in {site.where_it_is}. Select among those.")
 
 
 def _selected(axis: str, selector: Any, size: int) -> tuple[int, ...] | None:
@@ -238,9 +249,10 @@ def _step(
     model: Any, carry: PyTree, example: PyTree, layer: Any, site: str
 ) -> tuple[PyTree, Array]:
     """Returns the carry that leaves a layer, and a site's activation in it."""
-    layer = jnp.asarray(layer, jnp.int32)
-    tap = iv.Tap(lambda name, x, at: (x, {name: x}), {step_axis(model.sites): layer})
-    return model.step(carry, example, layer, tap), tap.kept[site]
+    at = {step_axis(model.sites): (layer := jnp.asarray(layer, jnp.int32))}
+    tap = iv.Tap(lambda name, x, at: (x, {name: x}), at, watched=frozenset([site]))
+    carry = model.step(carry, example, layer, tap)
+    return carry, jnp.moveaxis(tap.kept[site], len(model.sites[site].loops) - 1, 0)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -259,7 +259,14 @@ class Autoencoder:
         """
         if "source_layer" in options:
             self._place(model, site, {"layer": options["source_layer"]})
-        sources = ("donor", "under", "source_step", "source_layer", "source_position")
+        sources = (
+            "donor",
+            "under",
+            "source_step",
+            "source_layer",
+            "source_loop",
+            "source_position",
+        )
         reading = {name: options.pop(name) for name in sources if name in options}
         site, where = self.place(model, site, **options)
         params = self._params(features)

@@ -22,6 +22,7 @@ from interventions.planning.job import Job, prepare
 from interventions.planning.recordings import resolve_all
 from interventions.results.frame import Frame
 from interventions.running.driver import Progress, drive
+from interventions.running.limits import obstacle
 from interventions.running.packs.worker import PackedRunner, can_pack
 from interventions.running.rows.worker import Runner
 from interventions.running.scoring import measure
@@ -99,7 +100,9 @@ def sweep(
     job = _job(model, data, edits, record, metrics, by_step, out, baseline=baseline, **options)
     packed = pack and can_pack(job)
     kernel = job.program.kernel.name if job.program.kernel else "plain"
-    attrs = {"halt": int(halt), "packed": int(packed), "attention": kernel}
+    attrs: dict[str, Any] = {"halt": int(halt), "packed": int(packed), "attention": kernel}
+    if pack and not packed and job.program.positions and (need := obstacle("packs", job)):
+        attrs["not_packed_because_of"] = need.value
     attrs |= {"unit": unit} if isinstance(unit := getattr(data, "unit", None), str) else {}
     return drive(job, PackedRunner if packed else Runner, out=out, progress=progress, attrs=attrs)
 

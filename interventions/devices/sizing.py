@@ -21,7 +21,7 @@ _LANES_ON_ACCELERATOR = 256
 _BYTES_WORTH_A_CALL = 8 << 10
 # Tokens that a packed sweep runs at once, and that it holds, if the sequences are short.
 _TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (128, 4096), (1024, 65_536)
-_SEQUENCES_IN_A_PACK = 32
+_SEQUENCES_IN_A_PACK, _FEWEST_CHUNKS, _MOST_SPARSITY = 32, 8, 16
 # Generation holds more sequences than it feeds, so that blocks stay full as some of them stop.
 _BLOCKS_HELD = 5
 # With more cores than this, the devices share them all.
@@ -93,15 +93,20 @@ class DeviceBudget(NamedTuple):
         fits = self._how_many_fit(per_lane + 8 * widest)
         return self.halved(given or 1 << (min(suits, fits).bit_length() - 1))
 
-    def tokens(self, *, length: int, fewest: int, per_token: int) -> tuple[int, int]:
+    def tokens(
+        self, *, length: int, fewest: int, per_token: int, sparsity: int = 1
+    ) -> tuple[int, int]:
         """Returns how many tokens it runs at once in a packed sweep, and how many it holds.
 
         Args:
             length: Tokens in a sequence.
             fewest: Sequences that it must hold.
             per_token: Bytes of one token's activations in a step.
+            sparsity: How many times more tokens it takes to repay reading the weights.
         """
         chunk, tokens = _TOKENS_ON_CPU if self.on_cpu else _TOKENS_ON_ACCELERATOR
+        chunk *= min(sparsity, _MOST_SPARSITY)
+        tokens = max(tokens, _FEWEST_CHUNKS * chunk)
         fits = self._how_many_fit(fewest * length * per_token) * fewest * length
         tokens = self.halved(min(max(tokens, _SEQUENCES_IN_A_PACK * length), fits))
         tokens = max(tokens, fewest * length)

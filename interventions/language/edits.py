@@ -144,7 +144,7 @@ def restore(site: Sites, **where: Any) -> Edit:
 
 
 def freeze(site: Sites, **where: Any) -> Edit:
-    """Holds it, in all later steps, at the value that this run gave it in `step` (or `layer`).
+    """Holds it, in all later steps, at the value that this run gave it in `step` (`layer`, `loop`).
 
     A state is held at the value that left `step`. Freezing the site where it enters a step
     still lets it change inside each step; freezing its update site does not.
@@ -159,6 +159,7 @@ def patch(
     under: Edit | None = None,
     source_step: int | Varied | None = None,
     source_layer: int | Varied | None = None,
+    source_loop: int | Varied | None = None,
     source_position: Any = None,
     basis: ArrayLike | Varied | None = None,
     part: Callable[..., Any] | None = None,
@@ -174,6 +175,7 @@ def patch(
         under: In place of a donor, read a run of the example under this edit.
         source_step: The step to read. By default, the step being edited.
         source_layer: The same, for a model whose steps are layers.
+        source_loop: The same, for a looped decoder. Each layer reads itself in that loop.
         source_position: The positions to read in a prompt: one, or as many as are written.
             By default `position`, resolved in the donor.
         basis: Patch only within the span of these rows, along the last axis.
@@ -183,7 +185,8 @@ def patch(
         **where: Selectors.
     """
     sources = {"donor": donor, "under": under, "source_step": source_step}
-    sources |= {"source_layer": source_layer, "source_position": source_position}
+    sources |= {"source_layer": source_layer, "source_loop": source_loop}
+    sources |= {"source_position": source_position}
     if all(value is None for value in sources.values()):
         raise InputError("patch needs a donor or another place to read, or it changes nothing.")
     if under is not None and (donor is not None or not isinstance(under, Edit)):

@@ -126,7 +126,9 @@ class Capture:
         x = take(x, self.picks)
         if self.mean:
             x = (jnp.nanmean if self.ragged else jnp.mean)(x.astype(jnp.float32), self.mean)
-        return model.lens(x) if self.decoded else x
+        if not self.decoded:
+            return x
+        return (model.lens_at(self.site) if hasattr(model, "lens_at") else model.lens)(x)
 
     def branches(self, like: Shaped[Array, "..."]) -> list[Callable[[Array], Array]]:
         """Returns `fn` for each of `lengths`. Results of unequal shapes are padded with NaN."""

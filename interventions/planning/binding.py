@@ -14,13 +14,14 @@ from interventions.language.by_example import PerExample, value_in
 from interventions.language.edits import Term
 from interventions.language.places import AMONG
 from interventions.language.records import Capture
-from interventions.planning import means
+from interventions.planning import existence, means
 from interventions.planning.columns import compact
 from interventions.planning.layout import Layout
 from interventions.planning.positions import SCORED
 from interventions.planning.swept import Swept, for_values, once_per_selector, values_of
 
 SAME_STEP = -1
+_SOURCE_STEPS = ("source_step", "source_layer", "source_loop")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +82,12 @@ class Binder:
         Its selectors and arguments may be `Swept`, as far as all their values need the same slot.
         Each part of the result is then found once for each of the values that it depends on.
         """
-        layout, bound = self._layout, self._without_places(term)
+        layout, bound = self._layout, self._where_it_exists(term, self._without_places(term))
         if values_of(chosen := term.where.get(AMONG))[0] is None:
             return bound
 
         def joint_mask(places: Any) -> Any:
+            existence.require_among(layout, term.site, places)
             return compact(layout.joint_mask(term.site, places)[1].ravel())
 
         def steps_among(steps: Any, places: Any) -> Any:
@@ -101,6 +103,18 @@ class Binder:
             # This lets a condition start at its first edited step.
             masks[steps] = for_values(steps_among, masks[steps], masks[AMONG])
         return dataclasses.replace(bound, masks=masks, joint=axes)
+
+    def _where_it_exists(self, term: Term, bound: Bound) -> Bound:
+        """Narrows a term to the layers that have its site."""
+        if self._layout.site(term.site).only is None:
+            return bound
+        masks, steps = bound.masks, self._layout.step_axis
+        # A freeze selects the step that it holds, and may have no later step to act in.
+        held = {steps: masks[steps]} if term.kind == "freeze" else {}
+        masks = masks | {steps: self._masks(term)[steps]}
+        source = None if np.all(values_of(bound.source_step)[0] == SAME_STEP) else bound.source_step
+        masks = existence.narrowed(self._layout, term.site, masks, term.where, term.swept, source)
+        return dataclasses.replace(bound, masks=masks | held)
 
     def _without_places(self, term: Term) -> Bound:
         """Binds all of a term but its `among`."""
@@ -141,9 +155,7 @@ class Binder:
                 return replace(Source("donor", Capture(name)), donors=examples.donors(None))
             case "patch":
                 source = Source("edited" if given["under"] else "donor", Capture(name))
-                step = for_values(
-                    _source_step, name, layout, given["source_step"], given["source_layer"]
-                )
+                step = for_values(_source_step, name, layout, *map(given.get, _SOURCE_STEPS))
                 return replace(source, step, for_values(examples.donors, given["donor"]))
             case "reset":
                 if not site.state:
@@ -231,13 +243,11 @@ def _all_keys(mask: Any) -> Any:
     return compact(blocked | blocked.any(-1, keepdims=True))
 
 
-def _source_step(
-    site: str, layout: Layout, source_step: Any, source_layer: Any
-) -> int | Int[np.ndarray, "example"]:
-    """Returns the step that a patch reads, from the one of the two arguments that applies."""
+def _source_step(site: str, layout: Layout, *given: Any) -> int | Int[np.ndarray, "example"]:
+    """Returns the step that a patch reads, from the one of `_SOURCE_STEPS` that applies."""
     step: Any = SAME_STEP
-    ours = "source_layer" if layout.step_axis == "layer" else "source_step"
-    for argument, selector in {"source_step": source_step, "source_layer": source_layer}.items():
+    ours = named if (named := f"source_{layout.step_axis}") in _SOURCE_STEPS else "source_step"
+    for argument, selector in zip(_SOURCE_STEPS, given, strict=True):
         if selector is not None:
             if argument != ours:
                 raise InputError(f"This model takes {ours}, not {argument}.")

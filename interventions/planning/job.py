@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int, PyTree
 
 from interventions.devices import meshes
 from interventions.devices.hosts import Hosts
-from interventions.devices.sizing import DeviceBudget, memory_of
+from interventions.devices.sizing import DeviceBudget, memory_of, size_in_bytes
 from interventions.errors import InputError, suggest
 from interventions.language.edits import Edit, compose
 from interventions.planning.examples import Examples
@@ -66,6 +66,16 @@ class Job:
     def hosts(self) -> Hosts:
         """The processes that run it."""
         return Hosts(self.program.mesh.devices.flat)
+
+    @property
+    def built(self) -> dict[str, int]:
+        """The bytes of one example's activation, at each site that the model will build."""
+        layout, watched = self.layout, self.program.watched
+        return {
+            name: size_in_bytes(layout.activations[name])
+            for name, site in layout.sites.items()
+            if name in watched or not site.on_demand
+        }
 
     def output(self) -> PyTree:
         """Returns the shapes of the model's output for one example."""

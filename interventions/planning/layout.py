@@ -108,6 +108,10 @@ class Layout:
             raise InputError(f"There is no site {name!r}. {suggest(name, self.sites)}")
         return self.sites[name]
 
+    def existing(self, site: str) -> Bool[np.ndarray, "*loops"]:
+        """Marks the turns of its loops at which a site is tapped."""
+        return self.site(site).exists([self.sizes[site][loop] for loop in self.site(site).loops])
+
     def size(self, site: str, axis: str) -> int:
         """Returns the length of one axis of a site."""
         spans, sizes = self.site(site).spans, self.sizes[site]

@@ -11,6 +11,7 @@ from interventions.errors import InputError
 from interventions.language.by_example import PerExample
 from interventions.language.each import Each
 from interventions.language.records import Capture, Record, Recording, record
+from interventions.planning import existence
 from interventions.planning.job import Job
 from interventions.planning.layout import Layout
 from interventions.planning.positions import (
@@ -50,6 +51,8 @@ def resolve(
     for axis in dict.fromkeys([*site.loops, *site.axes, *request.where]):
         size = layout.size(request.site, axis)
         selector = request.where.get(axis)
+        if axis in site.loops and not isinstance(selector, Each):
+            existence.require_at(layout, request.site, axis, selector)
         selector = selector.values if isinstance(selector, Each) else selector
         single = isinstance(selector, int | np.integer)
         if positions and selector is None and axis in (*RAGGED, SCORED):

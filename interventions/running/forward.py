@@ -17,7 +17,7 @@ from interventions.language.records import Capture
 from interventions.running.editing import Editor, settled
 from interventions.running.program import Kept, Lane, Shared, Slot
 from interventions.sites import step_axis
-from interventions.tap import Coordinates, Fusing, Tap, Window
+from interventions.tap import Coordinates, Fusing, Stepwise, Tap, Window
 
 # Returns the value that a slot reads from another run. It is given the slot's editor, this run's
 # activation at the site before any edit there, and the loop indices.
@@ -41,6 +41,7 @@ class Forward:
         gates: For some slots, an array over the site's loops and axes that replaces the slot's
             masks. The activation becomes x + gate * (edited - x), which can be differentiated.
         window: How the model sees other tokens, if `positions` are only some of the sequence's.
+        read_from: The first step whose carry the readout may get.
     """
 
     slots: Sequence[Slot]
@@ -53,19 +54,34 @@ class Forward:
     gates: Mapping[int, Float[Array, "*site"]] = dataclasses.field(default_factory=dict)
     fusing: Fusing | None = None
     window: Window | None = None
+    read_from: Int[Array, ""] | int = 0
 
     def tap(self, step: Int[Array, ""], held: Kept | None = None) -> Tap:
         """Returns the tap for one step, or for the readout. `held` has each freeze's value."""
 
+        captured = {capture.site for capture in self.captures.values()}
+
+        def keep(site: str, x: Array) -> Kept:
+            selections, model = self.lane.selections, self.shared.model
+            return {n: c(x, selections, model) for n, c in self.captures.items() if c.site == site}
+
         def visit(site: str, x: Array, at: Coordinates) -> tuple[Array, Kept]:
             x = self._edited(site, x, at, held or {})
-            here = {n: capture for n, capture in self.captures.items() if capture.site == site}
-            x = settled(x) if here else x
-            selections, model = self.lane.selections, self.shared.model
-            return x, {n: capture(x, selections, model) for n, capture in here.items()}
+            x = settled(x) if site in captured else x
+            return x, keep(site, x)
 
-        at = {step_axis(self.shared.model.sites): step}
-        return Tap(visit, at, window=self.window, fusing=self.fusing)
+        def edit_token(site: str, x: Array, at: Coordinates, index: Array) -> Array:
+            return self._edited(site, x[None], at, held or {}, index[None])[0]
+
+        return Tap(
+            visit,
+            {step_axis(self.shared.model.sites): step},
+            window=self.window,
+            fusing=self.fusing,
+            watched=frozenset(captured | {slot.site for slot in self.slots}),
+            stepwise=Stepwise(edit_token, keep),
+            is_read=step >= self.read_from,
+        )
 
     def step(self, carry: PyTree, index: Int[Array, ""], held: Kept) -> tuple[PyTree, Kept]:
         """Returns the carry that leaves one step, and what was kept in it."""
@@ -86,11 +102,13 @@ class Forward:
     ) -> tuple[PyTree, Kept, dict[str, Array]]:
         """Does the same, and also stacks the keys and values that the window's tokens add."""
 
+        forward = dataclasses.replace(self, read_from=indices.max(initial=0))
+
         # Each step is run again on the way back, so that only the carries are held.
         @jax.checkpoint
         def one(state: tuple[PyTree, Kept], index: Array) -> tuple[Any, Any]:
             carry, held = state
-            tap = self.tap(index, held)
+            tap = forward.tap(index, held)
             carry = self.shared.model.step(carry, self.lane.example, index, tap)
             return (carry, self.hold(index, held, tap.kept)), (tap.kept, tap.recalled)
 
@@ -127,7 +145,14 @@ class Forward:
             for slot, number in self.frozen.items()
         }
 
-    def _edited(self, site: str, x: Array, at: Coordinates, held: Kept) -> Array:
+    def _edited(
+        self, site: str, x: Array, at: Coordinates, held: Kept, token: Int[Array, "1"] | None = None
+    ) -> Array:
+        """Applies a site's slots. With `token`, x holds only that one of the pass's positions."""
+
+        def own(whole: Any) -> Any:
+            return whole if token is None or len(whole) == 1 else whole[token]
+
         slots = {n: slot for n, slot in enumerate(self.slots) if slot.site == site}
         # A donor's value and this run's must be rounded alike, or a null patch has an effect.
         x = unedited = settled(x) if any(slot.run == "donor" for slot in slots.values()) else x
@@ -135,16 +160,16 @@ class Forward:
             if number in self.skipped:
                 continue
             inputs = self.lane.slot_inputs[number]
-            editor = Editor(self.shared, number, slot, inputs, self.lane.index, self.positions)
+            editor = Editor(self.shared, number, slot, inputs, self.lane.index, own(self.positions))
             if slot.source and slot.run == "own":
                 loops = self.shared.model.sites[slot.source.capture.site].loops
-                source: Any = held[number][tuple(at[loop] for loop in loops[1:])]
+                source: Any = own(held[number][tuple(at[loop] for loop in loops[1:])])
             elif slot.run in ("donor", "edited"):
                 source = self.read(editor, unedited, at)
             else:
                 source = editor.source(at, None)
             if number in self.gates:
-                gate = self.gates[number][tuple(at[loop] for loop in editor.site.loops)]
+                gate = own(self.gates[number][tuple(at[loop] for loop in editor.site.loops)])
                 edited = editor.edited(x, at, source).astype(x.dtype).astype(jnp.float32)
                 x = (x + gate * (edited - x)).astype(x.dtype)
             else:

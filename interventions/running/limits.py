@@ -24,6 +24,8 @@ class Need(enum.Enum):
     OTHER_STEP = "a donor's value from another step"
     READOUT_EDIT = "an edit of the readout"
     WHOLE_SEQUENCE = "a site that is not one token's alone"
+    PASSED_ON = "a site whose value passes from token to token"
+    BOTH_WAYS = "a model whose prompt attends both ways"
     OWN_METHODS = "a subclass of a built-in model, or one with replaced parts"
     REPEATED_RECALL = "a model that recalls one name twice at the same loop indices"
 
@@ -31,11 +33,13 @@ class Need(enum.Enum):
 # A sweep that packs cannot take runs as whole rows. The other two refuse the job.
 CANNOT: dict[Schedule, tuple[Need, ...]] = {
     "packs": (
+        Need.BOTH_WAYS,
         Need.HALT,
         Need.FREEZE,
         Need.OTHER_STEP,
         Need.READOUT_EDIT,
         Need.WHOLE_SEQUENCE,
+        Need.PASSED_ON,
         Need.OWN_METHODS,
         Need.REPEATED_RECALL,
     ),
@@ -54,7 +58,8 @@ def recalled_in_a_step(job: Job) -> dict[str, jax.ShapeDtypeStruct]:
 
     def step(model: Any, example: Any) -> Any:
         window = Window(jnp.arange(job.program.positions or 1), lambda name, x, at: x, {})
-        tap = Tap(at={job.layout.step_axis: jnp.int32(0)}, window=window)
+        at, watched = {job.layout.step_axis: jnp.int32(0)}, job.program.watched
+        tap = Tap(lambda site, x, at: (x, {}), at, window=window, watched=watched)
         model.step(model.init(example), example, jnp.int32(0), tap)
         return tap.recalled
 
@@ -103,6 +108,8 @@ _IS_NEEDED: dict[Need, Callable[[Job], bool]] = {
         not job.layout.sites[slot.site].loops for slot in job.program.slots
     ),
     Need.WHOLE_SEQUENCE: _watches_a_whole_sequence,
+    Need.PASSED_ON: lambda job: any(job.layout.sites[x].passed_on for x in job.program.watched),
+    Need.BOTH_WAYS: lambda job: getattr(job.shared.model, "attends_both_ways", False),
     Need.OWN_METHODS: _replaces_methods,
     Need.REPEATED_RECALL: _repeats_a_recall,
 }

@@ -86,6 +86,11 @@ class Program:
         return tuple(dict.fromkeys(sources + [each.capture for each in self.recordings]))
 
     @property
+    def read_from(self) -> int:
+        """The first step whose carry is read out."""
+        return 0 if self.by_step or self.halt else self.steps - 1
+
+    @property
     def every_position(self) -> Int[Array, "position"] | None:
         """The positions of a whole row, if the examples are sequences."""
         return jnp.arange(self.positions) if self.positions else None

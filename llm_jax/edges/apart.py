@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from interventions import Tap
-from llm_jax.block import Block, norm
-from llm_jax.edges.plain import Past, Sent, Stream
+from llm_jax import layers
+from llm_jax.block import Block
+from llm_jax.edges.plain import Past, Sent, Stack, Stream
 from llm_jax.edges.rows import View
-from llm_jax.model import Decoder
 
 Heads = Float[Array, "token head channel"]
 
@@ -52,7 +52,7 @@ def attended(block: Block, q: Heads, k: Heads, v: Heads, view: View, past: Past)
             jnp.concatenate([for_query_heads(earlier, config.heads), x])
             for earlier, x in zip(past, own, strict=True)
         )
-        visible = view.visible(Tap(), jnp.asarray(config.windows)[block.layer])
+        visible = block.visible(view, Tap())
         return block.attend(q, k, v, visible, Tap())
 
     by_row = jax.tree.map(lambda x: x.reshape(*view.places.shape, *x.shape[1:]), (q, Past(k, v)))
@@ -65,6 +65,11 @@ def written(block: Block, z: Heads) -> tuple[Stream, Stream]:
     return block.output("attn", raw, Tap()).astype(jnp.float32), raw.astype(jnp.float32)
 
 
+def mlp_output(block: Block, x: Stream) -> Stream:
+    """Returns what the MLP adds, given its input."""
+    return layers.mlp(block, x.astype(block.config.dtype), Tap())
+
+
 def head_changes(block: Block, source: Heads, z: Heads) -> Float[Array, "head token width"]:
     """Returns what each head's source would change in attention's output, before any norm."""
     config = block.config
@@ -73,16 +78,15 @@ def head_changes(block: Block, source: Heads, z: Heads) -> Float[Array, "head to
     return jnp.einsum("thc,dhc->htd", change, weights, preferred_element_type=jnp.float32)
 
 
-def after_output_norm(model: Decoder, layer: Any, raw: Stream, changes: Array) -> Array:
+def after_output_norm(model: Stack, layer: Any, raw: Stream, changes: Array) -> Array:
     """Returns what each change of attention's raw output becomes in the residual stream."""
-    config, name = model.config, "attn_out_norm"
-    if not config.features.norms_outputs:
+    if not model.config.features.norms_outputs:
         return changes
-    gain = {name: model.weights[name][...][layer]}
-    return norm(raw + changes, name, gain, config) - norm(raw, name, gain, config)
+    block = model.block(layer)
+    return block.output("attn", raw + changes, Tap()) - block.output("attn", raw, Tap())
 
 
-def sender_changes(model: Decoder, source: Sent, own: Sent) -> Float[Array, "sender token width"]:
+def sender_changes(model: Stack, source: Sent, own: Sent) -> Float[Array, "sender token width"]:
     """Returns what a receiver's input changes by, if just its edge from each sender is cut."""
     embed = source.embed.astype(jnp.float32) - own.embed
     heads = model.config.heads

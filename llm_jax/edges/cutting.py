@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from interventions import Tap
-from llm_jax.block import Block
+from llm_jax.block import Block, gated
 from llm_jax.edges import apart, plain
 from llm_jax.edges.apart import Heads
-from llm_jax.edges.plain import Final, Past, Sources, Stream
+from llm_jax.edges.plain import Final, Past, Sources, Stack, Stream
 from llm_jax.edges.rows import Row, View
 from llm_jax.model import Decoder
 
@@ -39,19 +38,19 @@ class Trace(NamedTuple):
 
 def run(model: Decoder, rows: Row, sources: Sources, cut: Float[Array, "place"]) -> Final:
     """Gives each receiver the residual stream plus the changes of its cut edges."""
-    config = model.config
+    config, x = model.config, plain.embedded(model, rows.live).astype(jnp.float32)
     by_receiver = cut.reshape(-1, 1 + config.layers * (config.heads + 1))
-    return plain.scored(rows, _run(by_receiver, model, rows, sources))
+    return plain.scored(rows, last_input(by_receiver, x, model, rows, sources))
 
 
 @jax.custom_vjp
-def _run(cut: Cut, model: Decoder, rows: Row, sources: Sources) -> Stream:
-    return _forward(cut, model, rows, sources)[0]
+def last_input(cut: Cut, x: Stream, model: Stack, rows: Row, sources: Sources) -> Stream:
+    """Returns what the receiver after the last layer gets, if x enters the first; in float32."""
+    return _forward(cut, x, model, rows, sources)[0]
 
 
-def _forward(cut: Cut, model: Decoder, rows: Row, sources: Sources) -> tuple[Stream, Any]:
+def _forward(cut: Cut, x: Stream, model: Stack, rows: Row, sources: Sources) -> tuple[Stream, Any]:
     layers = model.config.layers
-    x = plain.embedded(model, rows.live).astype(jnp.float32)
     by_sender = jnp.zeros((cut.shape[1], *x.shape)).at[0].set(sources.sent.embed - x)
 
     def one_layer(carry: tuple[Stream, Changes], item: tuple[Array, Cut]) -> tuple[Any, Stream]:
@@ -69,7 +68,7 @@ def _forward(cut: Cut, model: Decoder, rows: Row, sources: Sources) -> tuple[Str
 
 
 def _backward(saved: Any, by_last: Stream) -> tuple[Any, ...]:
-    """Returns the gradient by `cut`.
+    """Returns the gradients by `cut` and by x.
 
     Left to itself, JAX would keep the changes as each layer saw them. Each is written once, so the
     final ones serve all.
@@ -94,14 +93,15 @@ def _backward(saved: Any, by_last: Stream) -> tuple[Any, ...]:
         return (by_x, by_changes), (is_earlier * by_cut).at[-1].add(by_mlp_cut)
 
     items = _by_layer(cut, config.layers), entering
-    _, by_cut = jax.lax.scan(one_layer, (by_last, by_changes), items, reverse=True)
-    return jnp.concatenate([by_cut.reshape(-1, cut.shape[1]), by_last_cut]), None, None, None
+    (by_x, by_changes), by_cut = jax.lax.scan(one_layer, (by_last, by_changes), items, reverse=True)
+    by_cut = jnp.concatenate([by_cut.reshape(-1, cut.shape[1]), by_last_cut])
+    return by_cut, by_x - by_changes.by_sender[0], None, None, None
 
 
-_run.defvjp(_forward, _backward)
+last_input.defvjp(_forward, _backward)
 
 
-def _unmixer(model: Decoder, changes: Changes) -> Callable[[Cut, Array], tuple[Changes, Cut]]:
+def _unmixer(model: Stack, changes: Changes) -> Callable[[Cut, Array], tuple[Changes, Cut]]:
     """Returns the function that takes the gradient by `_mixed`'s result back to its arguments."""
     if model.config.features.norms_outputs:
         return lambda cut, by: jax.vjp(functools.partial(_mixed, model), changes, cut)[1](by)
@@ -120,7 +120,7 @@ def _by_layer(cut: Cut, layers: int) -> tuple[Int[Array, "layer"], Array]:
 
 
 def _layer(
-    model: Decoder,
+    model: Stack,
     rows: Row,
     sources: Sources,
     layer: Int[Array, ""],
@@ -139,7 +139,7 @@ def _layer(
         )
         change = jnp.tensordot(from_heads, by_heads, 1)
         read += attended + apart.after_output_norm(model, layer, raw, change)
-    added = block.mlp(read.astype(config.dtype), Tap()).astype(jnp.float32)
+    added = apart.mlp_output(block, read).astype(jnp.float32)
     by_sender = jnp.concatenate([by_heads, (sources.sent.mlp[layer] - added)[None]])
     return attended + added, Changes(by_sender, raw)
 
@@ -149,10 +149,23 @@ def _heads(
 ) -> Heads:
     parts = zip("qkv", jnp.split(inputs[:-1], 3), strict=True)
     q, k, v = (apart.projected(block, name, own) for name, own in parts)
-    return apart.attended(block, q, k, v, view, past)
+    z = apart.attended(block, q, k, v, view, past)
+    if not block.config.features.gates_heads:
+        return z
+    # A head's gate reads what its query does.
+    return gated(z, apart.projected(block, "head_gate", inputs[: block.config.heads]))
 
 
-def _mixed(model: Decoder, changes: Changes, cut: Cut) -> Float[Array, "receiver token width"]:
+def added_by_layer(
+    block: Block, inputs: Float[Array, "receiver token width"], view: View, past: Past
+) -> Stream:
+    """Returns what a layer adds. `inputs` lack only what its heads send to its own MLP."""
+    attended = apart.written(block, _heads(block, inputs, view, past))[0]
+    read = inputs[-1] if block.config.parallel else inputs[-1] + attended
+    return attended + apart.mlp_output(block, read)
+
+
+def _mixed(model: Stack, changes: Changes, cut: Cut) -> Float[Array, "receiver token width"]:
     """Returns what the cut edges add to each receiver's input."""
     config = model.config
     if not config.features.norms_outputs:
@@ -197,10 +210,7 @@ def cut_each(
     in_layer = 3 * config.heads + 1
     chosen = receivers - layer * in_layer == jnp.arange(in_layer + 1)[:, None]
     added = (chosen[:, :, None, None] * clean.changes[senders]).reshape(in_layer + 1, *x.shape)
-    inputs = x + added[:-1]
-    attended = apart.written(block, _heads(block, inputs, view, past_at(layer)))[0]
-    read = inputs[-1] if config.parallel else inputs[-1] + attended
-    x = (x + attended + block.mlp(read.astype(config.dtype), Tap())).astype(config.dtype)
+    x = (x + added_by_layer(block, x + added[:-1], view, past_at(layer))).astype(config.dtype)
 
     def later_layer(layer: Array, x: Stream) -> Stream:
         return plain.step(model, x, view, layer, past_at(layer))[0]

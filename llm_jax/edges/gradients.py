@@ -20,7 +20,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from interventions import Tap
 from llm_jax.block import Block, standardised
 from llm_jax.edges import apart, plain
 from llm_jax.edges.plain import Final, Past, Sent, Sources, Stream
@@ -116,7 +115,7 @@ def _layer(block: Block, x: Stream, view: View, past: Past, probes: Probes) -> t
     z = apart.attended(block, q, k, v, view, past)
     middle = x + apart.written(block, z)[0].astype(config.dtype)
     read = (x if config.parallel else middle) + probes.mlp
-    added = block.mlp(read.astype(config.dtype), Tap())
+    added = apart.mlp_output(block, read)
     return middle + added, (unit, z, added)
 
 

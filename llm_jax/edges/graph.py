@@ -13,15 +13,18 @@ from interventions.extend import EMBED, LOGITS, Graph, require_few_edges
 
 
 @functools.lru_cache(maxsize=4)
-def graph_of(layers: int, heads: int, parallel: bool) -> Graph:
-    """Returns the edges. In a parallel block, the MLP does not read the heads beside it."""
+def graph_of(layers: int, heads: int, parallel: bool, first: int = 0) -> Graph:
+    """Returns the edges. In a parallel block, the MLP does not read the heads beside it.
+
+    `first` is the number in the names of the first layer's parts.
+    """
     require_few_edges(layers * (3 * heads + 1) * layers * (heads + 1) // 2)
     depth, receivers = {EMBED: 0}, dict[str, str]()
     for layer in range(layers):
-        own = [f"a{layer}.h{head}" for head in range(heads)]
-        depth |= dict.fromkeys(own, 2 * layer + 1) | {f"m{layer}": 2 * layer + 2 - parallel}
+        own, mlp = [f"a{first + layer}.h{head}" for head in range(heads)], f"m{first + layer}"
+        depth |= dict.fromkeys(own, 2 * layer + 1) | {mlp: 2 * layer + 2 - parallel}
         receivers |= {f"{head}.{kind}": head for kind in "qkv" for head in own}
-        receivers[f"m{layer}"] = f"m{layer}"
+        receivers[mlp] = mlp
     senders = list(depth)
     depth[LOGITS], receivers[LOGITS] = 2 * layers + 1, LOGITS
     reads = np.greater.outer([depth[x] for x in receivers.values()], [depth[x] for x in senders])

@@ -3,6 +3,7 @@
 Outside attention, the live tokens of all rows lie on one axis, `token`.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,39 @@ from jaxtyping import Array, Float, Int
 
 from interventions import Tap
 from interventions.extend import Window
+from llm_jax.block import Block
+from llm_jax.config import Config
 from llm_jax.edges.rows import Row, Tokens, View
 from llm_jax.model import Decoder
 
 Stream = Float[Array, "token width"]
 Final = Float[Array, "row slot scored width"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """Some neighbouring layers of a decoder, which stand for a whole one and count from 0."""
+
+    model: Decoder
+    layers: range = dataclasses.field(metadata={"static": True})
+
+    @property
+    def config(self) -> Config:
+        """The sizes."""
+        whole = self.model.config
+        return whole.model_copy(update={"windows": tuple(whole.windows[n] for n in self.layers)})
+
+    def block(self, layer: Int[Array, ""]) -> Block:
+        """As for a decoder."""
+        return self.model.block(self.layers.start + layer)
+
+    def layer(self, x: Stream, view: Any, layer: Int[Array, ""], tap: Tap) -> Stream:
+        """As for a decoder."""
+        return self.model.layer(x, view, self.layers.start + layer, tap)
+
+
+Stack = Decoder | Stretch
 
 
 class Past(NamedTuple):
@@ -48,7 +77,7 @@ def view_of(rows: Row) -> View:
 
 def embedded(model: Decoder, tokens: Tokens) -> Stream:
     """Returns the embedding's output."""
-    return model.init(jax.tree.map(jnp.ravel, tokens))
+    return model.embed(jax.tree.map(jnp.ravel, tokens))
 
 
 def scored(rows: Row, x: Stream) -> Final:
@@ -58,7 +87,7 @@ def scored(rows: Row, x: Stream) -> Final:
 
 
 def step(
-    model: Decoder, x: Stream, view: View, layer: Int[Array, ""], past: Past | None
+    model: Stack, x: Stream, view: View, layer: Int[Array, ""], past: Past | None
 ) -> tuple[Stream, dict[str, Array], Past]:
     """Runs one layer. Returns its output, its `z` and `mlp_out`, and its own keys and values."""
 
@@ -69,15 +98,15 @@ def step(
         def keep(site: str, value: Array, at: Any) -> tuple[Array, dict[str, Array]]:
             return value, {site: value} if site in ("z", "mlp_out") else {}
 
-        tap = Tap(keep, window=Window(jnp.arange(len(x)), recall, {}))
-        return (model.step(x, view, layer, tap), tap.kept), Past(**tap.recalled)
+        tap = Tap(keep, window=Window(jnp.arange(len(x)), recall, {}), watched=frozenset())
+        return (model.layer(x, view, layer, tap), tap.kept), Past(**tap.recalled)
 
     by_row, own = jax.vmap(one_row)(x.reshape(*view.places.shape, -1), view, past)
     x, kept = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_row)
     return x, kept, own
 
 
-def run(model: Decoder, rows: Row, x: Stream, past: Past) -> tuple[Stream, Sent, Array]:
+def run(model: Stack, rows: Row, x: Stream, past: Past) -> tuple[Stream, Sent, Array]:
     """Runs the live tokens from this embedding. Also returns what entered each layer."""
 
     def one_layer(x: Stream, item: tuple[Array, Past]) -> tuple[Stream, Any]:
@@ -90,16 +119,21 @@ def run(model: Decoder, rows: Row, x: Stream, past: Past) -> tuple[Stream, Sent,
 
 def past_of(model: Decoder, rows: Row) -> Past:
     """Runs the shared tokens."""
+    return run_shared(model, rows, embedded(model, rows.shared))[1]
+
+
+def run_shared(model: Stack, rows: Row, x: Stream) -> tuple[Stream, Past]:
+    """Does that from their embedding, and also returns what leaves the last layer."""
     config = model.config
     if not rows.shared.tokens.size:
         shape = (config.layers, *rows.shared.tokens.shape, config.kv_heads, config.head_width)
-        return Past(*jnp.zeros((2, *shape), config.dtype))
+        return x, Past(*jnp.zeros((2, *shape), config.dtype))
 
     def one_layer(x: Stream, layer: Array) -> tuple[Stream, Past]:
         x, _, own = step(model, x, View(rows.shared, rows.shared), layer, None)
         return x, own
 
-    return jax.lax.scan(one_layer, embedded(model, rows.shared), jnp.arange(config.layers))[1]
+    return jax.lax.scan(one_layer, x, jnp.arange(config.layers))
 
 
 def totals(model: Decoder, rows: Row, weights: Float[Array, "row"]) -> tuple[Sent, Sent]:
@@ -107,13 +141,32 @@ def totals(model: Decoder, rows: Row, weights: Float[Array, "row"]) -> tuple[Sen
 
     The first token's activations are often a hundred times as large as the others'.
     """
+    _, sent, _ = run(model, rows, embedded(model, rows.live), past_of(model, rows))
+    return summed(sent, shares_of(rows, weights))
+
+
+def shares_of(rows: Row, weights: Float[Array, "row"]) -> Float[Array, "2 token"]:
+    """Returns how much each token counts among first tokens, and among later ones."""
     live = rows.live
-    _, sent, _ = run(model, rows, embedded(model, live), past_of(model, rows))
     counts = weights[:, None] * ((live.slots >= 0) & (live.branches == 0))
-    kinds = (counts * jnp.stack([live.places == 0, live.places > 0])).reshape(2, -1)
+    return (counts * jnp.stack([live.places == 0, live.places > 0])).reshape(2, -1)
+
+
+def summed(sent: Sent, kinds: Float[Array, "2 token"]) -> tuple[Sent, Sent]:
+    """Returns the sums of some outputs with those shares, and the sums of the shares."""
     sent, count = jax.tree.map(lambda x: x.astype(jnp.float32), sent), kinds.sum(1)
     sums = Sent(kinds @ sent.embed, jnp.einsum("kt,lthc->lkhc", kinds, sent.z), kinds @ sent.mlp)
     return sums, Sent(count[:, None], count[:, None, None], count[:, None])
+
+
+def kinds_of(rows: Row) -> Int[Array, "token"]:
+    """Returns which of the two means each token takes."""
+    return (rows.live.places > 0).ravel().astype(jnp.int32)
+
+
+def spread(means: Sent, kind: Int[Array, "token"]) -> Sent:
+    """Returns each token's means."""
+    return Sent(means.embed[kind], means.z[:, kind], means.mlp[:, kind])
 
 
 def sources(model: Decoder, rows: Row, means: Sent | None) -> Sources:
@@ -130,6 +183,5 @@ def sources(model: Decoder, rows: Row, means: Sent | None) -> Sources:
 
     by_layer = (jnp.arange(model.config.layers), means.z, means.mlp)
     last = jax.lax.scan(add_layer, means.embed, by_layer)[0]
-    kind = (rows.live.places > 0).ravel().astype(jnp.int32)
-    sent = Sent(means.embed[kind], means.z[:, kind], means.mlp[:, kind])
-    return Sources(sent, scored(rows, last[kind]), past)
+    kind = kinds_of(rows)
+    return Sources(spread(means, kind), scored(rows, last[kind]), past)

@@ -4,6 +4,7 @@ No edge can change a token before the first at which a pair differs. Those are r
 keys and values. Only the others, the live tokens, are run again.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -59,18 +60,21 @@ class View(NamedTuple):
         """What RoPE counts in."""
         return self.queries.places
 
-    def visible(self, tap: Tap, window: Int[Array, ""]) -> Bool[Array, "position key"]:
-        """Says which keys each query sees. A window of 0 sets no limit."""
+    def visible(
+        self, tap: Tap, window: Int[Array, ""], both_ways: bool
+    ) -> Bool[Array, "position key"]:
+        """Says which keys each query sees, as `Batch.visible` does."""
         query, key = jax.tree.map(lambda x: x[:, None], self.queries), self.keys
         related = (key.slots == query.slots) & (
             (key.branches == 0) | (key.branches == query.branches)
         )
         back = query.places - key.places
-        return related & (back >= 0) & ((window == 0) | (back < window))
+        in_reach = (back >= 0) | (key.branches == 0) if both_ways else back >= 0
+        return related & in_reach & ((window == 0) | (back < window))
 
 
 class Rows:
-    """The layout of some pairs. Without corrupt prompts, every token is live."""
+    """The layout of some pairs. All is live with no corrupt prompts, or if they see both ways."""
 
     def __init__(self, config: Config, clean: Batch, corrupt: Batch | None) -> None:
         self._config, self._clean = config, clean
@@ -85,6 +89,7 @@ class Rows:
             differs = self._corrupt != clean.tokens
             # The last token of a prompt is scored, so it is live even if nothing differs.
             self._starts = np.where(differs.any(1), differs.argmax(1), lengths - 1)
+            self._starts *= not config.both_ways
         self.keys = [
             (ours[:length].tobytes(), theirs[:length].tobytes())
             for ours, theirs, length in zip(clean.tokens, self._corrupt, lengths, strict=True)
@@ -129,7 +134,8 @@ class Rows:
         )
         shared = 2 * config.layers * queries + 3 * config.heads * self._shared
         logits = 4 * self._slots * self._clean.scored.shape[1] * config.vocab
-        return 4 * (self.tokens * (edges + config.layers * saved) + self._shared * shared + logits)
+        by_tokens = self.tokens * (edges + config.layers * saved) + self._shared * shared
+        return 4 * (math.ceil(by_tokens * config.layers_run / config.layers) + logits)
 
 
 def _grouped(sizes: Int[np.ndarray, "pair 2"]) -> list[Int[np.ndarray, "slot"]]:

@@ -3,25 +3,19 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
-from jaxtyping import Array, Float
-
-from interventions import InputError, Tap
-from interventions.extend import Graph, make_wiring
-from llm_jax import scoring
-from llm_jax.batch import Batch
-from llm_jax.config import Config
-from llm_jax.edges import cutting, gradients, plain
+from interventions import InputError
+from interventions.extend import Graph, check_number, make_wiring
+from llm_jax.config import MOST_LOOPS
+from llm_jax.edges import cutting, gradients, looped, plain
+from llm_jax.edges.ends import Ends
 from llm_jax.edges.graph import graph_of
-from llm_jax.edges.rows import Row, Rows
-from llm_jax.model import Decoder, Output
+from llm_jax.edges.rows import Row
+from llm_jax.model import Decoder
 
 
 @dataclasses.dataclass(frozen=True)
-class DecoderWiring:
-    """The wiring of every decoder with this config."""
-
-    config: Config
+class DecoderWiring(Ends):
+    """The wiring of every decoder with this config, if it has no loops."""
 
     totals = staticmethod(plain.totals)
     sources = staticmethod(plain.sources)
@@ -29,7 +23,6 @@ class DecoderWiring:
     trace = staticmethod(cutting.trace)
     cut_each = staticmethod(cutting.cut_each)
     gradient_scores = staticmethod(gradients.scores)
-    kl = staticmethod(scoring.kl)
 
     @property
     def steps(self) -> int:
@@ -39,29 +32,23 @@ class DecoderWiring:
     def graph(self) -> Graph:
         return graph_of(self.config.layers, self.config.heads, self.config.parallel)
 
-    def layout(self, clean: Batch, corrupt: Batch | None) -> Rows:
-        return Rows(self.config, clean, corrupt)
-
     def unedited(self, model: Decoder, rows: Row, sources: plain.Sources) -> plain.Final:
         last = plain.run(model, rows, plain.embedded(model, rows.live), sources.past)[0]
         return plain.scored(rows, last)
 
-    def read(self, model: Decoder, final: Float[Array, "scored width"]) -> Output:
-        return model.read(final.astype(self.config.dtype), Tap())
-
-    def score(self, model: Decoder, final: Array, example: Batch, objective: Any) -> Array:
-        answer, foil = example.answer.tokens, example.foil.tokens
-        if objective.fingerprint != scoring.logit_diff.fingerprint or answer.shape != (1,):
-            return objective(self.read(model, final), example)
-        # The difference of two logits needs none of the others.
-        logits = model.logits_of(
-            final[0].astype(self.config.dtype), jnp.concatenate([answer, foil])
-        )
-        return logits[0] - logits[1]
-
 
 @make_wiring.register
 def _of_decoder(model: Decoder, steps: int | None) -> Any:
+    config = model.config
+    if config.linear or config.features.scales_stream:
+        raise InputError(
+            f"{config.features.title} has no graph of edges, since its layers are of several "
+            "kinds. Patch its parts with sweep, attribute or screen."
+        )
+    if config.looping:
+        check_number("steps", loops := model.num_steps if steps is None else steps, 1, MOST_LOOPS)
+        looping = config.looping.model_copy(update={"loops": loops})
+        return looped.LoopedWiring(config.model_copy(update={"looping": looping}))
     if steps not in (None, model.num_steps):
-        raise InputError("A decoder's edges span all its layers. steps= is for HRM and TRM.")
+        raise InputError("A decoder's edges span all its layers. steps= is for models with loops.")
     return DecoderWiring(model.config)

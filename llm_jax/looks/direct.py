@@ -59,9 +59,11 @@ def direct_attribution(
     mid_word = options.pop("mid_word", False)
     prompts = prompts_of(model, texts, options, answer=answer, foil=foil, mid_word=mid_word)
     options = sweep_options("direct_attribution", prompts, edits, options)
+    _require_a_sum(model.config, neurons)
     _require_single_tokens(prompts)
     directions, final_biases = _directions(model, prompts)
     sites = ["head_terms", "block_terms", *(["neuron_terms"] if neurons else [])]
+    sites += ["linear_terms"] if model.config.linear else []
     found = iv.sweep(
         Itemising.of(model, "direct_attribution"),
         prompts.with_fields(**{DIRECTION: directions}),
@@ -92,7 +94,19 @@ def direct_attribution(
 
 
 def _is_internal(coordinate: Any) -> bool:
-    return coordinate == "at_term" or coordinate.endswith("_terms_token_index")
+    return coordinate in ("at_term", "at_linear_head") or coordinate.endswith("_terms_token_index")
+
+
+def _require_a_sum(config: Config, neurons: bool) -> None:
+    """Refuses a model in which the stream, or an MLP's output, is no sum of the parts asked for."""
+    if config.looping or config.features.scales_stream:
+        cause = "passes through loops" if config.looping else "is scaled after every layer"
+        raise iv.InputError(
+            f"Direct attribution needs a stream that is the sum of each layer's parts, and this "
+            f"model's {cause}. Use attribution_patch, or patch the parts."
+        )
+    if neurons and config.experts:
+        raise iv.InputError("This model's MLPs have experts. Leave neurons= off.")
 
 
 def _require_single_tokens(prompts: Prompts) -> None:
@@ -172,9 +186,12 @@ class _Terms:
         blocks = {name: self.of_blocks(name) for name in BLOCK_TERMS}
         yield "embed", "embedding", blocks["entering"].isel(layer=0)
         for layer in range(heads.sizes["layer"]):
-            for head in range(config.heads):
-                yield f"a{layer}.h{head}", "head", heads.isel(layer=layer, head=head)
-            if "o" in config.biases:
+            is_linear = layer in config.layers_with("linear")
+            own = self.scaled("linear_terms") if is_linear else heads
+            own = own.isel(layer=layer).transpose("at_linear_head" if is_linear else "head", ...)
+            for head, term in enumerate(own):
+                yield f"a{layer}.h{head}", "head", term
+            if "o" in config.biases and not is_linear:
                 yield f"a{layer}.bias", "bias", blocks["attn_bias"].isel(layer=layer)
             if is_edited:
                 yield f"a{layer}.edit", "edit", blocks["attn_edit"].isel(layer=layer)

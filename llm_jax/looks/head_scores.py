@@ -12,10 +12,11 @@ from jaxtyping import Array, Int
 import interventions as iv
 from interventions.extend import check_number, over_models
 from llm_jax.batch import Batch
-from llm_jax.looks.inputs import Edits, Texts, prompts_of, require_decoder, sweep_options
+from llm_jax.layers import Carry
+from llm_jax.looks.inputs import Edits, Texts, in_stack, prompts_of, require_decoder, sweep_options
 from llm_jax.looks.labels import RUNS, with_names_free
 from llm_jax.looks.watching import Seen, Watching
-from llm_jax.model import Decoder, Hidden
+from llm_jax.model import Decoder
 from llm_jax.prompts import Prompts, encode
 
 _SCORES = ("induction", "previous_token", "duplicate_token")
@@ -26,7 +27,12 @@ _MOST_SEQUENCES = 100_000
 
 @over_models
 def head_scores(
-    model: Decoder, texts: Texts | None = None, edits: Edits = None, **options: Any
+    model: Decoder,
+    texts: Texts | None = None,
+    edits: Edits = None,
+    *,
+    stack: str | None = None,
+    **options: Any,
 ) -> xr.Dataset:
     """Returns the share of each head's attention that goes where a known kind of head looks.
 
@@ -36,11 +42,12 @@ def head_scores(
     Args:
         model: A decoder, or several as for `sweep`.
         texts: As for `predict`. By default `repeated_tokens(model)`, with any `seed` and `bos`.
-        edits: As for `attention`.
+        edits: As for `attention`, like `stack`.
         **options: As for `predict`.
 
     Returns:
-        Over `layer` and `head`, and each also as `baseline_<name>`: `previous_token`, the
+        Over any loops, `layer` and `head`, and each also as `baseline_<name>`:
+        `previous_token`, the
         attention to the token before; `duplicate_token`, to earlier copies of the current token;
         and `induction`, to the tokens that follow those copies.
     """
@@ -48,11 +55,12 @@ def head_scores(
         texts = repeated_tokens(model, seed=options.get("seed", 0), bos=options.pop("bos", False))
     prompts = prompts_of(model, texts, options)
     options = sweep_options("head_scores", prompts, edits, options)
-    record = iv.record("head_scores", mean="position")
+    record = iv.record(in_stack(model, "head_scores", stack), name="head_scores", mean="position")
     scoring = _Scoring.of(model, "head_scores")
     result = iv.sweep(scoring, prompts, edits, record=record, metrics=False, **options)
-    result = with_names_free(result, prompts, ["layer", "head", *_SCORES])
-    result = result.rename(at_layer="layer", at_head="head")
+    axes = [*scoring.sites[record.site].loops, "head"]
+    result = with_names_free(result, prompts, [*axes, *_SCORES])
+    result = result.rename({f"at_{axis}": axis for axis in axes})
     for run in RUNS:
         for number, name in enumerate(_SCORES):
             scores = result[f"{run}head_scores"].isel(at_score=number, drop=True)
@@ -91,9 +99,9 @@ class _Scoring(Watching):
     def derived(self) -> Mapping[str, tuple[str, ...]]:
         return {"head_scores": ("position", "head", "score")}
 
-    def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: iv.Tap) -> Hidden:
+    def step(self, carry: Carry, example: Batch, index: Int[Array, ""], tap: iv.Tap) -> Carry:
         # A fused kernel would never build the pattern.
-        return super().step(x, example, layer, dataclasses.replace(tap, fusing=None))
+        return super().step(carry, example, index, dataclasses.replace(tap, fusing=None))
 
     def derive(
         self, seen: Mapping[str, Seen], example: Batch, layer: Int[Array, ""], tap: iv.Tap
@@ -107,7 +115,7 @@ class _Scoring(Watching):
             "duplicate_token": copies,
         }
         wanted = jnp.stack([places[name] for name in _SCORES], -1)
-        visible = example.visible(tap, jnp.asarray(self.config.windows)[layer])
+        visible = self.block(layer).visible(example, tap)
         pattern = jnp.where(visible, seen["pattern"].after.astype(jnp.float32), 0)
         scores = jnp.einsum("hqk,qks->qhs", pattern, wanted.astype(jnp.float32))
         return {"head_scores": jnp.where(wanted.any(1)[:, None], scores, jnp.nan)}

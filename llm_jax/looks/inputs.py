@@ -61,6 +61,18 @@ def prompts_of(model: Decoder, texts: Texts, options: dict[str, Any], **targets:
     return texts
 
 
+def in_stack(model: Decoder, site: str, stack: str | None) -> str:
+    """Returns the name of a block's site, in one stack of a model that has two."""
+    has_two = model.config.features.between_loops == "two_states"
+    if stack not in (("L", "H") if has_two else (None,)):
+        raise InputError(
+            "This model has two stacks of layers. Give stack='L' or stack='H'."
+            if has_two
+            else "stack= is for HRM-Text. This model has one stack of layers."
+        )
+    return f"{stack}.{site}" if stack else site
+
+
 def sweep_options(
     call: str, prompts: Prompts, edits: Edits, options: dict[str, Any]
 ) -> dict[str, Any]:

@@ -5,6 +5,7 @@ difference is linear in the stream x: it is x·d / s plus a constant, for a dire
 is a sum of parts, so x·d is a sum of terms. This file finds the terms; `direct` divides them by s.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class Itemising(Watching):
     @property
     def derived(self) -> Mapping[str, tuple[str, ...]]:
         """See `Watching`."""
-        return {
+        return ({"linear_terms": ("position", "linear_head")} if self.config.linear else {}) | {
             "head_terms": ("position", "head"),
             "neuron_terms": ("position", "neuron"),
             "block_terms": ("position", "term"),
@@ -57,7 +58,8 @@ class Itemising(Watching):
         self, seen: Mapping[str, Seen], example: Batch, layer: Int[Array, ""], tap: Tap
     ) -> Mapping[str, Array]:
         """Returns the terms of one block."""
-        config, weights, direction = self.config, self._of_layer(layer), example.fields[DIRECTION]
+        config, weights = self.config, self.block(layer).weights
+        direction = example.fields[DIRECTION]
         attention = _written(config, weights, seen, direction, "attn", "z", "o")
         mlp = _written(config, weights, seen, direction, "mlp", "mlp_post", "down")
         stream = [seen[site] for site in ("resid_pre", "resid_mid", "resid_post") if site in seen]
@@ -70,7 +72,11 @@ class Itemising(Watching):
             "mlp_bias": mlp.bias,
             "mlp_edit": mlp.edit,
         }
-        return {
+        linear = {}
+        if own := config.linear:
+            units = _written(config, weights, seen, direction, "attn", "linear.z", "linear_o").units
+            linear["linear_terms"] = units.reshape(-1, own.heads, own.head_width).sum(-1)
+        return linear | {
             "head_terms": attention.units.reshape(-1, config.heads, config.head_width).sum(-1),
             "neuron_terms": mlp.units,
             "block_terms": jnp.stack([terms[name] for name in BLOCK_TERMS], -1),
@@ -78,8 +84,7 @@ class Itemising(Watching):
 
     def read(self, x: Float[Array, "scored width"], tap: Tap) -> Any:
         """Returns a `Readout`, for `readout_terms`."""
-        tap, seen = watched(tap)
-        super().read(x, tap)
+        _, seen = watched(tap, functools.partial(super().read, x))
         return jax.tree.map(lambda y: _wide(y[0]), Readout(seen["readout"], seen["logits"]))
 
 
@@ -126,9 +131,11 @@ def _written(
 
     A norm of the part's own output is held at its size in the run, as the final one is.
     """
-    output, units = seen[f"{part}_out"], _wide(seen[site].after).reshape(len(seen[site].after), -1)
+    output = seen[f"{part}_out"]
     total, edit = _wide(output.after) @ direction, _change(output) @ direction
-    size = jnp.ones(len(units))
+    if site not in seen:
+        return _Written(jnp.zeros((len(total), 1)), jnp.zeros_like(total), edit, total)
+    units, size = _wide(seen[site].after).reshape(len(total), -1), jnp.ones(len(total))
     if raw := seen.get(f"{part}_raw"):
         direction = pulled_back(config, weights[f"{part}_out_norm"], direction)
         size = _size(config, _wide(raw.after))

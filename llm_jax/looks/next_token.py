@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float, Int
 
+from interventions import InputError
 from interventions.extend import check_number, over_models
 from llm_jax.looks.inputs import Chosen, Edits, Texts, chosen_in, prompts_of, sweep_options
 from llm_jax.looks.labels import RUNS, ids_at, spelled, whole_texts, with_names_free
@@ -86,6 +87,11 @@ def loss(model: Decoder, texts: Texts, edits: Edits = None, **options: Any) -> x
     Logits are built for a few positions at a time, unless an edit acts on the readout.
     """
     prompts = prompts_of(model, texts, options)
+    if model.config.both_ways:
+        raise InputError(
+            "This model's prompt attends both ways, so each token would see the one that it is to "
+            "predict. Give the text as the answer to a prompt, and sweep for its log_prob."
+        )
     options, chosen = sweep_options("loss", prompts, edits, options), chosen_in(prompts, "prompt")
     targets = ids_at(prompts, np.where(chosen.indices < 0, -1, chosen.indices + 1))
     predicting = chosen._replace(indices=np.where(targets < 0, -1, chosen.indices))

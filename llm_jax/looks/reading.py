@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 import interventions as iv
 from interventions.extend import ceil_div, round_up
 from llm_jax.batch import Batch
+from llm_jax.layers import Carry, stream_of
 from llm_jax.looks.inputs import Chosen, Edits, within_prompts
 from llm_jax.looks.labels import at_places
 from llm_jax.model import Decoder, Output
@@ -101,9 +102,8 @@ class _InParts:
 
     summary: Summary
 
-    def __call__(
-        self, read: Callable[[Array], Output], x: Float[Array, "scored width"], example: Batch
-    ) -> Kept:
+    def __call__(self, read: Callable[[Array], Output], carry: Carry, example: Batch) -> Kept:
+        x = stream_of(carry)
         size = min(len(x), _PLACES_AT_ONCE)
         places = np.arange(ceil_div(len(x), size) * size).clip(max=len(x) - 1).reshape(-1, size)
         parts = x[places], _following(example)[places]

@@ -5,7 +5,8 @@ thousands, in every condition of a sweep.
 """
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from jaxtyping import Array, Int
@@ -13,7 +14,9 @@ from jaxtyping import Array, Int
 from interventions import InputError, Site, Tap
 from interventions.extend import Sites, is_built_in
 from llm_jax.batch import Batch
-from llm_jax.model import Decoder, Hidden
+from llm_jax.layers import Carry
+from llm_jax.model import Decoder
+from llm_jax.sites import in_loops
 
 
 class Seen(NamedTuple):
@@ -23,16 +26,21 @@ class Seen(NamedTuple):
     after: Array
 
 
-def watched(tap: Tap) -> tuple[Tap, dict[str, Seen]]:
-    """Returns a tap that does the same, and a dict that it fills with what passes each site."""
-    seen: dict[str, Seen] = {}
+def watched(tap: Tap, run: Callable[[Tap], Any]) -> tuple[Any, dict[str, Seen]]:
+    """Returns `run(tap)`, and what passed each site in it. That is NaN if the layer lacks it."""
+
+    def tagged(kept: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {("kept", key): value for key, value in kept.items()}
 
     def visit(site: str, x: Array, at: Any) -> tuple[Array, Any]:
         edited, kept = tap.visit(site, x, at)
-        seen[site] = Seen(x, edited)
-        return edited, kept
+        return edited, tagged(kept) | {("seen", site.removeprefix(tap.prefix)): Seen(x, edited)}
 
-    return dataclasses.replace(tap, visit=visit), seen
+    halves = (own := tap.stepwise) and own._replace(keep=lambda site, x: tagged(own.keep(site, x)))
+    inner = dataclasses.replace(tap, visit=visit, kept={}, stepwise=halves)
+    result = run(inner)
+    tap.keep({key: value for (tag, key), value in inner.kept.items() if tag == "kept"})
+    return result, {key: value for (tag, key), value in inner.kept.items() if tag == "seen"}
 
 
 class Watching(Decoder):
@@ -68,15 +76,14 @@ class Watching(Decoder):
     def sites(self) -> dict[str, Site]:
         """The decoder's, and then the further ones."""
         further = {name: Site(("layer",), axes) for name, axes in self.derived.items()}
-        return Sites(super().sites | further)
+        return Sites(super().sites | in_loops(self.config, further))
 
-    def step(self, x: Hidden, example: Batch, layer: Int[Array, ""], tap: Tap) -> Hidden:
+    def layer(self, carry: Carry, example: Batch, index: Int[Array, ""], tap: Tap) -> Carry:
         """Runs one block, and taps what follows from it."""
-        inner, seen = watched(tap)
-        x = super().step(x, example, layer, inner)
-        for site, value in self.derive(seen, example, layer, tap).items():
+        carry, seen = watched(tap, functools.partial(super().layer, carry, example, index))
+        for site, value in self.derive(seen, example, index, tap).items():
             tap(site, value)
-        return x
+        return carry
 
     def focus(self, layer: Int[Array, ""]) -> Self:
         """As for any decoder."""

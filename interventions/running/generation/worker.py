@@ -79,7 +79,7 @@ class Generator:
         records = self._record_shapes()
         self.score_shapes = _scores(Written(blank.astype(np.int32), blank), records)
 
-        activations = {name: size_in_bytes(x) for name, x in job.layout.activations.items()}
+        activations = job.built
         read = sum(activations[slot.site] for slot in job.program.slots if slot.run)
         per_step = 3 * size_in_bytes(recalled_in_a_step(job)) + 4 * read
         self._block, held = job.device_budget.sequences(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from interventions.devices.sizing import size_in_bytes
 from interventions.language.records import Labelled
 from interventions.planning.binding import steps_in
 from interventions.planning.columns import Column
@@ -166,7 +165,7 @@ def lanes_for_gradients(job: Job, rows: int, features: int = 0) -> int:
 
     `features` is the number of values that an edit computes at each position, if those are many.
     """
-    activations = [size_in_bytes(x) for x in job.layout.activations.values()]
+    activations = list(job.built.values())
     inner = max(
         math.prod(job.layout.sizes[name][loop] for loop in site.loops[1:])
         for name, site in job.layout.sites.items()

@@ -150,7 +150,9 @@ class Changes:
         # An activation depends on all the tokens so far, but an embedding on its own alone.
         alike = np.logical_and.accumulate(same, axis=1)
         layout, site = self._job.layout, slot_plan.slot.site
-        if (state := layout.sites[site].state) and state.entry == site:
+        # Layers may come before a loop's first state.
+        is_embedding = layout.step_axis == "layer"
+        if is_embedding and (state := layout.sites[site].state) and state.entry == site:
             steps = slot_plan.mask(layout.step_axis, users.conditions, users.examples)
             alike = np.where(steps[:, 1:].any(1, keepdims=True), alike, same)
         return is_itself | alike

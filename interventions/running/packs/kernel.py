@@ -153,6 +153,7 @@ class _Run:
             captures=dict(enumerate(map(Capture, sites))),
             fusing=program.fusing,
             window=Window(positions, recall, live),
+            read_from=program.read_from,
         )
         tap = forward.tap(step)
         carry = model.step(carry, row.lane.example, step, tap)
@@ -225,7 +226,7 @@ class _Run:
         def by_token(example: PyTree) -> _State:
             window, step = Window(jnp.arange(program.positions), recall, {}), jnp.int32(0)
             tap = Tap(lambda site, x, at: (x, {site: x}), {step_axis(model.sites): step})
-            tap = dataclasses.replace(tap, window=window)
+            tap = dataclasses.replace(tap, window=window, watched=program.watched)
             carry = model.step(model.init(example), example, step, tap)
             live, edited = (
                 {site: jnp.moveaxis(tap.kept[site], self._position_axis(site), 0) for site in sites}

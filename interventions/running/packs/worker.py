@@ -181,11 +181,9 @@ def _geometry(job: Job, kept_per_row: int) -> Geometry:
     size, layout, budget = job.program.positions or 1, job.layout, job.device_budget
     tile = 1 << (max(size // _TILES_IN_A_SEQUENCE, 1).bit_length() - 1)
     per_token = sum(
-        size_in_bytes(layout.activations[name])
-        // size
-        * math.prod(layout.sizes[name][loop] for loop in site.loops[1:])
-        for name, site in layout.sites.items()
-        if site.loops
+        whole // size * math.prod(layout.sizes[name][loop] for loop in loops[1:])
+        for name, whole in job.built.items()
+        if (loops := layout.sites[name].loops)
     )
     # One row must fit with its reference, its baseline, its example, the runs that it reads
     # `under=`, and the donors of all those.
@@ -193,7 +191,10 @@ def _geometry(job: Job, kept_per_row: int) -> Geometry:
     edited_runs = int(changes.counts(order).max())
     fewest = edited_runs * (len(job.program.slots) + 1) + 2 + (job.plan.baseline != UNEDITED)
     chunk, tokens = budget.tokens(
-        length=size + tile, fewest=fewest, per_token=per_token + kept_per_row // size
+        length=size + tile,
+        fewest=fewest,
+        per_token=per_token + kept_per_row // size,
+        sparsity=getattr(job.shared.model, "sparsity", 1),
     )
     lanes = budget.halved(job.lanes or chunk // tile)
     chunks = ceil_div(tokens, lanes * tile) + int(changes.depths(order).max())

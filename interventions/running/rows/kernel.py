@@ -215,6 +215,7 @@ class _Run:
             captures=dict(enumerate(program.captures)),
             skipped=() if self.baseline else range(len(program.slots)),
             fusing=program.fusing,
+            read_from=program.read_from,
         )
 
     @property
@@ -225,7 +226,8 @@ class _Run:
         model, example = self.shared.model, self.lane.example
         if not self.program.condense:
             return self._forward.readout(carry, index)
-        return self.program.read(model, carry[model.scored(example)], example), {}  # type: ignore[attr-defined]
+        scored = model.scored(example)  # type: ignore[attr-defined]
+        return self.program.read(model, jax.tree.map(lambda x: x[scored], carry), example), {}
 
     def _last_readout(self, carry: PyTree) -> tuple[PyTree, Kept]:
         """Reads out the last step alone, with a step axis of length 1."""

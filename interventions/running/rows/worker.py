@@ -71,7 +71,7 @@ class Runner:
         traces = 3 + (job.references is not None) + 2 * sum(map(bool, self._runs))
         traces += job.plan.baseline != UNEDITED
         per_lane = traces * size_in_bytes(self.trace_shapes) + size_in_bytes(one_each)
-        widest = max(map(size_in_bytes, job.layout.activations.values()))
+        widest = max(job.built.values())
         # Counted over all shards, so that they round alike.
         rows = job.examples.count * max(len(job.grid.conditions), 1)
         rows = ceil_div(max([rows, *map(len, self._averaged)]), job.copies)
