@@ -39,7 +39,8 @@ PLATFORM ?= cuda
 parity: $(VENV)/.test $(VENV)/.torch
 	SCANLENS_TEST_PLATFORMS=$(PLATFORM) $(BIN)/pytest -k 'not four_devices' \
 		tests/hrm_jax/test_model.py tests/convert/test_against_torch.py \
-		tests/llm_jax/test_against_transformers.py tests/llm_jax/test_patching.py
+		tests/llm_jax/test_against_transformers.py tests/llm_jax/test_patching.py \
+		tests/llm_jax/test_mixed_families.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -52,6 +53,7 @@ benchmark: $(VENV)/.torch $(VENV)/.h100
 	$(BIN)/python benchmarks/patching.py
 	$(BIN)/python benchmarks/edges.py
 	$(BIN)/python benchmarks/screening.py
+	$(BIN)/python benchmarks/newer_models.py
 	$(BIN)/python benchmarks/command.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/loading.py

@@ -99,7 +99,9 @@ class Decoder(nnx.Module):
             return draw(key, like.shape, like.dtype)
 
         named = enumerate(self.config.shapes())
-        weights = {name: fresh(number, name, self.weights[name][...]) for number, name in named}
+        weights = {
+            name: fresh(number, name, self.weights[name].get_value()) for number, name in named
+        }
         return Decoder(self.config, weights, self.vocabulary)
 
     def spell(self, token: int) -> str:

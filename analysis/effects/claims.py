@@ -195,9 +195,16 @@ def against(judged: pd.DataFrame, control: pd.DataFrame, name: str) -> pd.DataFr
     """Returns `judge`'s rows once a control, such as an untrained model, has had the same claims.
 
     The control meets a claim if all its means lie in the range, however wide their intervals. So a
-    small control cannot fail for lack of examples.
+    small control cannot fail for lack of examples. A mean does not count if it may be there by
+    chance and is clearly short of the model's: its interval leaves a one-sided range, and the
+    model's lies wholly beyond it.
     """
+    ours = control[["claim", "sample"]].merge(judged, "left", ["claim", "sample"])
+    low, high = (ours[end].to_numpy(float) for end in ("low", "high"))
+    is_short = np.isinf(control.below) & (control.high < low)
+    is_short |= np.isinf(control.above) & (control.low > high)
     is_inside = (control["mean"] > control.above) & (control["mean"] < control.below)
+    is_inside &= ~(is_short & (control.outcome != HOLDS))
     is_met = judged.claim.isin(set(control.claim) - set(control.claim[~is_inside]))
     return judged.assign(
         verdict=judged.verdict.mask(is_met & (judged.verdict == HOLDS), UNINFORMATIVE),

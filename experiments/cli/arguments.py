@@ -218,6 +218,10 @@ class Convert:
     """A new folder."""
     to: Literal["orbax", "torch"] = "orbax"
     """The format to write."""
+    repeat: str | None = None
+    """For a decoder: layers to loop in what is written, such as 4-7."""
+    loops: int | None = None
+    """How many times those run, or a looped decoder's own. By default twice, or as before."""
     config: Path | None = None
     """Upstream's all_config.yaml, if it is not beside the weights."""
 

@@ -75,6 +75,8 @@ def run(command: arguments.Command, *, owns_process: bool = False) -> int:
             # Nothing is computed, and a host holds more than an accelerator does.
             jax.config.update("jax_platforms", "cpu")
             model = convert.load(command.source, config=command.config)
+            if command.repeat is not None or command.loops is not None:
+                model = loading.looped(model, command.repeat, command.loops)
             convert.save(model, command.destination, to=command.to)
             if names := sources.identifiers_beside(sources.locate(command.source)):
                 shutil.copyfile(names, command.destination.expanduser() / names.name)

@@ -9,8 +9,9 @@ import jax
 
 import convert
 import interventions as iv
+import llm_jax
 from convert import huggingface, sources, weights
-from experiments.cli import cluster, terminal
+from experiments.cli import cluster, flags, terminal
 from experiments.cli.shared_flags import ReasonerFlags
 from hrm_jax import Config, PuzzleModel
 from hrm_jax.grids import Grids
@@ -54,6 +55,22 @@ def decoder(command: str, source: str, dtype: Any, mesh: str | None) -> Decoder:
     if not cluster.is_joined():
         use_cores_for_decoders([checkpoint], mesh)
     return convert.load(checkpoint, dtype=dtype, mesh=mesh, devices=jax.devices())
+
+
+def looped(model: Decoder, repeat: str | None, loops: int | None) -> Decoder:
+    """Applies the flags that name layers to repeat, and their number of loops."""
+    layers = None if repeat is None else flags.indices(repeat, "--repeat")
+    return llm_jax.looped(model, layers, loops=loops)
+
+
+def plain_decoder(command: str, source: str, dtype: Any, mesh: str | None) -> Decoder:
+    """Returns the model of a study that counts on every layer being alike, and running once."""
+    if not (model := decoder(command, source, dtype, mesh)).config.is_plain:
+        raise iv.InputError(
+            f"{command} needs layers that are all alike and run once, and those of {source} are "
+            "not. Use patch or sweep."
+        )
+    return model
 
 
 def use_cores_for_decoders(checkpoints: Iterable[Path], mesh: str | None) -> None:

@@ -1,5 +1,6 @@
 """The report on a patching grid."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -80,10 +81,12 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             "pairs have other tokens."
         )
     sections: list[Section] = []
-    # A third dimension gets a heatmap for each of its first values, of the main metric.
+    # Further dimensions get a heatmap for each of their first values, of the main metric.
     slices: list[dict[str, Any]] = [{}]
     if len(grid) > 2:
-        slices = [{grid[1]: value} for value in result[grid[1]].values[:_MOST_SLICES]]
+        outer = sorted(grid, key=lambda axis: (axis not in ("loop", "cycle"), axis != grid[1]))[:-2]
+        cuts = itertools.islice(itertools.product(*(result[x].values for x in outer)), _MOST_SLICES)
+        slices = [dict(zip(outer, cut, strict=True)) for cut in cuts]
         metrics = metrics[:1]
     for metric in metrics if grid else ():
         for chosen in slices:

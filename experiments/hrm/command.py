@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from analysis.effects.claims import FAILS, HOLDS, OPEN, UNINFORMATIVE
 from experiments.cli import loading
@@ -25,7 +26,6 @@ from experiments.hrm import (
     sae_report,
     time_shift,
     trajectories,
-    twin,
 )
 from experiments.hrm.bench import Bench
 from experiments.hrm.flags import HRM_STUDIES, HrmFlags
@@ -33,10 +33,11 @@ from experiments.hrm.protocol import MARGIN
 from experiments.hrm.view import View
 from experiments.output import files, folders
 from experiments.output.report import Report, Section
-from experiments.study import runner
-from experiments.study.suite import Datasets, Suite
+from experiments.study import runner, twin
+from experiments.study.suite import Datasets, Study, Suite
 from experiments.study.verdicts import UNTESTED, stated_rule
 from hrm_jax import cost
+from interventions import InputError
 
 _PARTS = {
     "baselines": (baselines.run, baselines_report.report),
@@ -51,11 +52,23 @@ _PARTS = {
     "mechanism": (mechanism.run, mechanism_report.report),
     "dynamics": (dynamics.run, dynamics_report.report),
 }
-STUDIES = {name: twin.with_twin(name, *parts) for name, parts in _PARTS.items()}
+
+
+def _study(name: str, run: Any, report: Callable[[View], Report]) -> Study:
+    return twin.with_twin(name, run, lambda datasets: report(View.of(datasets)))
+
+
+STUDIES = {name: _study(name, *parts) for name, parts in _PARTS.items()}
 
 
 def run(command: HrmFlags) -> int:
     """Runs one study, or all of the paper's. Returns 1 if any of all failed."""
+    if not loading.is_reasoner(command.model):
+        from experiments.looped import command as looped
+
+        return looped.run(command)
+    if command.repeat:
+        raise InputError(f"--repeat is for decoders, and {command.model} is not one.")
     names = list(HRM_STUDIES) if command.name == "all" else [command.name]
     bench = inputs.prepare(command, names)
     sizes = {name: bench.count(name) for name in bench.studies}
@@ -103,21 +116,12 @@ class HrmSuite(Suite):
     noun = "study"
     subfolders = True
 
-    def view(self, datasets: Datasets) -> View:
-        return View.of(datasets)
-
     def notes(self) -> list[str]:
         margin = (
             "Changes are in points of cells right unless a claim says otherwise, and one of under "
             f"{MARGIN:g} point counts as none."
         )
-        controls = (
-            "Every claim is also judged on an untrained twin: the same architecture with random "
-            "weights, on fewer puzzles. If the twin's means lie in the range too, or a constant "
-            "guess's do, a claim that would hold is uninformative. An untrained model has little "
-            "to lose, so that is the fate of most claims that an edit changes nothing."
-        )
-        return [self.about, stated_rule("puzzle", margin), controls]
+        return [self.about, stated_rule("puzzle", margin), twin.RULE]
 
     def introduce(
         self, datasets: Datasets, reports: Mapping[str, Report]

@@ -12,12 +12,12 @@ _BLUE, _RED, _GREEN, _PINK, _GREY, _ORANGE, _SKY, _PURPLE = range(8)
 STYLES = {
     **dict.fromkeys(["Ours", "z_H", "z_H on entry", "HRM", "TRM"], _BLUE),
     **dict.fromkeys(["z_L", "z_L on entry", "Recurrent Transformer"], _RED),
-    **dict.fromkeys(["Solved", "Universal Transformer"], _GREEN),
+    **dict.fromkeys(["Solved", "Right", "Universal Transformer"], _GREEN),
     **dict.fromkeys(["Plain Transformer"], _PINK),
     **dict.fromkeys([paper.LABEL, "Constant guess", "Stop a step later"], _GREY),
     **dict.fromkeys(["z_L throughout", "GRU"], _ORANGE),
     **dict.fromkeys(["z_H throughout", "Studied HRM", "Studied TRM"], _SKY),
-    **dict.fromkeys(["Failed"], _PURPLE),
+    **dict.fromkeys(["Failed", "Wrong"], _PURPLE),
 }
 
 

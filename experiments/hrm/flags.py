@@ -30,6 +30,8 @@ class HrmFlags(StudyFlags, ReasonerFlags):
     """Saved probes of z_H, whose directions are erased in place of new ones."""
     sae: tuple[Path, ...] = ()
     """Saved autoencoders of z_H or z_L, to use in place of fitting them."""
+    repeat: str | None = None
+    """For a plain decoder: the layers to loop, such as 4-7. --steps is the number of loops."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,9 @@ def with_routing(folder, change):
 
     def weights_of(logits):
         best = logits.softmax(-1).topk(2)
-        return torch.zeros_like(logits).scatter(1, best.indices, best.values / best.values.sum(1, True))
+        return torch.zeros_like(logits).scatter(
+            1, best.indices, best.values / best.values.sum(1, True)
+        )
 
     def route(_, given, output):
         weights = change(output[0].clone(), weights_of)
@@ -150,7 +152,7 @@ def test_layers_without_a_site_are_absent_or_refused(model):
         assert grid.notnull().all(["example", "head"]).values.tolist() == [False, True] * 2
     among = iv.places(["layer", "head"], [(1, 0), (2, 0)])
     for edit in [iv.zero("z", layer=2), iv.zero("z", layer=[1, 2]), iv.zero("z", among=among)]:
-        with pytest.raises(iv.InputError, match="no 'z' in layer 2. It is only in layers 1, 3"):
+        with pytest.raises(iv.InputError, match=r"no 'z' in layer 2\. It is only in layers 1, 3"):
             iv.sweep(model, scored(model), edit)
     with pytest.raises(iv.InputError, match="no 'pattern' in layer 0"):
         llm_jax.attention(model, [IDS], layer=0)

@@ -40,7 +40,9 @@ class Explicit:
     def __call__(self, ids, edge):
         """Returns the logit difference, and every sender's output."""
         self.sent, self.edge, body = {}, edge, self.body
-        self.sent["embed"] = body.embed_tokens(torch.tensor(ids)) * getattr(body, "embedding_scale", 1)
+        self.sent["embed"] = body.embed_tokens(torch.tensor(ids)) * getattr(
+            body, "embedding_scale", 1
+        )
         self.turns = body.rotary_emb(self.sent["embed"], torch.arange(len(ids))[None])
         self.mask = torch.full((1, 1, len(ids), len(ids)), -1e9).triu(1) * (self.kind != "hrm_text")
         logits = self.model.lm_head(getattr(self, self.kind)())[-1]
@@ -65,11 +67,15 @@ class Explicit:
                 x = {kind: block.input_layernorm(input_of(f"{name}.{kind}")) for kind in "qkv"}
                 attention = block.self_attn
                 hooks = [
-                    getattr(attention, f"{kind}_proj").register_forward_pre_hook(lambda *_, y=x[kind]: y)
+                    getattr(attention, f"{kind}_proj").register_forward_pre_hook(
+                        lambda *_, y=x[kind]: y
+                    )
                     for kind in "kv"
                 ]
                 own = torch.arange(16) // 8 == head
-                hooks.append(attention.o_proj.register_forward_pre_hook(lambda _, z, m=own: z[0] * m))
+                hooks.append(
+                    attention.o_proj.register_forward_pre_hook(lambda _, z, m=own: z[0] * m)
+                )
                 found = attention(x["q"], position_embeddings=self.turns, attention_mask=self.mask)
                 self.sent[name] = found[0][0]
                 for hook in hooks:
@@ -123,7 +129,9 @@ class Explicit:
 
 @pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.slow) for n in CASES])
 def case(request, tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("edges"), request.param, **CASES[request.param])
+    folder = write_checkpoint(
+        tmp_path_factory.mktemp("edges"), request.param, **CASES[request.param]
+    )
     model, explicit = convert.load(folder), Explicit(folder)
     if request.param == "llama3":
         model = llm_jax.looped(model, [1], step_size=STEP_SIZE)
@@ -184,7 +192,9 @@ def test_a_masks_gradient_reaches_every_loop_and_means_can_stand_in(case):
     @jax.jit
     @jax.grad
     def gradient(cut):
-        logits = wiring.read(model, wiring.run(model, rows, wiring.sources(model, rows, None), cut)[0, 0])
+        logits = wiring.read(
+            model, wiring.run(model, rows, wiring.sources(model, rows, None), cut)[0, 0]
+        )
         return logits.logits[0, 5] - logits.logits[0, 6]
 
     theirs = torch.tensor(shares, requires_grad=True)
@@ -192,6 +202,8 @@ def test_a_masks_gradient_reaches_every_loop_and_means_can_stand_in(case):
     explicit(CLEAN, lambda s, r, x: x + by_edge[s, r] * (sources[s] - x))[0].backward()
     np.testing.assert_allclose(gradient(graph.spread(shares))[graph.place], theirs.grad, atol=1e-4)
 
-    ran = iv.run_circuit(model, pair[0] + pair[1], None, iv.Circuit.of(model), ablation="mean", **ONE)
+    ran = iv.run_circuit(
+        model, pair[0] + pair[1], None, iv.Circuit.of(model), ablation="mean", **ONE
+    )
     np.testing.assert_allclose(ran.objective, ran.full, atol=2e-5)
     np.testing.assert_allclose(*ran.empty, atol=1e-5)

@@ -79,7 +79,11 @@ def test_by_step_is_the_model_with_each_number_of_loops(middle, llama_folder, pa
     result = iv.sweep(middle, scored(middle), edit, steps=4, by_step=True, pack=pack, **ONE)
     for loops in range(1, 5):
         theirs = turns.repeated(turns.load(llama_folder), [0, *[1, 2] * loops, 3])
-        hook = {"model.layers.1.mlp": lambda x, turn: x.index_fill(1, torch.tensor(3), 0) if not turn else x}
+        hook = {
+            "model.layers.1.mlp": lambda x, turn: (
+                x.index_fill(1, torch.tensor(3), 0) if not turn else x
+            )
+        }
         for name, hooks in (("baseline_log_prob_by_loop", None), ("log_prob_by_loop", hook)):
             expected = turns.run(theirs, IDS, after=hooks)[0][-1, 5]
             np.testing.assert_allclose(result[name][0, loops - 1], expected, atol=1e-5)
@@ -195,14 +199,19 @@ def test_heads_are_scored_and_streamed_by_loop(middle):
     corpus = llm_jax.Corpus.of(middle, ["When John and Mary went"])
     (block,) = analysis.stream(middle, corpus, "mlp_out", loop=1, layer=2).blocks()
     record = iv.record("mlp_out", loop=1, layer=2, position="after_first")
-    whole = iv.sweep(middle, llm_jax.encode(middle, "When John and Mary went"), record=record, **ONE)
+    whole = iv.sweep(
+        middle, llm_jax.encode(middle, "When John and Mary went"), record=record, **ONE
+    )
     np.testing.assert_allclose(block.values[:, 0], whole.mlp_out[0], atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: iv.sweep(m, scored(m), iv.zero("z", loop=1, layer=0)), "layer 0 of loop 0; layers 1, 2"),
+        (
+            lambda m: iv.sweep(m, scored(m), iv.zero("z", loop=1, layer=0)),
+            "layer 0 of loop 0; layers 1, 2",
+        ),
         (lambda m: iv.sweep(m, scored(m), iv.patch("z", layer=3, source_loop=0)), "no place"),
         (lambda m: iv.sweep(m, scored(m), iv.patch("z", source_layer=0)), "takes source_loop"),
         (lambda m: llm_jax.looped(m, [0, 2]), "neighbours"),

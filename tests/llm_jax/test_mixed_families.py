@@ -131,7 +131,9 @@ def test_cached_generation_equals_an_uncached_run_under_an_edit(folder):
     np.testing.assert_allclose(written.log_probs.sum("at_token")[:, 0], whole.log_prob, atol=1e-4)
     unedited = llm_jax.encode(model, ids, answer=written.baseline_tokens.values[:, 0].tolist())
     expected = iv.sweep(model, unedited, **ONE).log_prob
-    np.testing.assert_allclose(written.baseline_log_probs.sum("at_token")[:, 0], expected, atol=1e-4)
+    np.testing.assert_allclose(
+        written.baseline_log_probs.sum("at_token")[:, 0], expected, atol=1e-4
+    )
 
 
 def test_attribution_is_the_gradient_through_every_layer_and_loop(folder):

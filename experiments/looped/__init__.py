@@ -1,0 +1,1 @@
+"""Four of the HRM studies, on a looped language model with prompts."""
