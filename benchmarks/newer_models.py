@@ -28,7 +28,7 @@ _ON_A_CPU = {
     "ouro": SHAPES["Ouro-1.4B"] | {"num_hidden_layers": 6, "hidden_size": 768, "head_dim": 64},
     "hrm-text": SHAPES["HRM-Text-1B"]
     | {"num_hidden_layers": 3, "hidden_size": 768, "head_dim": 64},
-    "experts": SHAPES["Qwen3-30B-A3B"] | {"num_hidden_layers": 2},
+    "experts": SHAPES["Qwen3-30B-A3B"] | {"num_hidden_layers": 3},
 }
 _NARROWER = {"intermediate_size": 2048, "num_attention_heads": 12, "num_key_value_heads": 12}
 _ON_A_CPU |= {name: _ON_A_CPU[name] | _NARROWER for name in ("ouro", "hrm-text")}
@@ -46,7 +46,7 @@ class Options:
     jobs: tuple[Job, ...] = ("ouro", "hrm-text", "experts")
     tokens: int = 16
     """In a prompt. The two of a pair differ in their first."""
-    pairs: int = 32
+    pairs: int = 48
     """For the experts. A looped model takes one."""
     repeats: int = 2
 

@@ -10,7 +10,7 @@ from convert.native import DESCRIPTION
 from convert.new_folders import is_unfinished
 from convert.upstream import CONFIG_NAMES, WEIGHT_NAMES
 from hrm_jax.arc import identifiers
-from interventions import InputError, suggest
+from interventions import InputError
 from interventions.extend import hub_ids
 from llm_jax.vocabulary import VOCABULARY_FILES
 
@@ -36,7 +36,7 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
         return BUNDLED
     if isinstance(source, str) and source.startswith("bundled:"):
         if source not in _NAMED:
-            raise InputError(f"There is no model {source}. {suggest(source, _NAMED)}")
+            raise InputError(f"There is no model {source}. Choose from: {', '.join(_NAMED)}.")
         return _in_folder(_NAMED[source])
     path = Path(source).expanduser()
     if path.is_dir():

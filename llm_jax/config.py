@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
+import numpy as np
+from jaxtyping import Int
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from interventions.extend import Settings
@@ -196,14 +198,15 @@ class Config(Settings):
         }
         return tuple(layers[part])
 
-    @property
-    def layers_run(self) -> int:
-        """How many blocks a token goes through, counting each turn of a loop."""
+    def runs_of_layers(self, steps: int | None = None) -> Int[np.ndarray, "layer"]:
+        """Returns how often each layer runs in so many steps, by default in the model's own."""
+        layers = np.arange(self.layers)
         if not (own := self.looping):
-            return self.layers
+            return (layers < (steps or self.layers)).astype(int)
+        loops = steps or own.loops
         if self.features.between_loops == "two_states":
-            return own.loops * (own.low_cycles + 1) * self.layers // 2
-        return own.before + own.loops * (self.layers - own.before - own.after) + own.after
+            return np.where(layers < self.layers // 2, own.low_cycles * loops, loops)
+        return np.where((layers >= own.before) & (layers < self.layers - own.after), loops, 1)
 
     @property
     def is_plain(self) -> bool:

@@ -21,7 +21,7 @@ from llm_jax.config import MOST_LOOPS, Config
 from llm_jax.layers import STREAM, Carry, stream_of
 from llm_jax.sites import site_table
 from llm_jax.vocabulary import Vocabulary
-from llm_jax.weights import in_place
+from llm_jax.weights import in_place, table
 
 _TOKENS_CAST_AT_ONCE = 2048
 # The deviation of an untrained matrix, as in transformers.
@@ -67,6 +67,18 @@ class Decoder(nnx.Module):
     def sparsity(self) -> int:
         """How many experts there are for each that a token uses."""
         return own.count // own.chosen if (own := self.config.experts) else 1
+
+    def flops_by_token(self, steps: int) -> float | None:
+        """Returns those of a token's products with weights, if layers differ or have experts."""
+        config = self.config
+        if config.is_plain and not config.experts:
+            return None
+        runs = config.runs_of_layers(steps)
+        return 2 * sum(
+            math.prod(shape) * runs[list(layers)].sum() / (self.sparsity if len(shape) > 2 else 1)
+            for shape, layers, _ in table(config).values()
+            if len(shape) > 1
+        )
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -249,8 +261,8 @@ class Decoder(nnx.Module):
             )
 
     def _look_up(self, name: str, rows: Int[ArrayLike, "position"]) -> Hidden:
-        table, indices = in_place(self.weights[name][...], rows)
-        return table[indices].astype(self.config.dtype)
+        stored, indices = in_place(self.weights[name][...], rows)
+        return stored[indices].astype(self.config.dtype)
 
 
 def _unembed(

@@ -63,14 +63,13 @@ def looped(model: Decoder, repeat: str | None, loops: int | None) -> Decoder:
     return llm_jax.looped(model, layers, loops=loops)
 
 
-def plain_decoder(command: str, source: str, dtype: Any, mesh: str | None) -> Decoder:
-    """Returns the model of a study that counts on every layer being alike, and running once."""
-    if not (model := decoder(command, source, dtype, mesh)).config.is_plain:
+def require_plain(command: str, source: str, model: Decoder) -> None:
+    """Refuses a model for a study that counts on every layer being alike, and running once."""
+    if not model.config.is_plain:
         raise iv.InputError(
             f"{command} needs layers that are all alike and run once, and those of {source} are "
             "not. Use patch or sweep."
         )
-    return model
 
 
 def use_cores_for_decoders(checkpoints: Iterable[Path], mesh: str | None) -> None:

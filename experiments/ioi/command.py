@@ -50,7 +50,8 @@ def run(command: IoiFlags) -> int:
     """Returns 1 if any part failed."""
     source = paper.MODEL if command.model == "bundled" else command.model
     with terminal.spinner("Loading"):
-        model = loading.plain_decoder("study ioi", source, command.dtype, command.mesh)
+        model = loading.decoder("study ioi", source, command.dtype, command.mesh)
+    loading.require_plain("study ioi", source, model)
     protocol = QUICK if command.quick else PAPER if command.paper else STANDARD
     bench = Bench(model, protocol.limited(command.limit), command.seed, command.masks)
     job = {"command": "ioi", **loading.fingerprint(model), "protocol": bench.protocol._asdict()}

@@ -137,6 +137,7 @@ def _bench(command: RhymeFlags, source: str, rule: Rule, scratch: Path) -> Bench
     with terminal.spinner("Loading"):
         read = convert.outline if command.dry_run else convert.load
         model: Any = read(place, dtype=command.dtype, mesh=command.mesh)
+    loading.require_plain("study rhyme", source, model)
     return Bench(model, lines, pairs, passages, protocol, rule, command.seed)
 
 

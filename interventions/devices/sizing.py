@@ -21,7 +21,7 @@ _LANES_ON_ACCELERATOR = 256
 _BYTES_WORTH_A_CALL = 8 << 10
 # Tokens that a packed sweep runs at once, and that it holds, if the sequences are short.
 _TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = (128, 4096), (1024, 65_536)
-_SEQUENCES_IN_A_PACK, _FEWEST_CHUNKS, _MOST_SPARSITY = 32, 8, 16
+_SEQUENCES_IN_A_PACK, _MOST_SPARSITY = 32, 16
 # Generation holds more sequences than it feeds, so that blocks stay full as some of them stop.
 _BLOCKS_HELD = 5
 # With more cores than this, the devices share them all.
@@ -105,8 +105,8 @@ class DeviceBudget(NamedTuple):
             sparsity: How many times more tokens it takes to repay reading the weights.
         """
         chunk, tokens = _TOKENS_ON_CPU if self.on_cpu else _TOKENS_ON_ACCELERATOR
-        chunk *= min(sparsity, _MOST_SPARSITY)
-        tokens = max(tokens, _FEWEST_CHUNKS * chunk)
+        sparsity = min(sparsity, _MOST_SPARSITY)
+        chunk, tokens = chunk * sparsity, tokens * math.isqrt(sparsity)
         fits = self._how_many_fit(fewest * length * per_token) * fewest * length
         tokens = self.halved(min(max(tokens, _SEQUENCES_IN_A_PACK * length), fits))
         tokens = max(tokens, fewest * length)

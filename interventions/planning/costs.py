@@ -43,7 +43,13 @@ class Estimate(NamedTuple):
 
 
 def step_flops(job: Job) -> int:
-    """Returns the FLOPs of the matrix products in one step of one example."""
+    """Returns the FLOPs of the matrix products in one step of one example.
+
+    A model with branches or experts counts its own, since its program does not show what runs.
+    """
+    counted = getattr(job.shared.model, "flops_by_token", None)
+    if counted and (flops := counted(job.program.steps)):
+        return round(flops * (job.program.positions or 1) / job.program.steps)
 
     def step(model: Any, example: Any) -> Any:
         return model.step(model.init(example), example, np.int32(0), Tap())

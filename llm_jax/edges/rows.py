@@ -135,7 +135,7 @@ class Rows:
         shared = 2 * config.layers * queries + 3 * config.heads * self._shared
         logits = 4 * self._slots * self._clean.scored.shape[1] * config.vocab
         by_tokens = self.tokens * (edges + config.layers * saved) + self._shared * shared
-        return 4 * (math.ceil(by_tokens * config.layers_run / config.layers) + logits)
+        return 4 * (math.ceil(by_tokens * config.runs_of_layers().mean()) + logits)
 
 
 def _grouped(sizes: Int[np.ndarray, "pair 2"]) -> list[Int[np.ndarray, "slot"]]:

@@ -247,7 +247,7 @@ def test_a_tensor_that_cannot_be_used_is_refused(folder, value, dtype, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "qwen3_moe"}, "mixture of experts"),
+        ({"model_type": "mixtral"}, r"is a mixtral model \(model_type\)"),
         ({"model_type": "gptj"}, "is a gptj model.*It runs: llama"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ({"partial_rotary_factor": 0.5}, "a part of each head"),

@@ -108,9 +108,9 @@ def test_scores_that_are_rounded_to_16_bits_fail(tmp_path, monkeypatch):
         return jax.lax.reduce_precision(product, 8, 7) if formula.endswith("kgqt") else product
 
     monkeypatch.setattr(jnp, "einsum", narrow)
-    decoder_parity._layer.clear_cache()
+    decoder_parity._from_their_stream.clear_cache()
     gaps = convert.verify(large_biases(tmp_path), dtype="bfloat16")
-    decoder_parity._layer.clear_cache()
+    decoder_parity._from_their_stream.clear_cache()
     assert list(gaps.query("not ok").index) == ["0"]
 
 
@@ -126,9 +126,9 @@ def test_the_float64_reference_equals_a_model_that_was_widened_whole(tmp_path):
     )
     wide = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
     with torch.no_grad():
-        output = wide.transformer.h[2](torch.tensor(rounded.stream[2])[None])[0]
-    np.testing.assert_allclose(exact.stream[3], output, atol=1e-13, rtol=0)
-    assert np.abs(rounded.stream[3] - exact.stream[3]).max() > 1e-8
+        output = wide.transformer.h[2](torch.tensor(rounded.stream[4])[None])[0]
+    np.testing.assert_allclose(exact.stream[5], output, atol=1e-13, rtol=0)
+    assert np.abs(rounded.stream[5] - exact.stream[5]).max() > 1e-8
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -202,7 +202,7 @@ def test_shipped_configs_have_the_published_sizes(name, count):
         (["solve", "missing.txt"], "No such file"),
         (["solve", "bad.txt"], "bad.txt: line 1"),
         (["solve", "bundled", "--model", "nowhere"], "There is no model at nowhere"),
-        (["solve", "bundled", "--model", DATA / "hrm-learned"], "takes 36 cells"),
+        (["solve", "bundled", "--model", DATA / "hrm-learned"], "this model is for mazes"),
         (["demo", "--steps", 0], "--steps must be from 1"),
         (["demo", "--limit", 0], "at least 1"),
         (["demo", "--out", "bad.txt/inside"], "not a writable folder"),

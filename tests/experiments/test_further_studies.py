@@ -55,7 +55,9 @@ def test_the_mechanism_study_finds_the_planted_heads_and_neurons(tmp_path):
     tmp_path /= "out"
     assert study("mechanism", "--model", model, "--steps", 4, "--out", tmp_path) == 0
     means = verdicts_in(tmp_path).groupby("claim")["mean"].min()
-    assert (means.filter(regex="Planted model: each") > 80).tolist() == [True, True]
+    assert (means.filter(regex="Planted model: each .* own (head|neuron)") > 80).tolist() == [
+        True
+    ] * 2
     stored = files.read_results(tmp_path)
     ways = stored["setting"].swap_dims(condition="edit")
     assert ways.cell_set.sel(edit="the digit as a given").mean() > ways.baseline_cell_set.mean()

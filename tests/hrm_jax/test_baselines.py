@@ -131,7 +131,7 @@ def test_the_bundled_baselines_have_equal_sizes_data_and_budgets():
 def test_what_a_baseline_cannot_do_is_refused(tmp_path):
     with pytest.raises(iv.InputError, match="no PyTorch format"):
         convert.save(convert.load("bundled:small-gru"), tmp_path / "out", to="torch")
-    with pytest.raises(iv.InputError, match="Did you mean 'bundled:small-gru'"):
+    with pytest.raises(iv.InputError, match=r"Choose from: .*bundled:small-gru"):
         convert.load("bundled:gru")
     with pytest.raises(iv.InputError, match="one pass"):
         Config.checked({"arch": "transformer", "steps": 16}, "It")

@@ -202,7 +202,7 @@ SAME_ANSWER = [
         (CHOOSING, {"method": "eap", "integrate": 3}, "integrate= is for method='eap-ig'"),
         (CHOOSING, {"method": "eapig"}, "Did you mean 'eap-ig'"),
         (CHOOSING, {"objective": lambda output, _: output.logits}, "one floating-point number"),
-        (CHOOSING, {"steps": 2}, "steps= is for HRM"),
+        (CHOOSING, {"steps": 2}, "steps= is for models with loops"),
     ],
 )
 def test_mistakes_are_named(given, options, message):

@@ -56,7 +56,8 @@ def change_settings(folder, **changes):
 
 
 def test_every_family_parses_the_same_from_the_cache(tmp_path, monkeypatch):
-    configs = [*decoders.FAMILIES.values(), *({"model_type": k} for k in decoder_config.READERS)]
+    configs = [*decoders.FAMILIES.values(), *decoders.MIXED.values()]
+    configs += [{"model_type": kind} for kind in decoder_config.READERS if kind != "ouro"]
 
     def parse_all(dtype):
         return [decoder_config.parse(values, "config.json", dtype) for values in configs]
