@@ -23,7 +23,7 @@ def report(datasets: Datasets) -> Report:
     """Tests whether a state matters more in late loops, and whether the model recovers."""
     changes = {name: change(datasets[name]) for name in ("zero", "mean", "reset")}
     zeroed, (read, *others) = changes["zero"], changes["zero"].site.values.tolist()
-    main = zeroed.sel(site=read)
+    main, averaged = zeroed.sel(site=read), changes["mean"].sel(site=read)
     claims = [
         Claim(
             f"Zeroing {read} in any one loop hurts.",
@@ -32,8 +32,8 @@ def report(datasets: Datasets) -> Report:
             paper="Yes",
         ),
         Claim(
-            "It hurts more in the last loop than in the first, as if the model could recover.",
-            {"": main.isel(loop=-1) - main.isel(loop=0)},
+            "The model recovers: its mean hurts more in the last loop than in the first.",
+            {"": averaged.isel(loop=-1) - averaged.isel(loop=0)},
             **HURTS,
             paper="Yes",
         ),

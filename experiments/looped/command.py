@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import llm_jax
@@ -12,8 +13,9 @@ from experiments.ioi import sentences
 from experiments.looped import ablation, freeze, time_shift, trajectories
 from experiments.looped.bench import MARGIN, Bench
 from experiments.output import files, folders
+from experiments.output.report import Report, Section
 from experiments.study import runner, twin
-from experiments.study.suite import Suite
+from experiments.study.suite import Datasets, Suite
 from experiments.study.verdicts import stated_rule
 from interventions import InputError
 from llm_jax.pairs import PromptRow, read_either
@@ -48,7 +50,15 @@ class LoopedSuite(Suite):
         )
         return [about, stated_rule("prompt", margin), twin.RULE]
 
-    def describe(self, name: str, report: Any) -> dict[str, str]:
+    def introduce(
+        self, datasets: Datasets, reports: Mapping[str, Report]
+    ) -> tuple[list[str], list[Section]]:
+        if (frozen := reports.get("freeze")) is None or frozen.verdicts is None:
+            return [], []
+        refined = frozen.table.iloc[0]
+        return [frozen.findings[0], f"'{refined.Claim}' Verdict: {refined.Verdict}."], []
+
+    def describe(self, name: str, report: Report) -> dict[str, str]:
         if report.verdicts is None:
             return {"Verdicts": report.findings[0]}
         counts = report.verdicts[report.verdicts.decides].verdict.value_counts()

@@ -35,7 +35,7 @@ def report(datasets: Datasets) -> Report:
         ),
     ]
     text = (
-        f"{shifts.site.item()} entering the target loop becomes what entered the donor loop. The "
+        f"The site {shifts.site.item()} in the target loop gets what entered the donor loop. The "
         "right panel shows what as many more or fewer unedited loops do."
     )
     if shifts.site.item() == "z_H":
