@@ -44,7 +44,7 @@ class Options:
     """What to time."""
 
     jobs: tuple[Job, ...] = ("ouro", "hrm-text", "experts")
-    tokens: int = 16
+    tokens: int = 20
     """In a prompt. The two of a pair differ in their first."""
     pairs: int = 48
     """For the experts. A looped model takes one."""

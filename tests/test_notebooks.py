@@ -12,6 +12,7 @@ from tests.decoders import SMOL
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "docs" / "notebooks").glob("*.ipynb"))
 SHOWN = ["scanlens-boards", "23     3", "inconclusive", "each([4, 8, 16, 32, 64])"]
+SHOWN += ["all the others", "at_loop"]
 
 
 @pytest.mark.parametrize(

@@ -114,15 +114,16 @@ def _conflict(folder: Path, manifest: Manifest, anywhere: bool) -> str | None:
     parts = ["job"] if anywhere or theirs.get("unfinished") else ["job", "environment"]
     if (folder / CHUNKS).exists():
         # Its rows are read back and not computed again, so the number of devices cannot matter.
-        manifest, theirs = map(_without_device_count, (manifest, theirs))
+        # Nor can our own version: rows that a fix would change are refused by their fingerprint.
+        manifest, theirs = map(_as_for_stored_rows, (manifest, theirs))
     differing = differences(*({part: own[part] for part in parts} for own in (manifest, theirs)))
     return f"it differs in {differing}" if differing else None
 
 
-def _without_device_count(manifest: Manifest) -> dict[str, Any]:
+def _as_for_stored_rows(manifest: Manifest) -> dict[str, Any]:
     environment = manifest["environment"]
     kind = str(environment.get("devices")).partition(" x ")[2]
-    return {**manifest, "environment": {**environment, "devices": kind}}
+    return {**manifest, "environment": {**environment, "devices": kind, "scanlens": None}}
 
 
 def differences(ours: Manifest, theirs: Manifest) -> str:

@@ -174,6 +174,10 @@ def test_a_claim_that_a_control_meets_too_is_uninformative():
     # Two examples are too few for a verdict of its own, but not to meet a claim.
     assert judged(40, guess=low) == ("uninformative", "guess")
     assert judged(80, guess=low, unfitted={"a": "it has no value"}) == ("holds", "")
+    # This one's mean is in the range by chance, and it is clearly short of the model.
+    noisy, clear = (dict.fromkeys("ab", 41 + size * np.resize([-1, 1], 20)) for size in (10, 0.1))
+    assert judged(40, guess=noisy) == ("holds", "")
+    assert judged(40, guess=clear) == ("uninformative", "guess")
     assert judged(94, guess={"a": [99.0]}) == ("does not hold", "guess")
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import convert
 import interventions as iv
-from hrm_jax import sudoku
+from hrm_jax import maze, sudoku
 
 
 @pytest.fixture(scope="module")
@@ -33,3 +33,13 @@ def test_the_standard_metrics_compare_with_a_reference():
     differing = (result.answer[0] != result.answer[1]).sum().item()
     assert differing > 0
     assert result.hamming_to_reference.values.tolist() == [differing] * 2
+
+
+@pytest.mark.slow
+def test_the_other_bundled_models_solve_their_tasks():
+    unseen = {
+        "plain": sudoku.generate(32, (30, 35), seed=101),
+        "maze": maze.generate(32, 11, seed=101),
+    }
+    for name, puzzles in unseen.items():
+        assert iv.sweep(convert.load(f"bundled:{name}"), puzzles).baseline_solved.mean() > 0.8
