@@ -47,7 +47,7 @@ class Ouro(torch.nn.Module):
     @classmethod
     def load(cls, folder: Path, dtype: torch.dtype, attention: str = "sdpa") -> "Ouro":
         """Reads a folder of safetensors."""
-        model, state = cls(read_json(folder / CONFIG), attention), {}
+        model, state = cls(read_json(folder / CONFIG), attention), dict[str, torch.Tensor]()
         for file in folder.glob("model*.safetensors"):
             state |= safetensors.torch.load_file(file)
         state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])

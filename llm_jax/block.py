@@ -65,7 +65,8 @@ class Block:
         `shared` has those of earlier layers, in a model where some layers have none of their own.
         """
         config, count, own = self.config, len(x), self._within(tap)
-        head_width = ((self.scope and config.global_heads) or config).head_width
+        heads = config.global_heads if self.scope and config.global_heads else config
+        head_width = heads.head_width
         places = tap.here(example.places)
 
         def by_head(name: str) -> Array:
@@ -82,7 +83,8 @@ class Block:
             return [turned("k", k, tap), self._within(tap)("v", v)]
 
         q, names = turned("q", by_head("q"), tap), [self._named(name) for name in "kv"]
-        k, v = self.if_it_has("own_kv", keys_and_values, [shared.get(n) for n in names], tap)
+        earlier: Any = [shared.get(name) for name in names]
+        k, v = self.if_it_has("own_kv", keys_and_values, earlier, tap)
         handed_on = {**shared, **dict(zip(names, (k, v), strict=True))} if shared else {}
         k, v = own.recall("k", k), own.recall("v", v)
 

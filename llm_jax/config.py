@@ -156,7 +156,7 @@ class Config(Settings):
             raise ValueError(f"{self.experts.chosen} of {self.experts.count} experts are chosen")
         if not self.looping and self.features.between_loops != "stream":
             raise ValueError(f"{self.features.title} needs its number of loops")
-        for own in map(self.layers_with, ("attention", "global")):
+        for own in (self.layers_with("attention"), self.layers_with("global")):
             if own and own[0] >= self.layers - self.layers_sharing_kv:
                 raise ValueError(f"layer {own[0]} has no earlier one to share keys and values with")
         if (self.rotary_width or 0) > self.head_width:

@@ -241,7 +241,7 @@ def _own_dimension(selector: Any, name: str) -> Any:
 def _grid(model: Decoder, site: Any, where: Mapping[str, Any]) -> dict[str, Any]:
     """Fills in the selectors that were not given, to sweep layers by heads or by positions."""
     sites = site.values if isinstance(site, Each) else site
-    first = sites[0] if isinstance(sites, list | tuple) and sites else sites
+    first: Any = sites[0] if isinstance(sites, list | tuple) and sites else sites
     axes = model.sites[first].axes if first in model.sites else ()
     loops = model.sites[first].loops if axes else ("layer",)
     if axes and "position" not in axes:

@@ -18,8 +18,8 @@ def frequencies(rope: Rope, width: int) -> Float[np.ndarray, "pair"]:
         case "default":
             return plain
         case "proportional":
-            turns = np.arange(len(plain)) < int(rope.turning_share * width // 2)
-            return (turns * plain / rope.factor).astype(np.float32)
+            is_turning = np.arange(len(plain)) < int(rope.turning_share * width // 2)
+            return (is_turning * plain / rope.factor).astype(np.float32)
         case "linear":
             slowed = np.ones_like(plain)
         case "llama3":

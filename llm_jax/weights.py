@@ -47,8 +47,8 @@ def table(config: "Config") -> dict[str, Weight]:
         return gate | {"up": (neurons, width), "down": (width, neurons)}
 
     add(_outside(config) | norms(width, "final_norm"), None)
-    kinds = [("", config, has("attention")), ("global_", config.global_heads, has("global"))]
-    kinds = [(p, own, n) for p, own, n in kinds if own]
+    kinds: list[tuple[str, Any, tuple[int, ...]]] = [("", config, has("attention"))]
+    kinds += [("global_", config.global_heads, has("global"))] if config.global_heads else []
     for prefix, own, layers in kinds:
         queries, keys = (own.head_width * heads for heads in (config.heads, own.kv_heads))
         add({"q": (queries, width)}, layers, prefix)

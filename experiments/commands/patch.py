@@ -20,6 +20,7 @@ from llm_jax.named_positions import Named
 _NOT_THE_JOB = ("model", "data", "limit", "out", "mesh", "coordinator", "processes", "process")
 # These enter the job only if they are set, so that folders from before they existed still resume.
 _IF_SET = ("ids", "bos", "skip_unaligned")
+_BY_HEAD_OR_EXPERT = ("q", "k", "v", "z", "pattern", "router", "expert_weights", "expert_out")
 _METHODS: dict[str, Any] = {
     "exact": llm_jax.patch,
     "attribution": llm_jax.attribution_patch,
@@ -40,7 +41,7 @@ def run(command: arguments.Patch) -> None:
         model = loading.decoder("patch", command.model, command.dtype, command.mesh)
         fingerprint = loading.fingerprint(model)
     site = command.site or ("z" if command.method == "path" else "resid_pre")
-    if "head" in where and site in ("k", "v"):
+    if "head" in where and site in model.sites and "kv_head" in model.sites[site].axes:
         where["kv_head"] = where.pop("head")
 
     given = {k: v for k, v in dataclasses.asdict(command).items() if v not in (None, ())}
@@ -83,7 +84,7 @@ def _selectors(command: arguments.Patch) -> dict[str, Any]:
         )
     if command.named:
         where["position"] = iv.each(list(command.named))
-    if command.site in ("q", "k", "v", "z", "pattern") or command.method == "path":
+    if str(command.site).rpartition(".")[2] in _BY_HEAD_OR_EXPERT or command.method == "path":
         # One position for a grid of heads is a choice, not a third dimension.
         values: Any = getattr(where.get("position"), "values", None) or []
         where |= {"position": values[0]} if len(values) == 1 else {}

@@ -12,8 +12,7 @@ from experiments.study.verdicts import Claim, along, conclude
 
 def run(bench: Bench) -> Results:
     """Zeroes each state, and replaces it by its mean and by its starting value."""
-    where = {"loop": iv.each, "position": "all"}
-    edits = [edit(bench.states, **where) for edit in (iv.zero, iv.mean, iv.reset)]
+    edits = [edit(bench.states, loop=iv.each) for edit in (iv.zero, iv.mean, iv.reset)]
     result = bench.sweep(edits).drop_vars("per_position")
     parts = {edit.name: iv.grid_of(result, edit.name, "site", "loop") for edit in edits}
     return Results(parts, tabulated={"ablation": result})

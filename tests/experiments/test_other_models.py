@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import convert
+import interventions as iv
 from experiments.cli import main
 from experiments.output import files
 from tests import decoders
@@ -90,6 +91,16 @@ def test_a_converted_model_loops_in_the_other_commands(llama_folder, tmp_path, c
     ]:
         assert run(*arguments, "--out", tmp_path / "no") == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_sweep_file_bans_experts(prompts, tmp_path):
+    decoders.write_checkpoint(tmp_path / "moe", "qwen3-moe")
+    spec = 'model = "moe"\ndata = "prompts.jsonl"\nout = "out"\nrecords = "expert_weights"\n'
+    spec += 'conditions = [{edit = "ban_expert", expert = [0, 1, 2, 3], layer = 0}]'
+    (tmp_path / "spec.toml").write_text(spec)
+    assert run("sweep", tmp_path / "spec.toml") == 0
+    weights = iv.open_results(tmp_path / "out").expert_weights.sel(at_layer=0).values
+    assert ((weights > 0) == (np.arange(6) > 3)).all()
 
 
 def test_a_finished_folder_of_an_earlier_version_is_reported_again(tmp_path):

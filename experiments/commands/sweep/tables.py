@@ -34,11 +34,14 @@ _EDITS: dict[str, tuple[str, ...]] = {
         "basis",
     ),
     "knock_out": (),
+    "force_expert": (),
+    "ban_expert": (),
     "project_out": ("basis",),
     "add": ("direction", "strength"),
     "noise": ("scale", "sample"),
 }
-_REQUIRED = {"project_out": "basis", "add": "direction"}
+_REQUIRED = dict.fromkeys(["force_expert", "ban_expert"], "expert")
+_REQUIRED |= {"project_out": "basis", "add": "direction"}
 _NUMBERS = {"sample": int, "strength": float, "scale": float}
 
 
@@ -82,16 +85,22 @@ class Reader:
             raise iv.InputError(
                 f"There is no edit {kind!r}. {iv.suggest(kind, [*_EDITS, 'compose'])}"
             )
+        is_of_experts = kind.endswith("_expert")
+        if is_of_experts and table.setdefault("site", "router") != "router":
+            raise iv.InputError(f"{kind} acts on the router. Leave its site out.")
         site, axes = self._site(table, (*_EDITS[kind], "among", "labels"), kind)
         if kind in _REQUIRED and _REQUIRED[kind] not in table:
-            raise iv.InputError(f"{kind} needs a {_REQUIRED[kind]}.")
+            raise iv.InputError(f"{kind} needs {'an' if is_of_experts else 'a'} {_REQUIRED[kind]}.")
         given = {
             key: self._selectors(key, value) if key in axes else self._argument(key, value)
             for key, value in table.items()
         }
         if kind == "patch" and self.data.paired and not given.keys() & {"donor", "under"}:
             given["donor"] = self.data.paired.donor
-        return iv.compose(getattr(iv, kind)(site, **given), name=name).labelled(**labels)
+        edit = (
+            getattr(llm_jax, kind)(**given) if is_of_experts else getattr(iv, kind)(site, **given)
+        )
+        return iv.compose(edit, name=name).labelled(**labels)
 
     def record(self, table: Any) -> Record:
         """Returns the record of one `[[records]]` table, or of a site's name."""
