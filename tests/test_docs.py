@@ -50,4 +50,5 @@ def test_the_links_resolve(name):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [heading.replace(" ", "-") for heading in headings], anchor
+            anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+            assert anchor in anchors, anchor
