@@ -18,7 +18,7 @@ test: $(VENV)/.test $(VENV)/.torch
 
 # Those, and then the studies, the manual, the notebooks, real models and killed processes.
 test-all: test test-saes
-	OMP_NUM_THREADS=1 XLA_FLAGS=--xla_backend_optimization_level=1 $(PYTEST) -m slow
+	OMP_NUM_THREADS=1 XLA_FLAGS='--xla_backend_optimization_level=1 $(IF_KNOWN)' $(PYTEST) -m slow
 
 # The quick tests that depend most on the version of JAX. They need no torch.
 test-core: $(VENV)/.test

@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -18,6 +20,15 @@ jax.config.update("jax_platforms", os.environ.get("SCANLENS_TEST_PLATFORMS", "cp
 jax.config.update("jax_enable_compilation_cache", False)
 # Tests have few examples, so more lanes on four devices would mostly run padding.
 devices._MOST_ON_CPU = 4
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """Each compiled program holds memory maps, and Linux allows a process 65,530 of them."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

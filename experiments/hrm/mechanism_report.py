@@ -182,9 +182,10 @@ def _kept(model: _Model, ranking: str) -> Sample:
 
 def _planted_claims(known: _Model) -> list[Claim]:
     heads = known.effects("heads")
-    best = known.get("ranking").score.sel(stack="L").argmax("neuron").values
+    scores = known.get("ranking").score.sel(stack="L", digit=known.pairs.digit.values)
+    # A digit that none of the choosing pairs rules out has no ranking.
+    scores = scores.isel(digit=scores.values.any(1))
     cosines = known.get("vectors").learned.values @ known.get("vectors").planted.values.T
-    digits = np.unique(known.pairs.digit)
     return [
         Claim(
             "Planted model: each unit's own head is found (%).",
@@ -194,7 +195,7 @@ def _planted_claims(known: _Model) -> list[Claim]:
         ),
         Claim(
             "Planted model: each digit's own neuron ranks first (% of pairs).",
-            {"": 100.0 * np.isin(known.pairs.digit, digits[best[digits - 1] == digits - 1])},
+            {"": 100.0 * (scores.argmax("neuron") == scores.digit - 1).values},
             above=80,
             within=PERCENT,
         ),

@@ -18,7 +18,6 @@ import hrm_jax
 import interventions as iv
 from convert.sources import commit as hub_commit
 from experiments.cli import cluster
-from hrm_jax.training.config import Data, Objective
 from interventions.extend import (
     CHUNKS,
     LEASES,
@@ -141,10 +140,14 @@ def _comparable(manifest: Manifest) -> dict[str, Any]:
         if isinstance(config := job.get(name), dict) and "family" not in config:
             # Its task shows in the data.
             job[name] = without_defaults(config | {"task": "sudoku"}, hrm_jax.Config)
-    training: dict[str, Any] = {"data": Data, "objective": Objective}
-    for name, kind in training.items():
-        if job.get("command") == "train" and isinstance(job.get(name), dict):
-            job[name] = without_defaults(job[name], kind)
+    if job.get("command") == "train":
+        # Other commands start sooner without the trainer.
+        from hrm_jax.training.config import Data, Objective
+
+        training: dict[str, Any] = {"data": Data, "objective": Objective}
+        for name, kind in training.items():
+            if isinstance(job.get(name), dict):
+                job[name] = without_defaults(job[name], kind)
     # What `--full` asks of the rhyme study was its default size in 0.1.0.
     if job.get("command") == "rhyme" and job.get("protocol") == "default":
         job["protocol"] = "full"

@@ -110,7 +110,7 @@ def _grid(rows: Any, what: str) -> Grid:
         raise InputError(f"has an {what} that is not rows of one length.")
     if max(len(rows), len(rows[0])) > LONGEST_SIDE:
         raise InputError(f"has an {what} with a side over {LONGEST_SIDE}.")
-    if not all(type(x) is int and 0 <= x <= 9 for x in itertools.chain(*rows)):
+    if not all(type(x) in (int, float) and x in range(10) for x in itertools.chain(*rows)):
         raise InputError(f"has an {what} with a colour that is not from 0 to 9.")
     return np.array(rows, np.uint8)
 

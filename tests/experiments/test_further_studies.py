@@ -55,9 +55,8 @@ def test_the_mechanism_study_finds_the_planted_heads_and_neurons(tmp_path):
     tmp_path /= "out"
     assert study("mechanism", "--model", model, "--steps", 4, "--out", tmp_path) == 0
     means = verdicts_in(tmp_path).groupby("claim")["mean"].min()
-    assert (means.filter(regex="Planted model: each .* own (head|neuron)") > 80).tolist() == [
-        True
-    ] * 2
+    found = means.filter(regex="Planted model: each .* own (head|neuron)")
+    assert (found > 80).tolist() == [True, True]
     stored = files.read_results(tmp_path)
     ways = stored["setting"].swap_dims(condition="edit")
     assert ways.cell_set.sel(edit="the digit as a given").mean() > ways.baseline_cell_set.mean()
@@ -103,4 +102,4 @@ def test_the_conjecture_compares_runs_at_matched_accuracy(tmp_path, monkeypatch,
     assert stored["runs"]["update"].values.tolist() == nearest.values.tolist()
     known = stored["controls"].sel(control=["planted", "planted and rotated"])
     assert known.density[0] < 0.7 < known.density[1]
-    assert known.causal_components[0] == pytest.approx(known.causal_components[1], rel=0.2)
+    np.testing.assert_allclose(*known.causal_components.values, rtol=0.2)

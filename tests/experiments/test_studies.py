@@ -14,7 +14,6 @@ import analysis
 from experiments.cli import main
 from experiments.hrm import command, protocol
 from experiments.hrm.flags import HRM_STUDIES
-from experiments.hrm.view import View
 from experiments.output import files
 from experiments.output.report import Report
 from experiments.study.suite import Study
@@ -103,7 +102,7 @@ def test_a_verdict_can_be_recomputed_from_the_rows(whole):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", HRM_STUDIES)
 def test_a_report_needs_only_the_stored_results(whole, name, tmp_path):
-    report = command.STUDIES[name].report(View.of(files.read_results(whole / name)))
+    report = command.STUDIES[name].report(files.read_results(whole / name))
     files.write_summary(tmp_path / "verdicts.csv", report.verdicts)
     assert (tmp_path / "verdicts.csv").read_text() == (whole / name / "verdicts.csv").read_text()
     page = words(whole / name)

@@ -64,6 +64,7 @@ def test_every_family_parses_the_same_from_the_cache(tmp_path, monkeypatch):
 
     expected = parse_all("bfloat16")
     monkeypatch.setattr(transformers_cache, "_folder", tmp_path)
+    monkeypatch.setattr(transformers_cache, "_MOST_ENTRIES", len(configs))
     parse_all("float32")
     forbid_transformers(monkeypatch)
     assert parse_all("bfloat16") == expected
