@@ -1,5 +1,6 @@
 """Laws of the engine, and the shape of its results."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -76,6 +77,23 @@ def test_devices_exchange_nothing_and_reuse_their_buffers(monkeypatch):
     # The carry and the output take over the buffers of the spare trace.
     assert programs[0].partition("\n")[0].count("-alias)") >= 2
     assert not collectives(programs[0])
+
+
+def test_patches_of_two_sites_share_one_run_of_their_donor(monkeypatch):
+    whole_runs, whole = [], worker.Runner._whole
+
+    def counted(*given, **named):
+        whole_runs.append(given[1])
+        return whole(*given, **named)
+
+    monkeypatch.setattr(worker.Runner, "_whole", counted)
+    options = {"examples": 1, "lanes": 3, "devices": jax.devices()[:1]}
+    patch = functools.partial(iv.patch, donor=X[1:2], step=iv.each)
+    edits = [patch("h", position=iv.each), patch("pre")]
+    together = toy_sweep(edits, **options)
+    assert len(whole_runs) == 2
+    apart = [toy_sweep([edit], **options).y for edit in edits]
+    np.testing.assert_allclose(together.y, np.concatenate(apart, 1), atol=1e-6)
 
 
 def test_each_arguments_become_dimensions_and_a_shared_name_ties_them():

@@ -40,6 +40,9 @@ from interventions.running.rows.kernel import (
 )
 
 Indices = Int[np.ndarray, "lane"]
+# The example in each lane of a trace.
+Held = tuple[int, ...]
+_ALL = slice(None)
 
 
 class Runner:
@@ -52,7 +55,7 @@ class Runner:
         self._host_steps = not (job.device_budget.on_cpu or stops_early(job.program))
         self._runs = [slot.run for slot in job.program.slots]
         # Unedited runs, by their examples: those that this chunk reads, and those at hand before.
-        self._traces, self._earlier = dict[bytes, Trace](), dict[bytes, Trace]()
+        self._traces, self._earlier = dict[Held, Trace](), dict[Held, Trace]()
         # Traces that may still be read, and those whose buffers the next calls can take.
         self._live, self._spare = list[Trace](), list[Trace]()
         one_each = lanes_of(job, np.zeros(job.copies, int), np.full(job.copies, UNEDITED))
@@ -103,13 +106,13 @@ class Runner:
             self._release()
             if references is not None:
                 trace, scores = self._whole(references[examples], role=REFERENCE)
-                known[references[examples].tobytes()], outputs = trace, [trace.output]
+                known[tuple(references[examples].tolist())], outputs = trace, [trace.output]
                 yield Rows(own, np.full(block.size, REFERENCE), scores), 0
             self._earlier = known
             baseline, scores = self._whole(examples, self._plan.baseline, outputs)
             yield Rows(own, np.full(block.size, UNEDITED), scores), steps
             if self._plan.baseline == UNEDITED:
-                known.setdefault(examples.tobytes(), baseline)
+                known.setdefault(tuple(examples.tolist()), baseline)
             for conditions, start in block.chunks(self._plan):
                 used = conditions != UNEDITED
                 if not todo[examples[used], conditions[used]].any():
@@ -223,10 +226,14 @@ class Runner:
         self._spare += [trace for trace in self._live if id(trace) not in kept]
         self._live = list(kept.values())
 
-    def _unedited(self, examples: Indices) -> Trace:
-        """Returns the unedited run of these examples, which is made only if none is at hand."""
-        if (key := examples.tobytes()) not in self._traces:
-            self._traces[key] = self._earlier.get(key) or self._whole(examples)[0]
+    def _unedited(self, examples: Indices, read: Bool[np.ndarray, "lane"] | slice = _ALL) -> Trace:
+        """Returns an unedited run that has these examples, at least in the lanes that are `read`.
+
+        It is made only if none is at hand.
+        """
+        at_hand, wanted = self._earlier | self._traces, tuple(examples.tolist())
+        key = next((held for held in at_hand if (examples == held)[read].all()), wanted)
+        self._traces[key] = at_hand.get(key) or self._whole(examples)[0]
         return self._traces[key]
 
     def _whole(
@@ -270,7 +277,8 @@ class Runner:
             if slot_plan.slot.run not in ("donor", "edited") or not slot_plan.on(conditions).any():
                 sources.append(self._blank)
             elif slot_plan.slot.run == "donor":
-                sources.append(self._unedited(slot_plan.donors(conditions, examples)))
+                donors = slot_plan.donors(conditions, examples)
+                sources.append(self._unedited(donors, slot_plan.on(conditions)))
             else:
                 unders, unedited = slot_plan.unders(conditions), self._unedited(examples)
                 sources.append(self._edited(examples, unders, unedited, outputs)[0])
