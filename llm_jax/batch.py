@@ -38,7 +38,8 @@ class Batch(NamedTuple):
     Attributes:
         places: What RoPE and windows count in. Every branch goes on from the prompt's end.
         branches: 0 in the prompt, 1 in the answer, 2 in the foil and 3 in padding. The
-            further branches of a set count on in fours: 5, 9, ... and 6, 10, ...
+            further branches of a set count on in fours: 5, 9, ... and 6, 10, ... Prompts that
+            share a row are 4, 8, ...
         scored: The prompt's last position, then those of the branches.
         fields: The user's own numbers for each prompt, for metrics to read.
     """
@@ -73,8 +74,15 @@ class Batch(NamedTuple):
             tap.here(x)[:, None] for x in (keys, self.places, self.branches)
         )
         related = (self.branches == 0) | (self.branches == branches)
-        in_reach = (keys <= queries) | (self.branches == _PROMPT) if both_ways else keys <= queries
+        in_reach = keys <= queries
+        if both_ways:
+            in_reach |= self.branches % _KINDS == _PROMPT
         return in_reach & related & ((window == 0) | (places - self.places < window))
+
+
+def prompt_branch(number: int) -> int:
+    """Returns the branch of one of several prompts in a row, which see only themselves."""
+    return _PROMPT + _KINDS * (number + 1)
 
 
 class Text(NamedTuple):

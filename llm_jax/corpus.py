@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from interventions import Edit, InputError
 from interventions.extend import ceil_div, check_number, round_up
 from llm_jax import corpus_labels
-from llm_jax.batch import Batch, Target
+from llm_jax.batch import Batch, Target, prompt_branch
 from llm_jax.corpus_files import Source, Unit, documents_in
 from llm_jax.documents import Document, Documents
 from llm_jax.encoder import Encoder
@@ -207,11 +207,11 @@ class Corpus:
             branches, numbers = np.full((rows, size), -1, np.int32), np.full((rows, size), -1)
             for row, members in enumerate(group):
                 end = 0
-                for branch, window in enumerate(members, 1):
+                for number, window in enumerate(members):
                     ids = self.ids(window)
                     start, end = end, end + len(ids)
                     tokens[row, start:end], places[row, start:end] = ids, np.arange(len(ids))
-                    branches[row, start:end] = branch
+                    branches[row, start:end] = prompt_branch(number)
                     numbers[row, start + 1 : end] = self.window_starts[window] + np.arange(
                         len(ids) - 1
                     )

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import analysis
 import convert
 import interventions as iv
 import llm_jax
 from convert import decoder_config
-from tests.decoders import MIXED, random_ids, write_checkpoint
+from tests.decoders import MIXED, random_ids, write_checkpoint, write_tokenizer
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -56,6 +57,7 @@ def folder(request, tmp_path_factory):
     if request.param == "ouro":
         return write_checkpoint(folder, "ouro")
     built(MIXED[request.param]).save_pretrained(folder)
+    write_tokenizer(folder)
     saved = convert.load(folder).config
     (folder / "config.json").write_text(json.dumps(MIXED[request.param]))
     assert convert.load(folder).config == saved
@@ -116,6 +118,17 @@ def test_packed_equals_whole_rows_and_one_prompt_alone(folder):
         np.testing.assert_allclose(packed[name], whole[name], atol=1e-4)
     alone = iv.sweep(model, prompts[1], edit, pack=False, **ONE)
     np.testing.assert_allclose(alone.logit_diff[0], whole.logit_diff[1], atol=1e-4)
+
+
+def test_a_stream_gives_each_text_the_activations_that_it_has_as_a_prompt(folder):
+    model, texts = convert.load(folder), ["When John and Mary went to the store", "one two"] * 2
+    site = blocks_of(model)[0]
+    where = dict.fromkeys(model.sites[site].loops, -1)
+    (block,) = analysis.stream(model, llm_jax.Corpus.of(model, texts), site, **where).blocks()
+    record = iv.record(site, name="x", position="after_first", **where)
+    alone = iv.sweep(model, llm_jax.encode(model, texts), record=record, **ONE).x.values
+    ours = block.values[block.tokens.argsort(), 0]
+    np.testing.assert_allclose(ours, alone[~np.isnan(alone[..., 0])], atol=1e-4)
 
 
 def test_cached_generation_equals_an_uncached_run_under_an_edit(folder):
