@@ -1,6 +1,6 @@
 """Heatmaps of a grid of edits, with token labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,21 @@ def heatmap(result: xr.Dataset, metric: str = "logit_diff") -> Plot:
     return heatmaps(change, grid, change_in(metric)).as_written()
 
 
+def slices(result: xr.Dataset, metric: str, cuts: Sequence[Mapping[str, Any]]) -> list[Plot]:
+    """Plots a heatmap for each selection from a grid with more than two dimensions.
+
+    All have the whole grid's colour scale, and its correction for the number of cells.
+    """
+    change = measures.change(result, metric)
+    found = change.estimates(corrected=True)
+    found = found.assign_coords({axis: result[axis].values for axis in found.dims})
+    axes, label = [axis for axis in swept(result) if axis not in cuts[0]], change_in(metric)
+    return [
+        _drawn(change.values.sel(cut), found.sel(cut), axes, label, _reach(found)).as_written()
+        for cut in cuts
+    ]
+
+
 def change_in(metric: str) -> str:
     """Names the difference between a metric and its baseline."""
     if metric.startswith("normalised_"):
@@ -55,8 +70,28 @@ def heatmaps(
     by: str | None = None,
 ) -> Plot:
     """Plots means over examples along one or two axes, on one scale, with a panel for each `by`."""
-    found = measure.estimates(corrected=True).transpose(..., *axes)
-    panels = titles(measure.values, by) if by else [""]
+    found = measure.estimates(corrected=True)
+    return _drawn(measure.values, found, axes, label, _reach(found), changes=changes, by=by)
+
+
+def _reach(estimates: xr.Dataset) -> float:
+    """Returns the end of a colour scale that holds every mean."""
+    return np.abs(np.nan_to_num(estimates["mean"].values)).max() or 1
+
+
+def _drawn(
+    values: xr.DataArray,
+    estimates: xr.Dataset,
+    axes: Sequence[str],
+    label: str,
+    reach: float,
+    *,
+    changes: bool = True,
+    by: str | None = None,
+) -> Plot:
+    """Draws estimates, with the labels of the values that they were made from."""
+    found = estimates.transpose(..., *axes)
+    panels = titles(values, by) if by else [""]
     columns, across = found.sizes[axes[-1]], min(len(panels), 2)
     means, lows, highs = (
         found[name].values.reshape(len(panels), -1, columns) for name in ("mean", "low", "high")
@@ -64,7 +99,7 @@ def heatmaps(
     rows, down = means.shape[1], ceil_div(len(panels), across)
     width = np.clip(2.5 + 0.4 * columns * across, 7, 14 if columns <= _MOST_LABELS else 9.6)
     # Each panel has its own labels, since models may cut a prompt into other tokens.
-    parts = [measure.values.isel({by: number} if by else {}) for number in range(len(panels))]
+    parts = [values.isel({by: number} if by else {}) for number in range(len(panels))]
     ticks = [[labels(part, axis) for axis in axes] for part in parts]
     # Labels of tokens are long and slanted, and would squeeze out a few rows.
     least = 3.6 if max(len(name) for names in ticks for name in names[-1]) > 10 else 2.4
@@ -72,7 +107,6 @@ def heatmaps(
     grid = list(figure.subplots(down, across, squeeze=False).flat)
     while len(grid) > len(panels):
         grid.pop().remove()
-    reach = np.abs(np.nan_to_num(means)).max() or 1
     for panel, title, names, mean, low, high in zip(
         grid, panels, ticks, means, lows, highs, strict=True
     ):

@@ -2,14 +2,15 @@
 
 import itertools
 import json
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 import analysis
+from analysis.figures import heatmaps
 from experiments.output import wording
 from experiments.output.report import CORRECTED, Report, Section, without_intervals
 from llm_jax import Pair
@@ -81,18 +82,12 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
             "pairs have other tokens."
         )
     sections: list[Section] = []
-    # Further dimensions get a heatmap for each of their first values, of the main metric.
-    slices: list[dict[str, Any]] = [{}]
     if len(grid) > 2:
-        outer = sorted(grid, key=lambda axis: (axis not in ("loop", "cycle"), axis != grid[1]))[:-2]
-        cuts = itertools.islice(itertools.product(*(result[x].values for x in outer)), _MOST_SLICES)
-        slices = [dict(zip(outer, cut, strict=True)) for cut in cuts]
-        metrics = metrics[:1]
-    for metric in metrics if grid else ():
-        for chosen in slices:
+        sections += _slices(result, metrics[0], grid, key)
+    elif grid:
+        for metric in metrics:
             title, text = _METRICS[metric]
-            title += "".join(f", {axis} {value}" for axis, value in chosen.items())
-            figure = analysis.heatmap(result.sel(chosen), metric)
+            figure = analysis.heatmap(result, metric)
             sections.append(Section(title, text if sections else text + key, figure))
     sections.append(Section("The strongest cells", CORRECTED, table=table))
     numbers = (result.row if "row" in result.coords else result.example).values[:_MOST_PAIRS]
@@ -103,6 +98,25 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
     sections += [Section("The pairs", about, table=listed), *left_out]
     title = f"{result.edit.item().replace('_', ' ').capitalize()}ing {result.site.item()}"
     return Report(title, findings, table, sections)
+
+
+def _slices(result: xr.Dataset, metric: str, grid: Sequence[str], key: str) -> list[Section]:
+    """Returns a heatmap for each of the first values of a grid's further dimensions."""
+    outer = sorted(grid, key=lambda axis: (axis not in ("loop", "cycle"), axis != grid[1]))[:-2]
+    every = itertools.product(*(result[axis].values for axis in outer))
+    cuts = [dict(zip(outer, cut, strict=True)) for cut in itertools.islice(every, _MOST_SLICES)]
+    title, text = _METRICS[metric]
+    key += " All the heatmaps share one colour scale and one correction."
+    if (count := math.prod(result.sizes[axis] for axis in outer)) > len(cuts):
+        key += f" The first {len(cuts)} of {count:,} are drawn; results.csv has them all."
+    return [
+        Section(
+            title + "".join(f", {axis} {value}" for axis, value in cut.items()),
+            text + key if cut is cuts[0] else "",
+            figure,
+        )
+        for cut, figure in zip(cuts, heatmaps.slices(result, metric, cuts), strict=True)
+    ]
 
 
 def skipped(result: xr.Dataset) -> list[Section]:

@@ -12,8 +12,11 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import analysis
+import interventions as iv
 import llm_jax
 from experiments.cli import main
+from experiments.commands import patch_report
 from tests.support import DATA
 
 ANSWERS = {"answer": " Mary", "foil": " John"}
@@ -218,3 +221,22 @@ def test_a_finished_folder_is_rewritten_on_another_number_of_devices(llama_folde
         (out / "manifest.json").write_text(json.dumps(manifest))
         assert main(list(map(str, command))) == code
         xr.testing.assert_identical(xr.load_dataset(out / "results.nc"), before)
+
+
+def test_the_heatmaps_of_a_deeper_grid_share_its_scale_and_its_correction(gemma):
+    pairs = [llm_jax.Pair(**PAIRS[0])] * 40
+    result = llm_jax.patch(gemma, pairs, "z", position=iv.each)
+    change = result.logit_diff - result.baseline_logit_diff
+    # Effects of every size, so that some pass a slice's correction and fail the whole grid's.
+    sizes = np.linspace(0, 2, change[0].size).reshape(change[0].shape)
+    change = change.copy(data=sizes + np.random.default_rng(0).normal(size=change.shape))
+    result["logit_diff"] = result.baseline_logit_diff + change
+    report = patch_report.report(result, analysis.summarise(result), pairs)
+    panels = [section.figure.axes[0] for section in report.sections if section.figure]
+    reach = float(abs(change.mean("example")).max())
+    np.testing.assert_allclose([panel.images[0].get_clim()[1] for panel in panels], reach, 1e-5)
+    drawn = np.sort([panel.images[0].get_array() for panel in panels], axis=None)
+    np.testing.assert_allclose(drawn, np.sort(change.mean("example"), axis=None), atol=1e-6)
+    _, low, high = analysis.corrected_interval(change.transpose(..., "example").values)
+    dots = sum(len(panel.collections[-1].get_offsets()) for panel in panels)
+    assert 0 < dots == ((low > 0) | (high < 0)).sum()
