@@ -102,7 +102,7 @@ def report(result: xr.Dataset, summary: pd.DataFrame, pairs: Sequence[Pair]) -> 
 
 def _slices(result: xr.Dataset, metric: str, grid: Sequence[str], key: str) -> list[Section]:
     """Returns a heatmap for each of the first values of a grid's further dimensions."""
-    outer = sorted(grid, key=lambda axis: (axis not in ("loop", "cycle"), axis != grid[1]))[:-2]
+    outer = [axis for axis in dict.fromkeys(["loop", "cycle", grid[1], *grid]) if axis in grid][:-2]
     every = itertools.product(*(result[axis].values for axis in outer))
     cuts = [dict(zip(outer, cut, strict=True)) for cut in itertools.islice(every, _MOST_SLICES)]
     title, text = _METRICS[metric]

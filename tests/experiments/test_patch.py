@@ -189,7 +189,8 @@ sys.argv[1:] = ["patch", "--model", {str(llama_folder)!r}, "--data", "pairs.json
 assert main() == 0
 pathlib.Path(out, "modules").write_text(" ".join(sys.modules))
 """
-    own = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
+    # With the tests' lower optimisation, a program can compile too quickly to be worth caching.
+    own = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
     own |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_LOG_COMPILES": "1"}
     options = {"env": own, "cwd": tmp_path, "capture_output": True, "text": True, "check": True}
     logs = [subprocess.run([sys.executable, "-c", script, out], **options).stderr for out in "ab"]
